@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Most tests wait on other processes, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: bench demo soak test test-interop test-install dist lint build setup
+.PHONY: bench demo soak test test-interop test-install test-upgrade dist lint build setup
 
 # Runs the example workloads in a sandbox.
 demo:
@@ -31,6 +31,10 @@ bench:
 test-install: setup
 	cargo test --workspace --locked --test interop -- --ignored outside_crate
 	.ci/test-install
+
+# Builds the last release, hands its pods over to today's build, and runs its examples against today's.
+test-upgrade: setup build
+	.ci/test-upgrade
 
 # Builds this machine's release archives and their checksums in dist/.
 dist:

@@ -7,7 +7,7 @@ fn main() -> anyhow::Result<()> {
         .bytes(".")
         .build_transport(false)
         .codec_path("crate::codec::LeanCodec")
-        .skip_debug(["Credential", "File", "Variable"].map(|secret| format!(".solopod.agent.v1.{secret}")))
+        .skip_debug(["Blob", "Credential", "File", "Variable"].map(|secret| format!(".solopod.agent.v1.{secret}")))
         .compile_fds(descriptors)?;
     Ok(())
 }

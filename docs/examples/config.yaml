@@ -88,7 +88,7 @@ securityGroups:
   #   annotationWriters: []
 
 leaderElection:
-  leaseName: solopod
+  leaseName: null # the release's name
   leaseDuration: 15s
   renewDeadline: 12s
   renewPeriod: 2s

@@ -7,7 +7,7 @@ use aws_sdk_ec2::config::retry::RetryConfig;
 use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::Filter;
 use futures::TryFutureExt;
-use provider_core::cloud::{CloudError, Gate};
+use provider_core::cloud::{CloudError, Gate, ValidXml};
 
 /// The largest page that most Describe actions allow.
 pub(crate) const PAGE_SIZE: i32 = 1000;
@@ -21,7 +21,7 @@ pub(crate) struct Calls {
 impl Calls {
     /// Switches off the SDK's own retries, which would bypass the gate.
     pub fn new(client: &Client, gate: Gate) -> Self {
-        let config = client.config().to_builder().retry_config(RetryConfig::disabled());
+        let config = client.config().to_builder().retry_config(RetryConfig::disabled()).interceptor(ValidXml);
         Self { client: Client::from_conf(config.build()), gate }
     }
 

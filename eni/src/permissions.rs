@@ -49,6 +49,8 @@ pub fn branches(cluster: &str, arns: &Arns) -> Vec<Statement> {
         Statement::allow("DescribeForBranches", "ec2", &reads, ["*"]),
         Statement::allow("ChangeOurInterfaces", "ec2", &[ATTACH, DETACH, MODIFY, PERMIT], arns.every(&[INTERFACE]))
             .when_tagged(CLUSTER_TAG, cluster),
+        Statement::allow("TagOurInterfaces", "ec2", &["CreateTags"], arns.every(&[INTERFACE]))
+            .when_tagged(CLUSTER_TAG, cluster),
         // EC2 also judges these actions on the node's instance and on the groups, which are not ours.
         Statement::allow("UseNodes", "ec2", &[ATTACH, DETACH, MODIFY], arns.every(&["instance", "security-group"])),
         // A trunk that another controller made is used too, so no tag can limit these.

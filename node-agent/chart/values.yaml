@@ -4,7 +4,7 @@
 #   kubeletApi.certificate    on EKS, a self-approved request to EKS's signer, unless you set it
 #   securityGroups.webhooks   their certificate, if securityGroups.branches is enabled or you set this key
 config:
-  # Required. No two clusters in an account and region may share it.
+  # Required. IAM tells clusters apart by it, so give each its own.
   cluster: ""
   # The virtual nodes, such as {name: solopod, subnets: [subnet-0123456789abcdef0]}.
   nodes: []
@@ -43,12 +43,12 @@ rbac:
 installSharedCrds: true
 
 # The logs of finished pods must be where every replica finds them: in S3 (config.logArchive.s3), or on a
-# ReadWriteMany claim. With neither, they are lost whenever the leader changes or its pod is replaced.
+# ReadWriteMany claim. With virtual nodes, one of the three is required.
 logArchive:
   existingClaim: ""
   # Makes a claim of this class.
   storageClass: ""
-  # The size of that claim, or else the limit of each replica's own folder.
+  # The size of that claim.
   size: 10Gi
 
 webhooks:

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use clap::Args;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 #[derive(Args)]
@@ -16,6 +17,13 @@ pub struct ClusterArgs {
 
 impl ClusterArgs {
     pub async fn config(&self) -> Result<kube::Config> {
+        let mut config = self.load().await?;
+        // The client's own retries would outlast our time limits, so throttling would read as a time-out.
+        config.default_retry = false;
+        Ok(config)
+    }
+
+    async fn load(&self) -> Result<kube::Config> {
         let Some(path) = &self.kubeconfig else {
             return kube::Config::infer().await.context("found no cluster; name one with --kubeconfig");
         };
@@ -23,6 +31,11 @@ impl ClusterArgs {
         let file = Kubeconfig::read_from(path).with_context(reading)?;
         kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.with_context(reading)
     }
+}
+
+/// What no other cluster has: the UID of a namespace that cannot be deleted.
+pub async fn cluster_uid(client: &kube::Client) -> kube::Result<Option<String>> {
+    Ok(kube::Api::<Namespace>::all(client.clone()).get("kube-system").await?.metadata.uid)
 }
 
 /// The standard chain of credentials, in `region` or else the environment's.

@@ -1,7 +1,7 @@
-//! The webhook configurations that security group policies need.
+//! The admission rules that security group policies need.
 
 use anyhow::{Context, Result};
-use eni::webhooks::{Endpoint, configurations};
+use eni::webhooks::{Endpoint, admission_policy, configurations};
 use serde_json::{Value, json};
 
 use crate::settings::Settings;
@@ -16,6 +16,7 @@ pub fn objects(settings: &Settings, account: &str) -> Result<Vec<Value>> {
     let mut writers = vec![format!("system:serviceaccount:{home}:{account}")];
     writers.extend_from_slice(&webhooks.annotation_writers);
     let name = format!("{home}-{}", settings.release);
-    let (mutating, validating) = configurations(&name, &endpoint, authority.as_deref(), &writers);
-    Ok(vec![json!(mutating), json!(validating)])
+    let (mutating, validating) = configurations(&name, home, &endpoint, authority.as_deref(), &writers);
+    let policy = settings.security_groups.policies.enabled.then(|| admission_policy(&name, home));
+    Ok([json!(mutating), json!(validating)].into_iter().chain(policy.into_iter().flatten()).collect())
 }

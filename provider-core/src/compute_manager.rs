@@ -42,12 +42,14 @@ pub struct Instance {
     pub ip: IpAddr,
     /// Whether it has a cloud identity that the pod may use.
     pub has_profile: bool,
+    /// The port that its agent was started with, if the manager knows it.
+    pub agent_port: Option<u16>,
 }
 
 impl Instance {
     /// An instance with no profile.
     pub fn new(id: InstanceId, ip: IpAddr) -> Self {
-        Self { id, ip, has_profile: false }
+        Self { id, ip, has_profile: false, agent_port: None }
     }
 }
 
@@ -58,7 +60,7 @@ pub enum Presence {
     Running(Instance),
     /// It may still run: it is stopping or shutting down, or is too new to be listed.
     Uncertain,
-    /// It has stopped, is terminated, or is not this pod's. The message says which, and why.
+    /// It has stopped, is terminated, or has accepted another pod. The message says which, and why.
     Ended(String),
 }
 
@@ -69,6 +71,9 @@ pub enum ComputeError {
     /// The cloud could not be asked, or refused.
     #[error("the cloud call failed")]
     Cloud(#[source] BoxError),
+    /// The instance runs, and nothing shows whose it is. The pod must wait: it may be running there.
+    #[error("{}", .0.message)]
+    Unverified(Cause),
     /// The manager is shutting down.
     #[error("the compute manager has stopped")]
     Stopped,

@@ -57,8 +57,10 @@ mod finding;
 mod group_source;
 mod ids;
 mod interval;
+mod pacer;
 mod quantity;
 mod requests;
+mod single_flight;
 mod virtual_node;
 mod work_queue;
 
@@ -68,15 +70,25 @@ pub use compute_manager::MockComputeManager;
 pub use compute_manager::{ComputeError, ComputeManager, Instance, Presence, Progress};
 pub use error_chain::error_chain;
 pub use finding::{Finding, Verdict};
-pub use group_source::GroupSource;
 #[cfg(any(test, feature = "mock"))]
 pub use group_source::MockGroupSource;
+pub use group_source::{GroupSource, without_revoked};
 pub use ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
 pub use interval::Interval;
+pub use pacer::Pacer;
 pub use pod::PodLifecycle;
 pub use quantity::{Amount, QuantityError};
+pub use requests::{field_selector, watch_config};
+pub use single_flight::SingleFlight;
 pub use virtual_node::{Architecture, OperatingSystem, VirtualNode};
 pub use work_queue::{WorkQueue, Worked};
 
 /// An error of any type, as the cause of one of this crate's.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Panics if the task did. Whatever lacks one of its tasks must not go on looking healthy.
+pub fn pass_on_panic(ended: Result<(), tokio::task::JoinError>) {
+    if let Err(Ok(panic)) = ended.map_err(tokio::task::JoinError::try_into_panic) {
+        std::panic::resume_unwind(panic);
+    }
+}

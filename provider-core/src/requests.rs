@@ -23,6 +23,17 @@ const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pauses between failed requests.
 pub(crate) const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
 
+/// Selects the objects whose `field` is exactly `value`, whatever that holds.
+pub fn field_selector(field: &str, value: &str) -> String {
+    format!("{field}={}", value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\="))
+}
+
+/// The settings for a watch that notices a silently dead connection within 45 s, as a kubelet does.
+pub fn watch_config() -> watcher::Config {
+    // The watcher gives the server five seconds more than this to end the watch.
+    watcher::Config::default().timeout(40)
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RequestError {
     #[error("{}", .0.message)]
@@ -122,7 +133,7 @@ pub(crate) struct Watch<K, T> {
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T> Watch<K, T> {
     pub(crate) fn new(api: Api<K>, field_selector: Option<String>, reduce: fn(K) -> T) -> Self {
-        Self::selecting(api, watcher::Config { field_selector, ..watcher::Config::default() }, reduce)
+        Self::selecting(api, watcher::Config { field_selector, ..watch_config() }, reduce)
     }
 
     pub(crate) fn selecting(api: Api<K>, selection: watcher::Config, reduce: fn(K) -> T) -> Self {
@@ -130,9 +141,9 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T> Watch<K
         Self { api, config, reduce, events: None, listing: None, backoff: RETRY, resume_at: None }
     }
 
+    /// There may be thousands of these, so they reconnect only every five minutes.
     pub(crate) fn named(api: Api<K>, name: &str, reduce: fn(K) -> T) -> Self {
-        let name = name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-        Self::new(api, Some(format!("metadata.name={name}")), reduce)
+        Self::selecting(api, watcher::Config::default().fields(&field_selector("metadata.name", name)), reduce)
     }
 
     /// Dropping the future loses nothing.

@@ -77,6 +77,9 @@ pub struct VirtualNode {
     /// What the scheduler may place on it in all, by resource name, laid over generous defaults.
     #[serde(default)]
     pub capacity: BTreeMap<String, Quantity>,
+    /// It has left the settings. Its Node is cordoned, served until it is empty, and then deleted.
+    #[serde(skip)]
+    pub is_draining: bool,
 }
 
 fn default_port() -> u16 {
@@ -94,6 +97,7 @@ impl VirtualNode {
             port: default_port(),
             labels: BTreeMap::new(),
             capacity: BTreeMap::new(),
+            is_draining: false,
         }
     }
 }

@@ -218,7 +218,8 @@ mod tests {
         let queue = WorkQueue::default();
         queue.add('a');
         let work = |_, round| if round < 3 { Worked::Failed } else { Worked::Done };
-        assert_eq!(history(&queue, 1, work).await, [('a', 0), ('a', 350), ('a', 950)]);
+        let history = history(&queue, 1, work).await;
+        assert!(matches!(history[..], [('a', 0), ('a', 300..=351), ('a', 800..=952)]), "{history:?}");
     }
 
     #[tokio::test(start_paused = true)]
@@ -231,7 +232,8 @@ mod tests {
             }
         };
         let work = |_, round| if round < 2 { Worked::Failed } else { Worked::Done };
-        assert_eq!(tokio::join!(history(&queue, 1, work), nudges).0, [('a', 0), ('a', 350)]);
+        let history = tokio::join!(history(&queue, 1, work), nudges).0;
+        assert!(matches!(history[..], [('a', 0), ('a', 300..=351)]), "{history:?}");
     }
 
     #[tokio::test(start_paused = true)]

@@ -73,7 +73,8 @@ pub async fn stand_in_for_kubelets(client: Client, names: Vec<String>) {
 
 async fn renew(leases: &Api<Lease>, name: &str) -> kube::Result<Lease> {
     let spec = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": MicroTime(Timestamp::now())});
-    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "spec": spec});
+    let lease =
+        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}, "spec": spec});
     leases.patch(name, &PatchParams::apply("worker").force(), &Patch::Apply(lease)).await
 }
 

@@ -20,6 +20,9 @@ pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/solopod.agent.v1.rs"));
 }
 
+/// The revision of [`v1`] that this crate describes. A new pod goes only to an agent of its controller's revision.
+pub const PROTOCOL_REVISION: u32 = 1;
+
 /// The port on which the agent listens unless it is told another.
 pub const DEFAULT_PORT: u16 = 9440;
 

@@ -2,7 +2,13 @@
 
 use std::fmt::{Debug, Formatter, Result};
 
-use crate::v1::{Credential, File, Variable};
+use crate::v1::{Blob, Credential, File, Variable};
+
+impl Debug for Blob {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        f.debug_struct("Blob").field("digest", &self.digest).finish_non_exhaustive()
+    }
+}
 
 impl Debug for Credential {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -28,10 +34,11 @@ mod tests {
 
     #[test]
     fn secrets_are_left_out() {
-        let credential = Credential { username: "robot".into(), password: "hunter2".into() };
+        let credential = Credential { username: "robot".into(), password: "hunter2".into(), ..Credential::default() };
+        let blob = Blob { digest: "sha256:1".into(), url: "https://a.test/?hunter2".into() };
         let file = File { path: "token".into(), content: "hunter2".into(), ..File::default() };
         let variable = Variable { name: "KEY".into(), value: "hunter2".into() };
-        let shown = format!("{credential:?} {file:?} {variable:?}");
+        let shown = format!("{blob:?} {credential:?} {file:?} {variable:?}");
         assert!(shown.contains("robot") && shown.contains("token") && shown.contains("KEY"), "{shown}");
         assert!(!shown.contains("hunter2"), "{shown}");
     }

@@ -23,7 +23,24 @@ pub(crate) fn seconds(count: impl Into<u64>) -> Nanos {
     millis(count.into().saturating_mul(1000))
 }
 
+/// Up to a fifth less than `pause`, so that instances that failed together do not retry together. The microseconds of
+/// the time of the failure serve as chance.
+pub(crate) fn jittered(pause: Nanos, failed_at: Nanos) -> Nanos {
+    pause - pause / 5000 * (failed_at / 1000).rem_euclid(1000)
+}
+
 /// How long it is until `time`; zero if that has passed.
 pub(crate) fn until(time: Nanos) -> Duration {
     Duration::from_nanos(time.saturating_sub(now()).max(0).unsigned_abs())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jitter_takes_off_at_most_a_fifth() {
+        let pauses = [0, 500, 999].map(|micros| jittered(10 * SECOND, 7 * SECOND + micros * 1000) / MILLISECOND);
+        assert_eq!(pauses, [10_000, 9000, 8002]);
+    }
 }

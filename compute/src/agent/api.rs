@@ -1,6 +1,6 @@
 //! The traits behind which the network, TLS and gRPC stay.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +18,10 @@ pub type Replies<T> = BoxStream<'static, Result<T, AgentError>>;
 pub trait Agents: Send + Sync {
     /// Makes one try to reach the agent at the address that EC2 reports for `id`, and sees to it that the agent holds
     /// a current certificate for that id. Repeatable, also for an agent that is enrolled or claimed.
-    async fn enrol(&self, id: &InstanceId, ip: IpAddr) -> Result<v1::Description, AgentError>;
+    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError>;
 
     /// A handle on an enrolled agent. It connects when it is used, and only to an agent that proves to be `id`.
-    fn agent(&self, id: &InstanceId, ip: IpAddr) -> Arc<dyn Agent>;
+    fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent>;
 }
 
 /// One enrolled agent. `vm-agent-proto` describes each call. Those that should be quick have a time limit.
@@ -69,6 +69,16 @@ pub enum AgentError {
     /// No answer came, or none from the right agent. The call may have had its effect.
     #[error("the agent cannot be reached")]
     Unreachable(#[source] BoxError),
+    /// The agent holds a certificate for its instance from a CA that is not known here.
+    #[error("its agent trusts a CA that this release does not have; restore the CA Secret from a backup")]
+    UnknownAuthority,
+    /// The agent has no pod, and speaks this revision of the protocol.
+    #[error(
+        "its agent speaks revision {0} of the protocol, and the controller revision {ours}; update agent.downloads, or \
+         the agent in the image",
+        ours = vm_agent_proto::PROTOCOL_REVISION
+    )]
+    OtherRevision(u32),
     /// Another pod has the instance.
     #[error("the instance belongs to another pod")]
     Taken,

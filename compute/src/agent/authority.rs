@@ -1,6 +1,7 @@
 //! The certificate authority of one installation.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use provider_core::InstanceId;
@@ -19,8 +20,9 @@ const CA_LIFETIME: Duration = Duration::from_secs(50 * 365 * 24 * 3600);
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
 /// Signs the certificates by which the controller and its agents know each other.
+#[derive(Clone)]
 pub struct Authority {
-    issuer: Issuer<'static, KeyPair>,
+    issuer: Arc<Issuer<'static, KeyPair>>,
     certificate: CertificateDer<'static>,
     certificate_pem: String,
 }
@@ -73,7 +75,7 @@ impl Authority {
     pub(super) fn from_pem(certificate_pem: &str, key_pem: &str) -> Result<Self, AuthorityError> {
         let certificate = CertificateDer::from_pem_slice(certificate_pem.as_bytes())?;
         let issuer = Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(key_pem)?)?;
-        Ok(Self { issuer, certificate, certificate_pem: certificate_pem.to_owned() })
+        Ok(Self { issuer: Arc::new(issuer), certificate, certificate_pem: certificate_pem.to_owned() })
     }
 
     /// The public certificate, for user data.

@@ -1,100 +1,189 @@
-//! Logins to Amazon ECR, on the controller's own identity.
+//! Reads images in Amazon ECR on the controller's own identity, which never reaches an instance.
+//!
+//! An ECR login opens every repository that its maker can read. So an agent gets none: it gets one image's manifests,
+//! and signed URLs for that image's layers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aws_config::SdkConfig;
 use aws_config::timeout::TimeoutConfig;
+use aws_sdk_ecr::Client;
 use aws_sdk_ecr::config::Region;
-use base64::prelude::*;
-use provider_core::error_chain;
-use tokio::sync::Mutex;
+use aws_sdk_ecr::types::ImageIdentifier;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use provider_core::SingleFlight;
+use provider_core::cloud::CloudError;
+use serde::Deserialize;
 use tokio::time::Instant;
-use vm_agent_proto::v1::{Credential, Image};
+use vm_agent_proto::v1::{Blob, ResolvedImage};
 
-/// A token lasts twelve hours, and pods hold theirs for up to one more.
-const REUSE: Duration = Duration::from_secs(6 * 3600);
-const REUSE_FAILURE: Duration = Duration::from_secs(10);
+/// How long an image's URLs are handed out again. ECR signs them for an hour.
+const REUSE: Duration = Duration::from_mins(5);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
-/// Image names come from pods, so regions can be made up.
-const MAX_REGIONS: usize = 64;
+const CONCURRENT_CALLS: usize = 16;
+/// Whoever can push an image decides how much it lists.
+const MAX_MANIFESTS: usize = 16;
+const MAX_BLOBS: usize = 1024;
+const MAX_CACHED: usize = 256;
+const MEDIA_TYPES: [&str; 4] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
 
-type Cached = Option<(Instant, Result<Credential, LoginError>)>;
-
-/// Gets and caches a registry password for each region that images come from.
-pub struct EcrLogins {
+/// Resolves images in ECR for agents.
+pub struct EcrImages {
     config: SdkConfig,
-    regions: parking_lot::Mutex<BTreeMap<String, Arc<Mutex<Cached>>>>,
+    /// By reference. A tag may have just moved, so it is always read anew.
+    lookups: SingleFlight<String, Arc<ResolvedImage>>,
+    recent: Mutex<Recent>,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot log in to ECR in {region} (this needs ecr:GetAuthorizationToken): {problem}")]
-pub(crate) struct LoginError {
+/// When each image was resolved, by repository and first manifest.
+type Recent = BTreeMap<(Repository, String), (Instant, Arc<ResolvedImage>)>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Repository {
+    account: String,
     region: String,
-    problem: String,
+    name: String,
 }
 
-impl EcrLogins {
-    /// Logs in with the credentials of `config`.
+/// As much of a manifest or an index as says what else is needed.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Document {
+    manifests: Vec<Descriptor>,
+    config: Option<Descriptor>,
+    layers: Vec<Descriptor>,
+}
+
+#[derive(Deserialize)]
+struct Descriptor {
+    digest: String,
+    platform: Option<Platform>,
+}
+
+#[derive(Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
+
+impl Descriptor {
+    fn may_suit_an_instance(&self) -> bool {
+        let architectures = ["amd64", "x86_64", "x86-64", "arm64", "aarch64"];
+        self.platform.as_ref().is_none_or(|it| it.os == "linux" && architectures.contains(&it.architecture.as_str()))
+    }
+}
+
+impl EcrImages {
+    /// Reads with the credentials of `config`.
     pub fn new(config: &SdkConfig) -> Self {
-        Self { config: config.clone(), regions: parking_lot::Mutex::default() }
+        Self { config: config.clone(), lookups: SingleFlight::default(), recent: Mutex::default() }
     }
 
-    /// Adds a login, after the pod's own, to an image in ECR. Returns whether the image is one.
-    pub(crate) async fn add_to(&self, image: &mut Image) -> Result<bool, LoginError> {
-        let Some(region) = region_of(&image.reference) else { return Ok(false) };
-        let entry = {
-            let mut regions = self.regions.lock();
-            if regions.len() >= MAX_REGIONS && !regions.contains_key(region) {
-                regions.clear();
-            }
-            regions.entry(region.to_owned()).or_default().clone()
-        };
-        let mut cached = entry.lock().await;
-        let login = match &*cached {
-            Some((until, login)) if *until > Instant::now() => login.clone(),
-            _ => {
-                let login = self.log_in(region).await.map_err(|problem| LoginError { region: region.into(), problem });
-                *cached = Some((Instant::now() + if login.is_ok() { REUSE } else { REUSE_FAILURE }, login.clone()));
-                login
-            }
-        };
-        image.credentials.push(login?);
-        Ok(true)
+    pub(crate) fn holds(reference: &str) -> bool {
+        parse(reference).is_some()
     }
 
-    async fn log_in(&self, region: &str) -> Result<Credential, String> {
+    /// `None` for an image that is not in ECR.
+    pub(crate) async fn resolve(&self, reference: &str) -> Option<ResolvedImage> {
+        let (repository, id) = parse(reference)?;
+        let look_up = async {
+            Box::pin(self.look_up(repository, id)).await.unwrap_or_else(|why| {
+                Arc::new(ResolvedImage {
+                    problem: format!("the controller cannot read it from ECR: {why}"),
+                    ..Default::default()
+                })
+            })
+        };
+        Some(ResolvedImage::clone(&*self.lookups.share(reference.to_owned(), look_up).await))
+    }
+
+    async fn look_up(&self, repository: Repository, id: ImageIdentifier) -> Result<Arc<ResolvedImage>, String> {
         let config = aws_sdk_ecr::config::Builder::from(&self.config)
-            .region(Region::new(region.to_owned()))
+            .region(Region::new(repository.region.clone()))
             .timeout_config(TimeoutConfig::builder().operation_timeout(CALL_LIMIT).build());
-        let call = aws_sdk_ecr::Client::from_conf(config.build()).get_authorization_token().send();
-        let reply = Box::pin(call).await.map_err(|error| error_chain(&error))?;
-        let token = reply.authorization_data().iter().find_map(|data| data.authorization_token());
-        token.and_then(decode).ok_or_else(|| "the reply holds no token".to_owned())
+        let client = Client::from_conf(config.build());
+        let key = (repository.clone(), repository.manifest(&client, id).await??);
+        if let Some((_, image)) = self.recent.lock().get(&key).filter(|(since, _)| since.elapsed() < REUSE) {
+            return Ok(image.clone());
+        }
+        let image = Arc::new(repository.image(&client, key.1.clone()).await?);
+        let mut recent = self.recent.lock();
+        recent.retain(|_, (since, _)| since.elapsed() < REUSE);
+        if recent.len() < MAX_CACHED {
+            recent.insert(key, (Instant::now(), image.clone()));
+        }
+        Ok(image)
     }
 }
 
-fn decode(token: &str) -> Option<Credential> {
-    let text = String::from_utf8(BASE64_STANDARD.decode(token).ok()?).ok()?;
-    let (username, password) = text.split_once(':')?;
-    Some(Credential { username: username.to_owned(), password: password.to_owned() })
+impl Repository {
+    async fn image(&self, client: &Client, first: String) -> Result<ResolvedImage, String> {
+        let (mut manifests, mut digests, mut next) = (vec![first], BTreeSet::new(), 0);
+        while let Some(text) = manifests.get(next) {
+            // The agent says what is wrong with one that cannot be read.
+            let document: Document = serde_json::from_str(text).unwrap_or_default();
+            digests.extend(document.config.into_iter().chain(document.layers).map(|blob| blob.digest));
+            let entries: Vec<_> = document.manifests.into_iter().filter(Descriptor::may_suit_an_instance).collect();
+            if manifests.len() + entries.len() > MAX_MANIFESTS || digests.len() > MAX_BLOBS {
+                return Err(format!("it has more than {MAX_MANIFESTS} manifests or {MAX_BLOBS} layers"));
+            }
+            let by_digest = |entry: Descriptor| ImageIdentifier::builder().image_digest(entry.digest).build();
+            let listed = entries.into_iter().map(|entry| self.manifest(client, by_digest(entry)));
+            // A mirrored index often lists platforms that were not copied.
+            manifests.extend(futures::future::try_join_all(listed).await?.into_iter().flatten());
+            next += 1;
+        }
+        let blobs = stream::iter(digests).map(|digest| self.blob(client, digest)).buffered(CONCURRENT_CALLS);
+        let manifests = manifests.into_iter().map(Into::into).collect();
+        Ok(ResolvedImage { manifests, blobs: blobs.try_collect().await?, problem: String::new() })
+    }
+
+    /// The inner error says why ECR has no such manifest.
+    async fn manifest(&self, client: &Client, id: ImageIdentifier) -> Result<Result<String, String>, String> {
+        let call = client.batch_get_image().registry_id(&self.account).repository_name(&self.name).image_ids(id);
+        let call = call.set_accepted_media_types(Some(MEDIA_TYPES.map(str::to_owned).into()));
+        let reply = call.send().await.map_err(|error| CloudError::from_sdk("ecr:BatchGetImage", &error).to_string())?;
+        let manifest = reply.images().iter().find_map(|image| image.image_manifest());
+        let reason = reply.failures().iter().find_map(|failure| failure.failure_reason());
+        Ok(manifest.map(str::to_owned).ok_or_else(|| reason.unwrap_or("the reply holds no manifest").to_owned()))
+    }
+
+    async fn blob(&self, client: &Client, digest: String) -> Result<Blob, String> {
+        let call = client.get_download_url_for_layer().registry_id(&self.account).repository_name(&self.name);
+        let reply = call.layer_digest(&digest).send().await;
+        let reply = reply.map_err(|error| CloudError::from_sdk("ecr:GetDownloadUrlForLayer", &error).to_string())?;
+        Ok(Blob { digest, url: reply.download_url.unwrap_or_default() })
+    }
 }
 
-/// The token goes to this host, so anything that merely looks like ECR must not match.
-fn region_of(reference: &str) -> Option<&str> {
-    let labels: Vec<_> = reference.split_once('/')?.0.split('.').collect();
-    let (account, region) = match labels[..] {
+/// `None` unless the reference is to an image in ECR.
+fn parse(reference: &str) -> Option<(Repository, ImageIdentifier)> {
+    let (host, path) = reference.split_once('/')?;
+    let (account, region) = match host.split('.').collect::<Vec<_>>()[..] {
         [account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", "com"]
         | [account, "dkr", "ecr", region, "amazonaws", "com", "cn"]
+        | [account, "dkr", "ecr", region, "amazonaws", "eu"]
         | [account, "dkr-ecr" | "dkr-ecr-fips", region, "on", "aws"] => (account, region),
         _ => return None,
     };
     let is_account = account.len() == 12 && account.bytes().all(|b| b.is_ascii_digit());
     let is_region = matches!(region.split('-').collect::<Vec<_>>()[..], [area, _, .., number]
-        if area.len() == 2 && area != "s3" && number.parse::<u8>().is_ok())
+        if area != "s3" && number.parse::<u8>().is_ok())
         && region.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
-    (is_account && is_region).then_some(region)
+    let (path, digest) = path.split_once('@').map_or((path, None), |(path, digest)| (path, Some(digest)));
+    let (name, tag) = path.split_once(':').unwrap_or((path, "latest"));
+    let id = ImageIdentifier::builder();
+    let id = digest.map_or_else(|| id.clone().image_tag(tag), |digest| id.clone().image_digest(digest));
+    let repository = Repository { account: account.to_owned(), region: region.to_owned(), name: name.to_owned() };
+    (is_account && is_region).then(|| (repository, id.build()))
 }
 
 #[cfg(test)]
@@ -102,26 +191,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_ecr_hosts_get_the_token() {
-        assert_eq!(region_of("123456789012.dkr.ecr.eu-west-1.amazonaws.com/app:1"), Some("eu-west-1"));
-        assert_eq!(region_of("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn/a/b"), Some("cn-north-1"));
-        assert_eq!(region_of("123456789012.dkr-ecr.us-gov-west-1.on.aws/app"), Some("us-gov-west-1"));
+    fn a_reference_gives_the_region_the_repository_and_the_tag_or_digest() {
+        for (reference, expected) in [
+            ("123456789012.dkr.ecr.eu-west-1.amazonaws.com/app:1", "eu-west-1 app 1"),
+            ("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn/a/b", "cn-north-1 a/b latest"),
+            ("123456789012.dkr-ecr.us-gov-west-1.on.aws/app:1@sha256:0a", "us-gov-west-1 app sha256:0a"),
+        ] {
+            let (Repository { region, name, .. }, id) = parse(reference).unwrap();
+            let target = [id.image_tag(), id.image_digest()].map(Option::unwrap_or_default).concat();
+            assert_eq!(format!("{region} {name} {target}"), expected);
+        }
+    }
+
+    #[test]
+    fn what_only_looks_like_ecr_is_not_read_from_it() {
         for other in [
             "busybox",
             "public.ecr.aws/a/b",
             "123456789012.dkr.ecr.eu-west-1.amazonaws.com.example.com/app",
             "example.com/123456789012.dkr.ecr.eu-west-1.amazonaws.com/app",
-            // Anyone can own the S3 bucket that these name.
             "123456789012.dkr.ecr.s3.amazonaws.com/app",
             "123456789012.dkr.ecr.s3-us-west-2.amazonaws.com/app",
         ] {
-            assert_eq!(region_of(other), None, "{other}");
+            assert!(!EcrImages::holds(other), "{other}");
         }
-    }
-
-    #[test]
-    fn a_token_is_a_user_and_a_password() {
-        let login = decode(&BASE64_STANDARD.encode("AWS:a:b")).unwrap();
-        assert_eq!((login.username.as_str(), login.password.as_str()), ("AWS", "a:b"));
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use provider_core::InstanceId;
+use vm_agent_proto::PROTOCOL_REVISION;
 use vm_agent_proto::v1::Description;
 
 const MAX_REMEMBERED: usize = 20_000;
@@ -14,6 +15,8 @@ const MAX_REMEMBERED: usize = 20_000;
 pub(super) enum Verdict {
     Current,
     Certify,
+    /// It might ignore something that a new pod depends on.
+    OtherRevision,
     Refuse(&'static str),
 }
 
@@ -28,6 +31,9 @@ pub(super) struct Proof {
 pub(super) fn judge(id: &InstanceId, description: &Description, proof: &Proof, lifetime: Duration) -> Verdict {
     match proof.remaining {
         _ if description.instance_id != id.as_str() => Verdict::Refuse("another instance answers at its address"),
+        _ if description.pod_uid.is_empty() && description.protocol_revision != PROTOCOL_REVISION => {
+            Verdict::OtherRevision
+        }
         Some(remaining) if remaining > lifetime / 2 => Verdict::Current,
         Some(_) => Verdict::Certify,
         // The address may have gone to an instance whose pod has taken over its agent.
@@ -74,6 +80,7 @@ mod tests {
     fn verdict(says: &str, pod: &str, days_left: Option<u64>, enrolled_before: bool) -> Verdict {
         let days = |count: u64| Duration::from_secs(count * 86_400);
         let description = Description { instance_id: says.into(), pod_uid: pod.into(), ..Description::default() };
+        let description = Description { protocol_revision: PROTOCOL_REVISION, ..description };
         let proof = Proof { remaining: days_left.map(days), enrolled_before };
         judge(&"i-1".parse().unwrap(), &description, &proof, days(30))
     }
@@ -91,5 +98,15 @@ mod tests {
         assert!(matches!(verdict("i-2", "", None, false), Verdict::Refuse(_)));
         assert!(matches!(verdict("i-1", "", None, true), Verdict::Refuse(_)));
         assert!(matches!(verdict("i-1", "pod", None, false), Verdict::Refuse(_)));
+    }
+
+    #[test]
+    fn an_agent_of_another_revision_keeps_its_pod_and_gets_no_new_one() {
+        let verdict = |pod: &str| {
+            let description = Description { instance_id: "i-1".into(), pod_uid: pod.into(), ..Description::default() };
+            let proof = Proof { remaining: Some(Duration::MAX), enrolled_before: true };
+            judge(&"i-1".parse().unwrap(), &description, &proof, Duration::ZERO)
+        };
+        assert_eq!((verdict("pod"), verdict("")), (Verdict::Current, Verdict::OtherRevision));
     }
 }

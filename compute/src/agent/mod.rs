@@ -12,5 +12,6 @@ pub use api::{Agent, AgentError, Agents, Replies};
 #[cfg(any(test, feature = "mock"))]
 pub use api::{MockAgent, MockAgents};
 pub use authority::{Authority, AuthorityError};
-pub use ecr::EcrLogins;
+pub use ca_secret::AuthoritySecrets;
+pub use ecr::EcrImages;
 pub use grpc::{GrpcAgents, GrpcAgentsBuilder};

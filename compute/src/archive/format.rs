@@ -1,5 +1,5 @@
 //! Version 1 of an archived log: for each record its time in nanoseconds (8 bytes), its length (4 bytes), both
-//! big-endian, and its bytes.
+//! big-endian, and its bytes: any number of lines, or a part of one.
 
 use std::io;
 
@@ -12,15 +12,28 @@ use crate::untrusted::timestamp;
 
 const HEADER_BYTES: usize = 12;
 
+/// Lines of the same time share a record, or the headers of short ones would take most of the room.
 pub(super) fn encode(records: &[v1::LogRecord]) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(records.iter().map(|record| HEADER_BYTES + record.data.len()).sum());
-    for record in records {
-        // A record is part of one reply, so its length fits.
-        bytes.put_i64(record.time);
-        bytes.put_u32(record.data.len() as u32);
-        bytes.put_slice(&record.data);
+    let mut bytes = Vec::new();
+    for lines in records.chunk_by(|a, b| a.time == b.time) {
+        bytes.put_i64(lines[0].time);
+        // The lines are part of one reply, so their length fits.
+        bytes.put_u32(lines.iter().map(|line| line.data.len() as u32).sum());
+        lines.iter().for_each(|line| bytes.put_slice(&line.data));
     }
     bytes
+}
+
+pub(super) fn count_lines(data: &[u8]) -> u64 {
+    data.iter().filter(|&&byte| byte == b'\n').count() as u64
+}
+
+/// Each line of a record, and what follows the last.
+pub(super) fn lines(LogRecord { time, mut data }: LogRecord) -> impl Iterator<Item = LogRecord> {
+    std::iter::from_fn(move || {
+        let length = data.iter().position(|&byte| byte == b'\n').map_or(data.len(), |newline| newline + 1);
+        (length > 0).then(|| LogRecord { time, data: data.split_to(length) })
+    })
 }
 
 pub(super) struct RecordDecoder;

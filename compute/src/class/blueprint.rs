@@ -1,5 +1,6 @@
 //! From a class, a node and a pod to the instances that will do.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ pub(crate) struct Need {
     pub template: Arc<Template>,
     /// What may be launched, best first.
     pub types: Vec<InstanceType>,
+    /// The smallest of each other family that fits, for when EC2 refuses all of those.
+    pub other_families: Vec<InstanceType>,
     /// The pool's types that fit as well.
     pub pooled_types: Vec<String>,
     pub markets: &'static [Market],
@@ -94,7 +97,14 @@ impl Blueprint {
         groups.dedup();
         let pod_has_profile = spec.instance_profile.is_some() && !spec.agent_only_profile;
         let template = Template {
-            marks: Marks { node: node.name.clone(), class: name.into(), pod_has_profile, groups, ..Marks::default() },
+            marks: Marks {
+                node: node.name.clone(),
+                class: name.into(),
+                pod_has_profile,
+                groups,
+                agent_port: Some(setting.settings.agent.port),
+                ..Marks::default()
+            },
             image: image.clone(),
             profile: spec.instance_profile.clone(),
             key_pair: spec.key_pair.clone(),
@@ -121,7 +131,8 @@ impl Blueprint {
 
     fn plan_pool(&self) -> Result<Option<Pool>, String> {
         let pool = &self.spec.warm_pool;
-        if (pool.running, pool.stopped) == (0, 0) || !matches_any(&pool.nodes, &self.node.name) {
+        let is_wanted = !self.node.is_draining && matches_any(&pool.nodes, &self.node.name);
+        if (pool.running, pool.stopped) == (0, 0) || !is_wanted {
             return Ok(None);
         }
         let fitting = self.types.iter().filter(|candidate| match &pool.instance_type {
@@ -159,6 +170,11 @@ impl Blueprint {
         self.permit(&asked, namespace)?;
         let requests = pod.spec.as_ref().map_or(Ok(Requests::default()), Requests::of);
         let requests = requests.map_err(|error| Cause::new("InvalidResources", error.to_string()))?;
+        if let Some(named) = named.filter(|named| !requests.gpus.is_empty() && !self.may_use(named, namespace)) {
+            let why =
+                format!("{} has a fraction of a GPU, and InstanceClass {class} does not name its family", named.name);
+            return Err(annotations::invalid(annotations::INSTANCE_TYPE, why));
+        }
         let candidates = named.map_or(self.types.as_slice(), std::slice::from_ref);
         let fitting = candidates.iter().filter(|candidate| requests.fit(candidate, self.spec.overhead)).collect();
         self.need(self.template_for(&asked), fitting, asked.subnet).ok_or_else(|| {
@@ -176,9 +192,14 @@ impl Blueprint {
         let (gpus, smallest) = size(fitting.first()?);
         let is_near = |candidate: &&&InstanceType| candidate.gpus == gpus && size(candidate).1 <= smallest * MAX_GROWTH;
         let pooled = self.pool.iter().flat_map(|pool| &pool.need.types).filter(|pooled| fitting.contains(pooled));
+        let types: Vec<_> = fitting.iter().filter(is_near).take(MAX_TYPES).copied().collect();
+        let mut families: BTreeSet<_> = types.iter().map(|candidate| family(&candidate.name)).collect();
+        let others =
+            fitting.iter().filter(|candidate| candidate.gpus == gpus && families.insert(family(&candidate.name)));
         Some(Need {
             template,
-            types: fitting.iter().filter(is_near).take(MAX_TYPES).map(|&candidate| candidate.clone()).collect(),
+            other_families: others.take(MAX_TYPES).map(|&candidate| candidate.clone()).collect(),
+            types: types.into_iter().cloned().collect(),
             pooled_types: pooled.map(|pooled| pooled.name.clone()).collect(),
             markets: match self.spec.market {
                 MarketPolicy::OnDemand => &[Market::OnDemand],
@@ -187,6 +208,12 @@ impl Blueprint {
             },
             subnets: subnet.map_or_else(|| self.node.subnets.clone(), |subnet| vec![subnet]),
         })
+    }
+
+    fn may_use(&self, candidate: &InstanceType, namespace: &str) -> bool {
+        let rules = self.spec.overrides.iter().filter(|rule| matches_any(&rule.namespaces, namespace));
+        let mut patterns = self.spec.instance_types.iter().chain(rules.flat_map(|rule| &rule.instance_types));
+        !candidate.has_fractional_gpu || patterns.any(|pattern| family(pattern) == family(&candidate.name))
     }
 
     fn named_type<'a>(&self, name: &str, all_types: &'a [InstanceType]) -> Result<&'a InstanceType, Cause> {
@@ -280,14 +307,22 @@ fn profile_name(name_or_arn: &str) -> &str {
     name_or_arn.rsplit_once('/').filter(|_| name_or_arn.starts_with("arn:")).map_or(name_or_arn, |(_, name)| name)
 }
 
+fn family(type_or_pattern: &str) -> &str {
+    type_or_pattern.split_once('.').map_or(type_or_pattern, |(family, _)| family)
+}
+
 fn suits(candidate: &InstanceType, spec: &InstanceClassSpec, node: &VirtualNode) -> bool {
     (candidate.architecture, candidate.os) == (node.architecture, node.os)
         && (candidate.supports_spot || spec.market != MarketPolicy::Spot)
 }
 
 fn allowed_types(spec: &InstanceClassSpec, node: &VirtualNode, all: &[InstanceType]) -> Vec<InstanceType> {
-    let patterns: Vec<_> = spec.instance_types.iter().map(|pattern| WildMatch::new(pattern)).collect();
-    let preference = |candidate: &InstanceType| patterns.iter().position(|pattern| pattern.matches(&candidate.name));
+    let patterns: Vec<_> = spec.instance_types.iter().map(|text| (family(text), WildMatch::new(text))).collect();
+    // A fraction of a GPU counts as one and is the smallest, so a loose pattern would give it to every GPU pod.
+    let preference = |candidate: &InstanceType| {
+        let is_meant = |named| !candidate.has_fractional_gpu || named == family(&candidate.name);
+        patterns.iter().position(|(named, pattern)| pattern.matches(&candidate.name) && is_meant(*named))
+    };
     let allowed = all.iter().filter(|candidate| suits(candidate, spec, node) && preference(candidate).is_some());
     let mut allowed: Vec<_> = allowed.cloned().collect();
     allowed.sort_by_cached_key(|candidate| (size(candidate), preference(candidate), candidate.name.clone()));

@@ -41,6 +41,8 @@ impl Template {
             self.user_data,
             self.tags,
             self.hosts.is_some(),
+            // A stopped member cannot be asked which agent it has.
+            vm_agent_proto::PROTOCOL_REVISION,
         ]);
         self.marks.shape = hex::encode(&digest(&SHA256, parts.to_string().as_bytes()).as_ref()[..16]);
         Arc::new(self)

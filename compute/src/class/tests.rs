@@ -185,3 +185,23 @@ fn only_what_changes_an_instance_changes_its_shape() {
         assert_ne!(plain, shape(class));
     }
 }
+
+#[test]
+fn a_fraction_of_a_gpu_is_used_only_if_the_class_names_its_family() {
+    let mut types = types();
+    types.push(InstanceType {
+        gpus: 1,
+        has_fractional_gpu: true,
+        gpu_maker: "nvidia".into(),
+        ..InstanceType::new("g6f.large", 2, 8192)
+    });
+    let (settings, pod) = (settings(), pod("p", json!({}), json!({"nvidia.com/gpu": "1"})));
+    for (pattern, expected) in [("*", "g5.xlarge"), ("g6*", "g5.xlarge"), ("g6f.*", "g6f.large")] {
+        let (spec, setting) = (
+            spec(json!({"instanceTypes": [pattern, "g5.*"]})),
+            Setting { settings: &settings, ca_pem: "CA", types: &types },
+        );
+        let class = Blueprint::new("gpu", &Arc::new(spec), &settings.nodes[0], setting).unwrap();
+        assert_eq!(class.resolve(&pod, &types).unwrap().types[0].name, expected, "{pattern}");
+    }
+}

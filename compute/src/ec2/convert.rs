@@ -44,6 +44,7 @@ pub fn instance_type(info: &sdk::InstanceTypeInfo) -> Option<InstanceType> {
         memory_mib: info.memory_info()?.size_in_mib()?.try_into().ok()?,
         gpus,
         gpu_maker,
+        has_fractional_gpu: has_fractional_gpu(info),
         supports_spot: info.supported_usage_classes().contains(&sdk::UsageClassType::Spot),
     })
 }
@@ -58,6 +59,11 @@ fn accelerators(info: &sdk::InstanceTypeInfo) -> (u32, String) {
     let maker = gpus.iter().find_map(|gpu| gpu.manufacturer()).unwrap_or_default().to_lowercase();
     // A type with a fraction of a GPU has a count of 0, but shows the instance one device.
     (gpus.iter().map(|gpu| count(gpu.count()).max(count(gpu.logical_gpu_count()))).sum(), maker)
+}
+
+fn has_fractional_gpu(info: &sdk::InstanceTypeInfo) -> bool {
+    let gpus = info.gpu_info().map(sdk::GpuInfo::gpus).unwrap_or_default();
+    gpus.iter().any(|gpu| count(gpu.count()) == 0 && count(gpu.logical_gpu_count()) > 0)
 }
 
 pub fn image_volumes(image: &sdk::Image) -> Option<ImageVolumes> {
@@ -83,7 +89,8 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         interface.attachment().is_none_or(|attachment| count(attachment.device_index()) == 0)
     };
     let interface = instance.network_interfaces().iter().find(is_primary);
-    let mut groups: Vec<_> = instance.security_groups().iter().filter_map(|group| parse(group.group_id())).collect();
+    let groups = interface.map_or(instance.security_groups(), |interface| interface.groups());
+    let mut groups: Vec<_> = groups.iter().filter_map(|group| parse(group.group_id())).collect();
     groups.sort();
     let volumes = instance.block_device_mappings().iter().filter_map(|mapping| mapping.ebs());
     let volumes = volumes.filter(|ebs| ebs.delete_on_termination() != Some(false));
@@ -123,6 +130,7 @@ pub fn host(host: &sdk::Host) -> Option<Host> {
         room: room.iter().filter_map(|r| Some((r.instance_type()?.into(), count(r.available_capacity())))).collect(),
         is_occupied: !host.instances().is_empty(),
         allocated_at: timestamp(host.allocation_time()),
+        client_token: host.client_token().unwrap_or_default().into(),
         tags: tags(host.tags()),
     })
 }
@@ -175,12 +183,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fraction_of_a_gpu_is_one_device() {
+    fn a_fraction_of_a_gpu_is_one_device_and_is_known_as_such() {
         for (whole, logical, devices) in [(0, Some(1), 1), (4, Some(4), 4), (4, None, 4)] {
             let gpu = sdk::GpuDeviceInfo::builder().manufacturer("NVIDIA").count(whole).set_logical_gpu_count(logical);
             let gpus = sdk::GpuInfo::builder().gpus(gpu.build()).build();
             let info = sdk::InstanceTypeInfo::builder().gpu_info(gpus).build();
             assert_eq!(accelerators(&info), (devices, "nvidia".to_owned()));
+            assert_eq!(has_fractional_gpu(&info), whole == 0);
         }
     }
 }

@@ -30,6 +30,7 @@ macro_rules! actions {
 actions! {
     ALLOCATE_HOSTS = "AllocateHosts",
     CREATE_TAGS = "CreateTags",
+    DESCRIBE_GROUPS = "DescribeSecurityGroups",
     DESCRIBE_HOSTS = "DescribeHosts",
     DESCRIBE_IMAGES = "DescribeImages",
     DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
@@ -52,6 +53,9 @@ pub trait Ec2: Send + Sync {
 
     /// The zone of each of these subnets that exists.
     async fn describe_subnets(&self, ids: &[SubnetId]) -> Result<Vec<(SubnetId, String)>, CloudError>;
+
+    /// The default security group of a subnet's VPC.
+    async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError>;
 
     /// The volumes that an image gives its instances.
     async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError>;

@@ -5,7 +5,7 @@ use aws_sdk_ec2::config::retry::RetryConfig;
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types as sdk;
 use base64::Engine;
-use provider_core::cloud::CloudError;
+use provider_core::cloud::{CloudError, ValidXml};
 use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
 use super::convert::{self, filter, parse, strings};
@@ -23,7 +23,7 @@ pub struct SdkEc2 {
 impl SdkEc2 {
     /// Uses the settings of `client`, with the SDK's own retries switched off.
     pub fn new(client: &aws_sdk_ec2::Client) -> Self {
-        let config = client.config().to_builder().retry_config(RetryConfig::disabled());
+        let config = client.config().to_builder().retry_config(RetryConfig::disabled()).interceptor(ValidXml);
         Self { client: aws_sdk_ec2::Client::from_conf(config.build()) }
     }
 
@@ -105,6 +105,25 @@ impl Ec2 for SdkEc2 {
         }
     }
 
+    async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError> {
+        let reply = send!(action::DESCRIBE_SUBNETS, self.client.describe_subnets().subnet_ids(subnet.as_str()))?;
+        let vpcs: Vec<_> = reply.subnets().iter().filter_map(sdk::Subnet::vpc_id).collect();
+        let call = self.client.describe_security_groups().filters(filter("vpc-id", &vpcs));
+        let (call, mut token) = (call.filters(filter("group-name", &["default"])), None);
+        loop {
+            let reply = send!(action::DESCRIBE_GROUPS, call.clone().set_next_token(token))?;
+            let ids = reply.security_groups().iter().filter_map(|group| parse(group.group_id()));
+            let Page { mut items, next } = page(ids, reply.next_token());
+            if items.is_empty() && next.is_some() {
+                token = next;
+                continue;
+            }
+            return items
+                .pop()
+                .ok_or_else(|| CloudError::unanswered(action::DESCRIBE_GROUPS, "the VPC has no default"));
+        }
+    }
+
     async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError> {
         let reply = send!(action::DESCRIBE_IMAGES, self.client.describe_images().image_ids(image.as_str()))?;
         reply.images().iter().find_map(convert::image_volumes).ok_or_else(|| {
@@ -117,12 +136,11 @@ impl Ec2 for SdkEc2 {
         which: &InstanceFilter,
         token: Option<String>,
     ) -> Result<Page<Instance>, CloudError> {
+        let live = filter("instance-state-name", &["pending", "running", "stopping", "stopped", "shutting-down"]);
         let filters = match which {
             InstanceFilter::Ids(ids) => vec![filter("instance-id", ids)],
-            InstanceFilter::Tagged { key, value } => vec![
-                filter(&format!("tag:{key}"), &[value]),
-                filter("instance-state-name", &["pending", "running", "stopping", "stopped", "shutting-down"]),
-            ],
+            InstanceFilter::Tagged { key, value } => vec![filter(&format!("tag:{key}"), &[value]), live],
+            InstanceFilter::ClientTokenPrefix(prefix) => vec![filter("client-token", &[format!("{prefix}*")]), live],
         };
         let call = self.client.describe_instances().set_filters(Some(filters)).max_results(500).set_next_token(token);
         let reply = send!(action::DESCRIBE_INSTANCES, call)?;

@@ -66,6 +66,8 @@ pub struct InstanceType {
     pub gpus: u32,
     /// Their maker, in lower case; `neuron` for Neuron devices.
     pub gpu_maker: String,
+    /// Whether its one GPU is a fraction of a real one.
+    pub has_fractional_gpu: bool,
     /// Whether it is sold as Spot.
     pub supports_spot: bool,
 }
@@ -81,6 +83,7 @@ impl InstanceType {
             memory_mib,
             gpus: 0,
             gpu_maker: String::new(),
+            has_fractional_gpu: false,
             supports_spot: true,
         }
     }
@@ -130,7 +133,7 @@ pub struct Instance {
     pub ip: Option<IpAddr>,
     /// Its primary interface.
     pub interface: Option<EniId>,
-    /// Its security groups, sorted.
+    /// The security groups of that interface, sorted.
     pub groups: Vec<SecurityGroupId>,
     /// The ids of the volumes that end with it.
     pub volumes: Vec<String>,
@@ -174,6 +177,8 @@ pub enum InstanceFilter {
         /// Its value.
         value: String,
     },
+    /// Those whose client token begins with this and that are not terminated.
+    ClientTokenPrefix(String),
     /// Up to 200 by id, in any state. An unknown id is left out.
     Ids(Vec<InstanceId>),
 }
@@ -274,6 +279,8 @@ pub struct Host {
     pub is_occupied: bool,
     /// When it was allocated.
     pub allocated_at: Option<Timestamp>,
+    /// The client token of its allocation.
+    pub client_token: String,
     /// Its tags.
     pub tags: Tags,
 }
@@ -289,6 +296,7 @@ impl Host {
             room: [(instance_type.into(), 1)].into(),
             is_occupied: false,
             allocated_at: None,
+            client_token: String::new(),
             tags: Tags::new(),
         }
     }

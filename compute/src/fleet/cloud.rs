@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate};
-use provider_core::{HostId, ImageId, InstanceId, SubnetId};
+use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
+use super::client_token::ClientToken;
 use super::{FleetSettings, tags};
 use crate::ec2::{Ec2, Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page, action};
 
@@ -40,20 +41,22 @@ pub(crate) struct Cloud {
     pub stop: Batcher<InstanceId, ()>,
     pub terminate: Batcher<InstanceId, ()>,
     images: Mutex<BTreeMap<ImageId, ImageVolumes>>,
+    default_groups: tokio::sync::Mutex<BTreeMap<SubnetId, SecurityGroupId>>,
 }
 
 impl Cloud {
-    pub fn new(ec2: Arc<dyn Ec2>) -> Self {
+    pub fn new(ec2: Arc<dyn Ec2>, gate: Gate) -> Self {
         let millis = Duration::from_millis;
         Self {
             ec2,
-            gate: Gate::default(),
+            gate,
             describe: Batcher::new(action::DESCRIBE_INSTANCES, MAX_FILTER_VALUES, millis(200)),
             start: Batcher::new(action::START_INSTANCES, MAX_BATCH, millis(50))
                 .sharing_capacity(Startable::shares_capacity),
             stop: Batcher::new(action::STOP_INSTANCES, MAX_BATCH, millis(200)),
             terminate: Batcher::new(action::TERMINATE_INSTANCES, MAX_BATCH, millis(20)),
             images: Mutex::default(),
+            default_groups: Default::default(),
         }
     }
 
@@ -73,13 +76,34 @@ impl Cloud {
         );
     }
 
-    pub async fn terminate_now(&self, ids: &[InstanceId]) -> Result<(), CloudError> {
+    async fn terminate_now(&self, ids: &[InstanceId]) -> Result<(), CloudError> {
         self.gate.call(action::TERMINATE_INSTANCES, || self.ec2.terminate_instances(ids)).await
     }
 
-    /// The instances of all installations in the cluster.
-    pub async fn cluster_instances(&self, settings: &FleetSettings) -> Result<Vec<Instance>, CloudError> {
-        self.instances(&InstanceFilter::Tagged { key: tags::CLUSTER.into(), value: settings.cluster.clone() }).await
+    /// The instances of all installations that are tagged with the cluster's name and, `by_token`, those that the
+    /// cluster launched, whatever their tags say now.
+    pub async fn cluster_instances(
+        &self,
+        settings: &FleetSettings,
+        by_token: bool,
+    ) -> Result<BTreeMap<InstanceId, Instance>, CloudError> {
+        let tagged = InstanceFilter::Tagged { key: tags::CLUSTER.into(), value: settings.cluster.clone() };
+        let launched = ClientToken::prefix(settings).filter(|_| by_token).map(InstanceFilter::ClientTokenPrefix);
+        let mut found = BTreeMap::new();
+        for filter in [tagged].iter().chain(&launched) {
+            found.extend(self.instances(filter).await?.into_iter().map(|instance| (instance.id.clone(), instance)));
+        }
+        Ok(found)
+    }
+
+    pub async fn default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError> {
+        let mut known = self.default_groups.lock().await;
+        if let Some(group) = known.get(subnet) {
+            return Ok(group.clone());
+        }
+        let group = self.gate.call(action::DESCRIBE_GROUPS, || self.ec2.describe_default_group(subnet)).await?;
+        known.insert(subnet.clone(), group.clone());
+        Ok(group)
     }
 
     /// Those of these instances that EC2 knows, in as few calls as it allows.

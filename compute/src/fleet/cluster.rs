@@ -11,9 +11,10 @@ use kube::core::DeserializeGuard;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use provider_core::pod::{is_terminal, recorded_placement};
-use provider_core::{BoxError, InstanceId, PodUid};
+use provider_core::{BoxError, InstanceId, PodUid, field_selector, watch_config};
 
-use crate::class::{InstanceClass, InstanceClassStatus};
+use super::obtain::PROVISIONING;
+use crate::class::{InstanceClass, InstanceClassStatus, annotations};
 
 const PAGE_SIZE: u32 = 500;
 
@@ -44,13 +45,19 @@ pub struct PodRecord {
     pub instance: Option<InstanceId>,
     /// Whether it has succeeded or failed.
     pub is_finished: bool,
+    /// The class that it names.
+    pub class: Option<String>,
+    /// Whether its status says that an instance is on its way.
+    pub is_provisioning: bool,
 }
 
 impl PodRecord {
     /// `None` for a pod with no UID.
     pub fn of(pod: &Pod) -> Option<Self> {
         let instance = recorded_placement(pod).and_then(|id| id.parse().ok());
-        Some(Self { uid: PodUid::of(pod).ok()?, instance, is_finished: is_terminal(pod) })
+        let class = annotations::get(pod, annotations::CLASS).map(str::to_owned);
+        let is_provisioning = pod.status.as_ref().and_then(|status| status.reason.as_deref()) == Some(PROVISIONING);
+        Some(Self { uid: PodUid::of(pod).ok()?, instance, is_finished: is_terminal(pod), class, is_provisioning })
     }
 }
 
@@ -98,7 +105,7 @@ impl Cluster for KubeCluster {
             }
             Some(classes.clone())
         };
-        let events = watcher(api, watcher::Config::default()).default_backoff();
+        let events = watcher(api, watch_config()).default_backoff();
         events
             .filter_map(move |event| std::future::ready(event.map(&mut apply).map_err(Into::into).transpose()))
             .boxed()
@@ -113,7 +120,8 @@ impl Cluster for KubeCluster {
 
     async fn list_pods(&self, node: &str) -> Result<Vec<PodRecord>, BoxError> {
         let api = Api::<Pod>::all(self.client.clone());
-        let mut params = ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE_SIZE);
+        // The name may come from a tag that someone has edited.
+        let mut params = ListParams::default().fields(&field_selector("spec.nodeName", node)).limit(PAGE_SIZE);
         let mut records = Vec::new();
         loop {
             let page = api.list(&params).await?;

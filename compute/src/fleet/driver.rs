@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use provider_core::pass_on_panic;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -12,7 +13,7 @@ use super::metrics::Source;
 use super::plan::{self, Demand, Room, Snapshot, Stage, Step};
 use super::queue::Turn;
 use super::state::State;
-use super::{Shared, hosts, pass_on_panic};
+use super::{Shared, hosts};
 use crate::ec2::action;
 
 /// A pass looks at each waiting pod and unclaimed instance. With many of them, passes are this far apart for each.
@@ -55,10 +56,14 @@ impl Shared {
                 return None;
             }
             state.is_settled = true;
+            state.doubt_earlier_launches(&self.settings);
             self.revision.send_replace(());
         }
         let now = Instant::now();
         state.shortages.expire(now);
+        state.restart.expire(now);
+        state.restart.forget_known(&state.machines);
+        state.keep_spares_for_returning_pods(now);
         let demands = state.queue.demands();
         let plan = plan::plan(self.snapshot(state, demands, now));
         for step in plan.steps {
@@ -80,7 +85,7 @@ impl Shared {
         };
         // The ages of members and hosts are left to the pass that follows each sweep.
         let kept = state.machines.spares().map(|spare| spare.kept_until);
-        let deadlines = state.shortages.deadlines().chain(kept).chain(hosts_due);
+        let deadlines = state.shortages.deadlines().chain(state.restart.deadlines()).chain(kept).chain(hosts_due);
         deadlines.chain(plan.wants_calls.then_some(next_call)).filter(|deadline| *deadline > now).min()
     }
 
@@ -88,7 +93,8 @@ impl Shared {
         let mut used: BTreeMap<&str, Counts> =
             state.machines.by_class().iter().map(|(class, counts)| (class.as_str(), *counts)).collect();
         let launching = state.launches.values().map(|launch| (&launch.template.marks.class, launch.count));
-        for (class, count) in launching.chain(state.doubts.values().map(|doubt| (&doubt.class, doubt.count))) {
+        let doubts = state.doubts.values().map(|doubt| (&doubt.class, doubt.count));
+        for (class, count) in launching.chain(doubts).chain(state.restart.unlisted()) {
             used.entry(class).or_default().all += count;
         }
         let room = |cap: u32, class: Option<&str>| {
@@ -139,12 +145,12 @@ impl Shared {
                 if launch.for_pods && launch.count >= BURST {
                     state.next_launch = Instant::now() + LONGEST_BURST_PAUSE.min(BURST_PAUSE_PER_POD * launch.count);
                 }
-                let token = state.next_token();
+                let token = state.next_token(&self.settings, &launch.template.marks);
                 state.launches.insert(token.clone(), launch.clone());
                 tasks.spawn(async move { shared.launch(token, launch).await });
             }
             Step::Allocate(allocation) => {
-                let token = state.next_token();
+                let token = state.next_token(&self.settings, &allocation.marks());
                 state.hosts.allocations.insert(token.clone(), allocation.clone());
                 tasks.spawn(async move { shared.allocate_host(token, allocation).await });
             }

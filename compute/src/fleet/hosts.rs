@@ -8,11 +8,12 @@ use provider_core::pod::Cause;
 use provider_core::{Clock, HostId};
 use tokio::time::Instant;
 
+use super::client_token::ClientToken;
 use super::cloud::VISIBLE_WITHIN;
+use super::ownership::Ownership;
 use super::plan::{Allocation, KnownHost, Launch};
 use super::shortages::{REFUSED_FOR, SOLD_OUT_FOR, Shortage, Shortages, explain};
-use super::tags::{self, Marks};
-use super::{Shared, patience};
+use super::{Shared, patience, tags};
 use crate::ec2::{Host, HostRequest, HostState, action};
 
 /// EC2 announces no change of a host, so it is listed this often while something waits for one.
@@ -101,8 +102,11 @@ impl Shared {
             hosts.listed_at = Some(Instant::now());
             let mut old = std::mem::take(&mut hosts.known);
             for host in listed {
-                let (id, class) = (host.id.clone(), Marks::read(&host.tags, &self.settings).map(|marks| marks.class));
-                if class.is_some() || !host.tags.contains_key(tags::CLUSTER) {
+                let marks = Ownership::of(&host.tags, &host.client_token, &self.settings).marks();
+                let (id, class) = (host.id.clone(), marks.map(|marks| marks.class));
+                let is_allocated =
+                    host.tags.contains_key(tags::CLUSTER) || ClientToken::parse(&host.client_token).is_some();
+                if class.is_some() || !is_allocated {
                     let newer = old.remove(&id).filter(|entry| entry.changed_at.is_some_and(|time| time >= began));
                     hosts.known.insert(id, newer.unwrap_or(Entry { host, class, changed_at: None }));
                 }
@@ -113,10 +117,10 @@ impl Shared {
     }
 
     pub async fn allocate_host(&self, client_token: String, allocation: Allocation) {
-        let Allocation { template, instance_type, zone } = allocation;
-        let Marks { node, class, .. } = template.marks.clone();
+        let (marks, Allocation { template, instance_type, zone }) = (allocation.marks(), allocation);
         let mut tags = template.tags.clone();
-        tags.extend(Marks { node, class: class.clone(), ..Marks::default() }.write(&self.settings));
+        tags.extend(marks.write(&self.settings));
+        let class = marks.class;
         let request = HostRequest { client_token, instance_type, zone, tags };
         let mut backoff = patience();
         let result = loop {

@@ -1,13 +1,16 @@
 //! All that an installation owns in EC2, for removing it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use provider_core::HostId;
-use provider_core::cloud::{CloudError, ErrorClass};
+use futures::future::join_all;
+use provider_core::InstanceId;
+use provider_core::cloud::{CloudError, ErrorClass, Gate};
 
 use super::FleetSettings;
-use super::cloud::{Cloud, MAX_BATCH};
-use super::tags::Marks;
+use super::client_token::ClientToken;
+use super::cloud::Cloud;
+use super::ownership::Ownership;
 use crate::ec2::{Ec2, Host, Instance};
 
 /// Lists and removes what an installation owns, without a running [`Fleet`](super::Fleet).
@@ -24,17 +27,26 @@ pub struct Owned {
     pub instances: Vec<Instance>,
     /// The dedicated hosts that it allocated.
     pub hosts: Vec<Host>,
+    /// Whether the client token of one of those shows that the cluster with the settings' UID made it.
+    pub is_cluster_proven: bool,
+    /// The instances and hosts that have its tags, but were made by another cluster of the same name.
+    pub of_other_cluster: Vec<String>,
+}
+
+impl Owned {
+    /// Whether their client tokens show that several clusters made them, as when one was rebuilt under its old name.
+    pub fn is_of_several_clusters(&self) -> bool {
+        let tokens =
+            self.instances.iter().map(|it| &it.client_token).chain(self.hosts.iter().map(|it| &it.client_token));
+        let clusters = tokens.filter_map(|token| Some(ClientToken::parse(token)?.cluster()?.to_owned()));
+        clusters.collect::<BTreeSet<_>>().len() > 1
+    }
 }
 
 impl Inventory {
     /// For the installation with these settings.
     pub fn new(ec2: Arc<dyn Ec2>, settings: FleetSettings) -> Self {
-        Self { cloud: Cloud::new(ec2), settings }
-    }
-
-    /// Whether it has any instance that is not yet bound to end.
-    pub async fn has_instances(&self) -> Result<bool, CloudError> {
-        Ok(!self.instances().await?.is_empty())
+        Self { cloud: Cloud::new(ec2, Gate::default()), settings }
     }
 
     /// All that it owns. It finds no hosts if it may not list them.
@@ -43,27 +55,43 @@ impl Inventory {
             Err(error) if error.class == ErrorClass::Denied => Vec::new(),
             hosts => hosts?,
         };
-        hosts.retain(|host| Marks::read(&host.tags, &self.settings).is_some());
-        Ok(Owned { instances: self.instances().await?, hosts })
+        let mut instances: Vec<_> = self.cloud.cluster_instances(&self.settings, true).await?.into_values().collect();
+        let mut owned = Owned::default();
+        let mut is_ours = |id: &str, tags: &_, token: &str| match Ownership::of(tags, token, &self.settings) {
+            Ownership::Ours(_) => {
+                owned.is_cluster_proven |=
+                    ClientToken::parse(token).and_then(|it| it.is_of_cluster(&self.settings)).is_some();
+                true
+            }
+            Ownership::OtherCluster => {
+                owned.of_other_cluster.push(id.to_owned());
+                false
+            }
+            Ownership::NotOurs => false,
+        };
+        hosts.retain(|it| is_ours(it.id.as_str(), &it.tags, &it.client_token));
+        instances.retain(|it| !it.state.is_final() && is_ours(it.id.as_str(), &it.tags, &it.client_token));
+        Ok(Owned { instances, hosts, ..owned })
     }
 
-    /// Terminates the instances and releases the hosts. Returns the hosts that EC2 does not let go yet, with the reason:
-    /// one that is occupied or being scrubbed, or a Mac host in its first 24 hours.
-    pub async fn remove(&self, owned: &Owned) -> Result<Vec<(HostId, CloudError)>, CloudError> {
-        let ids: Vec<_> = owned.instances.iter().map(|instance| instance.id.clone()).collect();
-        for ids in ids.chunks(MAX_BATCH) {
-            self.cloud.terminate_now(ids).await?;
-        }
-        let mut kept = Vec::new();
+    /// Those of these instances that are not yet bound to end, whoever owns them.
+    pub async fn describe(&self, ids: &[InstanceId]) -> Result<Vec<Instance>, CloudError> {
+        Ok(self.cloud.instances_by_id(ids).await?.into_values().filter(|it| !it.state.is_final()).collect())
+    }
+
+    /// Terminates the instances and releases the hosts. Returns the ids of those that EC2 does not let go, with the
+    /// reason: IAM refuses, or a host is occupied, is being scrubbed, or is a Mac in its first 24 hours.
+    pub async fn remove(&self, owned: &Owned) -> Vec<(String, CloudError)> {
+        let terminate =
+            async |id: &InstanceId| Some((id.to_string(), self.cloud.terminate.request(id.clone()).await.err()?));
+        let mut kept: Vec<_> = tokio::select! {
+            biased;
+            refusals = join_all(owned.instances.iter().map(|it| terminate(&it.id))) => refusals.into_iter().flatten().collect(),
+            () = self.cloud.run() => Vec::new(),
+        };
         for Host { id, .. } in &owned.hosts {
-            kept.extend(self.cloud.release_host(id).await.err().map(|error| (id.clone(), error)));
+            kept.extend(self.cloud.release_host(id).await.err().map(|error| (id.to_string(), error)));
         }
-        Ok(kept)
-    }
-
-    async fn instances(&self) -> Result<Vec<Instance>, CloudError> {
-        let mut instances = self.cloud.cluster_instances(&self.settings).await?;
-        instances.retain(|it| !it.state.is_final() && Marks::read(&it.tags, &self.settings).is_some());
-        Ok(instances)
+        kept
     }
 }

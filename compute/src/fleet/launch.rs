@@ -138,12 +138,15 @@ impl State {
                 offer: launch.offer.clone(),
                 stage: Stage::Booting,
                 for_pods: launch.for_pods,
+                is_adopted: false,
                 images: Vec::new(),
                 age: Duration::ZERO,
                 seen_at: now,
                 kept_until: now,
             };
-            self.machines.add(Machine::new(instance.clone(), marks.clone(), Role::Spare(spare)));
+            let mut machine = Machine::new(instance.clone(), marks.clone(), Role::Spare(spare));
+            machine.launch_groups = Some(instance.groups.clone());
+            self.machines.add(machine);
             // The reply to a repeated call may tell of instances that have ended since.
             self.observe(&instance.id, Some(&instance));
         }
@@ -169,8 +172,15 @@ impl State {
                 self.shortages.add(subnet, SOLD_OUT_FOR, Cause::new("SubnetFull", message));
             }
             _ if error.code.starts_with("InvalidSubnet") => self.shortages.add(subnet, SOLD_OUT_FOR, explain(error)),
+            // A policy can deny one type or one subnet, and an image can be unfit for one family.
+            _ if error.action == action::RUN_INSTANCES
+                && (error.class == ErrorClass::Invalid || error.code == "UnauthorizedOperation") =>
+            {
+                self.shortages.add_refused(template, offer, explain(error));
+                self.next_launch = Instant::now();
+            }
             _ => {
-                let refused = Shortage::refused(template, &offer.instance_type, offer.market);
+                let refused = Shortage::refused(template, &offer.instance_type, offer.market, None);
                 self.shortages.add(refused, REFUSED_FOR, explain(error));
             }
         }

@@ -1,16 +1,18 @@
 //! Our instances, and what each is for. Every change goes through here, which keeps the counts right.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::CloudError;
-use provider_core::{InstanceId, PodUid, SubnetId};
-use tokio::sync::watch;
+use provider_core::{InstanceId, PodUid, SecurityGroupId, SubnetId};
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::FleetSettings;
 use super::cloud::VISIBLE_WITHIN;
 use super::plan::{Spare, Stage};
 use super::tags::Marks;
@@ -21,9 +23,15 @@ const STALE_FOR: Duration = Duration::from_mins(1);
 const MAX_TOMBSTONES: usize = 20_000;
 
 pub(super) struct Machine {
-    /// Its tags and groups are as we last set them; the rest is as EC2 last said.
+    /// As EC2 last said, with the tags and groups that we have set since.
     pub facts: Instance,
     pub marks: Marks,
+    /// The groups that EC2 gave it, if this process launched it.
+    pub launch_groups: Option<Vec<SecurityGroupId>>,
+    /// A change of its groups has not been answered.
+    pub are_groups_in_doubt: bool,
+    /// When we last changed its tags or groups.
+    pub changed_at: Option<Instant>,
     pub role: Role,
     /// When we launched or found it.
     pub known_since: Instant,
@@ -57,6 +65,8 @@ pub(super) struct Hold {
     pub details: Option<Arc<Pod>>,
     /// Tags or groups may be out of date.
     pub needs_tending: bool,
+    /// Cuts short the pause after a failure to update them.
+    pub tending_wanted: Arc<Notify>,
     pub ownerless_since: Option<Instant>,
 }
 
@@ -68,7 +78,23 @@ impl Hold {
 
 impl Machine {
     pub fn new(facts: Instance, marks: Marks, role: Role) -> Self {
-        Self { facts, marks, role, known_since: Instant::now(), switched_at: None, ready_since: None, task: None }
+        Self {
+            facts,
+            marks,
+            launch_groups: None,
+            are_groups_in_doubt: false,
+            changed_at: None,
+            role,
+            known_since: Instant::now(),
+            switched_at: None,
+            ready_since: None,
+            task: None,
+        }
+    }
+
+    /// Where its agent listens. One whose port is not recorded is taken to have the port of the settings.
+    pub fn agent_address(&self, settings: &FleetSettings) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.facts.ip?, self.marks.agent_port.unwrap_or(settings.agent.port)))
     }
 
     pub fn spare(&self) -> Option<&Spare> {
@@ -77,6 +103,10 @@ impl Machine {
 
     pub fn hold(&self) -> Option<&Hold> {
         if let Role::Held(hold) = &self.role { Some(hold) } else { None }
+    }
+
+    pub fn is_ending(&self) -> bool {
+        matches!(self.role, Role::Ending(_))
     }
 
     /// Whether EC2 may not know of it yet.
@@ -188,7 +218,7 @@ impl Machines {
 
     /// Has an instance terminated, and keeps trying.
     pub fn end(&mut self, id: &InstanceId, why: &str) {
-        if self.get(id).is_some_and(|machine| !matches!(machine.role, Role::Ending(_))) {
+        if self.get(id).is_some_and(|machine| !machine.is_ending()) {
             tracing::info!(instance = %id, "terminating: {why}");
             self.set_role(id, Role::Ending(watch::Sender::new(None)));
         }
@@ -200,8 +230,10 @@ impl Machines {
             hold.needs_tending = hold.details.is_some();
             hold.needs_tending
         });
-        if is_due == Some(true) && self.get(id).is_some_and(|machine| machine.task.is_none()) {
-            self.restart_task(id);
+        match self.get(id).filter(|_| is_due == Some(true)) {
+            Some(Machine { task: Some(_), role: Role::Held(hold), .. }) => hold.tending_wanted.notify_one(),
+            Some(_) => self.restart_task(id),
+            None => {}
         }
     }
 

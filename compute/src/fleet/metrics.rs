@@ -1,7 +1,9 @@
 //! The fleet's metrics.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -37,10 +39,32 @@ impl Source {
     }
 }
 
+type ClassLabels = [(&'static str, String); 2];
+
+/// Gauges by class and state.
+#[derive(Default)]
+pub(super) struct ClassGauges {
+    family: Family<ClassLabels, Gauge>,
+    shown: Mutex<Vec<ClassLabels>>,
+}
+
+impl ClassGauges {
+    /// Sets these and removes the others. A scrape that runs meanwhile misses none that stays.
+    pub fn replace(&self, values: BTreeMap<ClassLabels, u32>) {
+        for (labels, value) in &values {
+            self.family.get_or_create(labels).set((*value).into());
+        }
+        let shown = std::mem::replace(&mut *self.shown.lock(), values.keys().cloned().collect());
+        for gone in shown.iter().filter(|labels| !values.contains_key(*labels)) {
+            self.family.remove(gone);
+        }
+    }
+}
+
 pub(super) struct Metrics {
     start: Family<[(&'static str, &'static str); 2], Histogram>,
-    pub instances: Family<[(&'static str, String); 2], Gauge>,
-    pub pool_targets: Family<[(&'static str, String); 2], Gauge>,
+    pub instances: ClassGauges,
+    pub pool_targets: ClassGauges,
     pub queues: Family<[(&'static str, &'static str); 1], Gauge>,
     pub swept: Counter,
     pub boot_failures: Counter,
@@ -50,8 +74,8 @@ impl Metrics {
     pub fn new() -> Self {
         Self {
             start: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 20))),
-            instances: Family::default(),
-            pool_targets: Family::default(),
+            instances: ClassGauges::default(),
+            pool_targets: ClassGauges::default(),
             queues: Family::default(),
             swept: Counter::default(),
             boot_failures: Counter::default(),
@@ -63,9 +87,9 @@ impl Metrics {
             "Time until a pod has its instance, by stage (wait, claim, total) and source (running, stopped, cold)";
         registry.register_with_unit("instance_obtain", help, Unit::Seconds, self.start.clone());
         let help = "Instances by class and state (starting, warm, stopped, in_use, ending)";
-        registry.register("instances", help, self.instances.clone());
+        registry.register("instances", help, self.instances.family.clone());
         let help = "The size that warm pools should have, by class and state (warm, stopped)";
-        registry.register("pool_target", help, self.pool_targets.clone());
+        registry.register("pool_target", help, self.pool_targets.family.clone());
         let help = "What waits in the fleet, by queue (pods, launch, describe, terminate)";
         registry.register("fleet_queue_depth", help, self.queues.clone());
         registry.register("swept_instances", "Instances that were terminated as no pod owned them", self.swept.clone());

@@ -6,9 +6,11 @@
 
 mod checkup;
 mod classes;
+mod client_token;
 pub(crate) mod cloud;
 mod cluster;
 mod driver;
+mod groups;
 mod hosts;
 mod inventory;
 mod launch;
@@ -16,10 +18,12 @@ mod machines;
 mod manager;
 mod metrics;
 mod obtain;
+mod ownership;
 mod permissions;
 mod plan;
 mod queue;
 mod reporting;
+mod restart;
 mod settings;
 mod shortages;
 mod state;
@@ -34,12 +38,14 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use provider_core::cloud::{Backoff, CloudError};
-use provider_core::{Clock, GroupSource, VirtualNode};
+use provider_core::cloud::{Backoff, CloudError, Gate};
+use provider_core::pod::PodEvent;
+use provider_core::{Clock, GroupSource, Pacer, VirtualNode, pass_on_panic};
 use tokio::sync::{Notify, Semaphore, watch};
-use tokio::task::{JoinError, JoinSet};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub use checkup::Checkup;
@@ -56,6 +62,8 @@ use crate::ec2::Ec2;
 
 const MAX_ENROLMENTS: usize = 512;
 
+type EventSink = Box<dyn Fn(&Pod, PodEvent) + Send + Sync>;
+
 /// What a [`Fleet`] works with.
 pub struct FleetParts {
     ec2: Arc<dyn Ec2>,
@@ -63,6 +71,8 @@ pub struct FleetParts {
     cluster: Arc<dyn Cluster>,
     ca_pem: String,
     groups: Option<Arc<dyn GroupSource>>,
+    events: EventSink,
+    gate: Gate,
     clock: Clock,
 }
 
@@ -74,13 +84,24 @@ impl FleetParts {
         cluster: Arc<dyn Cluster>,
         ca_pem: impl Into<String>,
     ) -> Self {
-        Self { ec2, agents, cluster, ca_pem: ca_pem.into(), groups: None, clock: Clock::default() }
+        let (ca_pem, events) = (ca_pem.into(), Box::new(|_: &Pod, _| ()));
+        Self { ec2, agents, cluster, ca_pem, groups: None, events, gate: Gate::default(), clock: Clock::default() }
     }
 
     /// Gives instances the security groups of their pods' policies. `source` is shown a pod's name, namespace, labels
     /// and service account.
     pub fn groups(self, source: Arc<dyn GroupSource>) -> Self {
         Self { groups: Some(source), ..self }
+    }
+
+    /// Tells `record`, which must not block, what befalls the instances of running pods.
+    pub fn events(self, record: impl Fn(&Pod, PodEvent) + Send + Sync + 'static) -> Self {
+        Self { events: Box::new(record), ..self }
+    }
+
+    /// Paces EC2 calls with `gate`, which the account's other callers in this process should share.
+    pub fn gate(self, gate: Gate) -> Self {
+        Self { gate, ..self }
     }
 
     /// Takes the wall time from `clock`.
@@ -102,6 +123,7 @@ struct Shared {
     agents: Arc<dyn Agents>,
     cluster: Arc<dyn Cluster>,
     groups: Option<Arc<dyn GroupSource>>,
+    events: EventSink,
     clock: Clock,
     metrics: metrics::Metrics,
     state: Mutex<state::State>,
@@ -110,9 +132,13 @@ struct Shared {
     /// The planner has run.
     passed: Notify,
     sweep_wanted: Notify,
+    /// A sweep has compared the tags.
+    swept: Notify,
     /// Changes when a waiting pod should think again about what it needs.
     revision: watch::Sender<()>,
     enrolments: Semaphore,
+    enrolment_pacer: Pacer,
+    claim_pacer: Pacer,
     stopped: CancellationToken,
 }
 
@@ -129,33 +155,30 @@ fn patience() -> Backoff {
     Backoff::new(Duration::from_millis(500), Duration::from_secs(30))
 }
 
-/// A fleet that has lost one of its tasks must not go on.
-fn pass_on_panic(ended: Result<(), JoinError>) {
-    if let Err(Ok(panic)) = ended.map_err(JoinError::try_into_panic) {
-        std::panic::resume_unwind(panic);
-    }
-}
-
 impl Fleet {
     /// Checks the settings, and makes no call.
     pub fn new(settings: FleetSettings, parts: FleetParts) -> Result<Self, SettingsError> {
         settings.validate()?;
-        let FleetParts { ec2, agents, cluster, ca_pem, groups, clock } = parts;
+        let FleetParts { ec2, agents, cluster, ca_pem, groups, events, gate, clock } = parts;
         let shared = Shared {
             settings,
             ca_pem,
-            cloud: cloud::Cloud::new(ec2),
+            cloud: cloud::Cloud::new(ec2, gate),
             agents,
             cluster,
             groups,
+            events,
             clock,
             metrics: metrics::Metrics::new(),
             state: Mutex::new(state::State::new()),
             changed: Notify::new(),
             passed: Notify::new(),
             sweep_wanted: Notify::new(),
+            swept: Notify::new(),
             revision: watch::Sender::new(()),
             enrolments: Semaphore::new(MAX_ENROLMENTS),
+            enrolment_pacer: Pacer::default(),
+            claim_pacer: Pacer::default(),
             stopped: CancellationToken::new(),
         };
         Ok(Self { shared: Arc::new(shared) })
@@ -180,6 +203,7 @@ impl Fleet {
         spawn!(follow_types);
         spawn!(follow_groups);
         spawn!(keep_sweeping);
+        spawn!(keep_correcting_tags);
         spawn!(keep_reporting);
         while let Some(ended) = tasks.join_next().await {
             pass_on_panic(ended);

@@ -18,7 +18,7 @@ use super::{Shared, patience, tending};
 use crate::agent::AgentError;
 use crate::class::Need;
 
-const PROVISIONING: &str = "Provisioning";
+pub(super) const PROVISIONING: &str = "Provisioning";
 const CLAIM_TRIES: u32 = 2;
 const CLAIM_TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -71,13 +71,14 @@ impl<'a> Obtaining<'a> {
             let need = match need {
                 Ok(need) => need,
                 Err(cause) => {
+                    self.shared.update(|state| state.is_settled.then(|| state.restart.has_asked(&self.uid)));
                     self.tell(cause);
                     let _ = revisions.changed().await;
                     continue;
                 }
             };
-            // A pod whose groups are unknown could not use an instance.
-            if let Err(cause) = self.shared.policy_groups(self.pod).await {
+            // A pod whose groups are unknown could not use an instance. The answer that counts comes at the hand-over.
+            if let Err(cause) = self.shared.policy_groups(&tending::details(self.pod)).await {
                 self.tell(Some(cause));
                 let _ = timeout(backoff.step(), revisions.changed()).await;
                 continue;
@@ -120,7 +121,10 @@ impl<'a> Obtaining<'a> {
     async fn queue(&self, need: &Arc<Need>, revisions: &mut watch::Receiver<()>) -> Option<(InstanceId, Source)> {
         let mut turns = self.turn.subscribe();
         let waiter = Waiter { pod: self.uid.clone(), since: self.since, turn: self.turn.clone() };
-        self.shared.update(|state| state.queue.join(need, self.ticket, waiter));
+        self.shared.update(|state| {
+            state.queue.join(need, self.ticket, waiter);
+            state.restart.has_asked(&self.uid);
+        });
         loop {
             tokio::select! {
                 biased;
@@ -147,10 +151,11 @@ impl<'a> Obtaining<'a> {
     }
 
     async fn claim(&self, id: &InstanceId, shape: &str) -> bool {
-        let Some(ip) = self.shared.state.lock().machines.get(id).and_then(|it| it.facts.ip) else { return false };
-        let agent = self.shared.agents.agent(id, ip);
+        let address = self.shared.state.lock().machines.get(id).and_then(|it| it.agent_address(&self.shared.settings));
+        let Some(agent) = address.map(|address| self.shared.agents.agent(id, address)) else { return false };
         let mut why = String::new();
         for _ in 0..CLAIM_TRIES {
+            self.shared.claim_pacer.wait().await;
             let result = timeout(CLAIM_TIME_LIMIT, agent.claim(&self.uid)).await;
             match result.unwrap_or_else(|late| Err(AgentError::Unreachable(late.into()))) {
                 Ok(()) => {
@@ -196,6 +201,7 @@ impl<'a> Obtaining<'a> {
         let (instance, facts) = self.shared.update(|state| {
             state.machines.edit_hold(id, |hold| hold.details = Some(tending::details(self.pod)))?;
             state.machines.tend(id);
+            state.restart.has_asked(&self.uid);
             let machine = state.machines.get(id)?;
             Some((machine.for_pod()?, format!("{} {}", machine.facts.market, machine.facts.instance_type)))
         })?;
@@ -250,7 +256,7 @@ impl Drop for Obtaining<'_> {
 impl Machine {
     pub fn for_pod(&self) -> Option<Instance> {
         let mut instance = Instance::new(self.facts.id.clone(), self.facts.ip?);
-        instance.has_profile = self.marks.pod_has_profile;
+        (instance.has_profile, instance.agent_port) = (self.marks.pod_has_profile, self.marks.agent_port);
         Some(instance)
     }
 }

@@ -50,7 +50,8 @@ impl<'a> Permissions<'a> {
 
         let (arns, cluster) = (self.arns, self.settings.cluster.as_str());
         let ec2 = |name, actions: &[&str], kinds: &[&str]| Statement::allow(name, "ec2", actions, arns.every(kinds));
-        let on_ours = |name, actions: &[&str], kinds| ec2(name, actions, kinds).when_tagged(tags::CLUSTER, cluster);
+        let on_ours =
+            |name, actions: &[&str], kinds: &[&str]| ec2(name, actions, kinds).when_tagged(tags::CLUSTER, cluster);
         let creating = |name, actions: &[&str], kinds| ec2(name, actions, kinds).when_tagging(tags::CLUSTER, cluster);
 
         let reads = [
@@ -59,7 +60,7 @@ impl<'a> Permissions<'a> {
             DESCRIBE_INSTANCE_TYPES,
             DESCRIBE_INSTANCES,
             DESCRIBE_SUBNETS,
-            super::checkup::DESCRIBE_GROUPS,
+            DESCRIBE_GROUPS,
         ];
         let mut all = vec![Statement::allow("Describe", "ec2", &reads, ["*"])];
         let launched = ["instance", "volume", "network-interface"];
@@ -79,11 +80,7 @@ impl<'a> Permissions<'a> {
             Statement::allow("LaunchFrom", "ec2", &[RUN_INSTANCES], self.launch_inputs()),
             creating("Launch", &[RUN_INSTANCES], &launched),
             creating("TagOnCreation", &[CREATE_TAGS], &created).when("StringEquals", "ec2:CreateAction", &creators),
-            on_ours("TagOurs", &[CREATE_TAGS], &["instance", "volume"]).when(
-                "StringEqualsIfExists",
-                keeps_cluster,
-                &[cluster],
-            ),
+            on_ours("TagOurs", &[CREATE_TAGS], &launched).when("StringEqualsIfExists", keeps_cluster, &[cluster]),
             on_ours("ChangeOurInstances", &changes, &["instance"]),
             // EC2 judges this action on the interface, its instance and each group.
             on_ours("RegroupOurs", &[MODIFY_INTERFACE], &["instance", "network-interface"]),
@@ -156,11 +153,9 @@ impl<'a> Permissions<'a> {
         ids.into_iter().map(|id| self.arns.ec2("security-group", id)).collect()
     }
 
-    /// The statement for logging in to ECR. A login can pull whatever its maker can.
-    pub fn ecr_login() -> Statement {
-        let actions =
-            ["GetAuthorizationToken", "BatchCheckLayerAvailability", "BatchGetImage", "GetDownloadUrlForLayer"];
-        Statement::allow("PullFromEcr", "ecr", &actions, ["*"])
+    /// The statement for reading images in ECR on behalf of pods.
+    pub fn ecr_images() -> Statement {
+        Statement::allow("PullFromEcr", "ecr", &["BatchGetImage", "GetDownloadUrlForLayer"], ["*"])
     }
 
     /// The statements for a log archive in S3; none for a folder.

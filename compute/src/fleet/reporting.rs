@@ -80,14 +80,13 @@ fn status_of(class: &Class, release: &str, usage: ClassUsage, now: Time) -> Inst
 
 impl Shared {
     pub async fn keep_reporting(&self) {
-        let first_node = self.settings.nodes.first().map(|node| &node.name);
-        let release = self.settings.release.as_ref().or(first_node).cloned().unwrap_or_default();
+        let release = self.settings.status_key();
         let mut backoff = patience();
         loop {
             let mut has_failed = false;
-            for (name, old, status) in self.outdated_statuses(&release) {
+            for (name, old, status) in self.outdated_statuses(release) {
                 let mut patch = status.clone();
-                patch.releases.retain(|name, _| *name == release);
+                patch.releases.retain(|name, _| name == release);
                 let result =
                     tokio::time::timeout(WRITE_TIME_LIMIT, self.cluster.write_class_status(&name, &patch)).await;
                 if let Err(error) = result.unwrap_or_else(|late| Err(late.into())) {
@@ -124,25 +123,22 @@ impl Shared {
 
     fn set_gauges(&self, state: &State, usage: &BTreeMap<String, ClassUsage>) {
         let labels = |class: &str, state: &str| [("class", class.to_owned()), ("state", state.to_owned())];
-        let metrics = &self.metrics;
-        metrics.instances.clear();
+        let (metrics, mut instances, mut pool_targets) = (&self.metrics, BTreeMap::new(), BTreeMap::new());
         for (class, ClassUsage { warm, stopped, .. }) in usage {
             let counts = state.machines.by_class().get(class).copied().unwrap_or_default();
             let starting = counts.all - counts.held - counts.ending - warm - stopped;
             let states = ["starting", "warm", "stopped", "in_use", "ending"];
             for (state, count) in states.into_iter().zip([starting, *warm, *stopped, counts.held, counts.ending]) {
-                metrics.instances.get_or_create(&labels(class, state)).set(count.into());
+                instances.insert(labels(class, state), count);
             }
         }
-        metrics.pool_targets.clear();
+        metrics.instances.replace(instances);
         for pool in state.catalog.pools() {
             for (state, count) in [("warm", pool.running), ("stopped", pool.stopped)] {
-                metrics
-                    .pool_targets
-                    .get_or_create(&labels(&pool.need.template.marks.class, state))
-                    .inc_by(count.into());
+                *pool_targets.entry(labels(&pool.need.template.marks.class, state)).or_default() += count;
             }
         }
+        metrics.pool_targets.replace(pool_targets);
         let depths =
             [state.pending.len(), state.launches.len(), self.cloud.describe.depth(), self.cloud.terminate.depth()];
         for (queue, depth) in ["pods", "launch", "describe", "terminate"].into_iter().zip(depths) {

@@ -13,14 +13,21 @@ use crate::user_data::Location;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FleetSettings {
-    /// The cluster's name, which is tagged on everything. No two clusters in an account and region may share it.
+    /// The cluster's name, which is tagged on everything. IAM tells clusters apart by it, so each should have its own.
     pub cluster: String,
+    /// Something that no other cluster has, such as the UID of the namespace `kube-system`. With it, instances are
+    /// known whatever becomes of `cluster` and their tags, and those of another cluster of the same name are left alone.
+    #[serde(default)]
+    pub cluster_uid: Option<String>,
     /// A name for this installation that no other in the cluster has. With it, the instances of a node that was taken
     /// out of `nodes` are still cleaned up.
     #[serde(default)]
     pub release: Option<String>,
     /// The virtual nodes.
     pub nodes: Vec<VirtualNode>,
+    /// Nodes that another release serves. Their instances are left alone, even if this release launched them.
+    #[serde(default)]
+    pub taken_nodes: Vec<String>,
     /// The InstanceClass of a pod that names none.
     #[serde(default = "FleetSettings::default_class")]
     pub default_class: String,
@@ -40,7 +47,7 @@ pub struct FleetSettings {
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct AgentSettings {
-    /// The port that it listens on. Pods cannot use it.
+    /// The port that it listens on. Pods cannot use it. An instance keeps the port that it was launched with.
     pub port: u16,
     /// A security group for every instance, which lets the controller reach that port.
     pub security_group: Option<SecurityGroupId>,
@@ -48,6 +55,14 @@ pub struct AgentSettings {
     pub registry_mirrors: BTreeMap<String, String>,
     /// Where an instance gets the agent if its image has none.
     pub downloads: Vec<AgentDownload>,
+}
+
+impl AgentSettings {
+    /// For each registry that has a mirror, the mirror's host and port.
+    pub fn mirror_hosts(&self) -> BTreeMap<String, String> {
+        let host = |url: &str| Some(url::Url::parse(url).ok()?.authority().to_owned());
+        self.registry_mirrors.iter().filter_map(|(registry, url)| Some((registry.clone(), host(url)?))).collect()
+    }
 }
 
 impl Default for AgentSettings {
@@ -94,8 +109,10 @@ impl FleetSettings {
     pub fn new(cluster: impl Into<String>, nodes: Vec<VirtualNode>) -> Self {
         Self {
             cluster: cluster.into(),
+            cluster_uid: None,
             release: None,
             nodes,
+            taken_nodes: Vec::new(),
             default_class: Self::default_class(),
             max_instances: Self::default_max_instances(),
             sweep_interval: Self::default_sweep_interval(),
@@ -134,7 +151,7 @@ impl FleetSettings {
             let key = |field| format!("nodes[{index}].{field}");
             check(is_name(&node.name), &key("name"), NAME)?;
             check(names.insert(&node.name), &key("name"), "expected a name that no other node has")?;
-            check(!node.subnets.is_empty(), &key("subnets"), "expected at least one subnet")?;
+            check(node.is_draining || !node.subnets.is_empty(), &key("subnets"), "expected at least one subnet")?;
         }
         check(self.agent.port != 0, "agent.port", "expected a port from 1 to 65535")?;
         for (host, url) in &self.agent.registry_mirrors {
@@ -156,15 +173,16 @@ impl FleetSettings {
         Ok(())
     }
 
+    /// The name of this installation's part in a class's status.
+    pub(crate) fn status_key(&self) -> &str {
+        self.release.as_ref().or(self.nodes.first().map(|node| &node.name)).map_or("", String::as_str)
+    }
+
     pub(crate) fn with_agent_group(&self, groups: &[SecurityGroupId]) -> Vec<SecurityGroupId> {
         let mut all: Vec<_> = groups.iter().chain(&self.agent.security_group).cloned().collect();
         all.sort();
         all.dedup();
         all
-    }
-
-    pub(crate) fn node(&self, name: &str) -> Option<&VirtualNode> {
-        self.nodes.iter().find(|node| node.name == name)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use provider_core::cloud::{CloudError, ErrorClass};
+use provider_core::cloud::{Backoff, CloudError, ErrorClass};
 use provider_core::pod::Cause;
 use provider_core::{HostId, InstanceId, Interval, SubnetId};
 use tokio::time::Instant;
@@ -15,9 +15,11 @@ use crate::ec2::{Market, action};
 pub(super) const SOLD_OUT_FOR: Duration = Duration::from_mins(3);
 pub(super) const REFUSED_FOR: Duration = Duration::from_mins(1);
 
-/// A shape that does not boot is tried this often, with pauses that triple from the first.
-const BOOT_TRIES: u32 = 10;
-const FIRST_BOOT_PAUSE: Duration = Duration::from_secs(10);
+/// The pause before a refused shape's next offer, which leaves other classes their share of the launch calls.
+const AFTER_REFUSAL: Duration = Duration::from_secs(1);
+
+/// The pauses between tries of a shape that does not boot.
+const BOOT_PAUSES: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_mins(5));
 const MAX_BOOT_FAILURES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +36,8 @@ pub(super) enum Shortage {
         shape: String,
         instance_type: String,
         market: Market,
+        /// Without one, the refusal holds in every subnet and for larger types too.
+        subnet: Option<SubnetId>,
     },
     Host(HostId),
     /// No host of this type can be allocated in this zone.
@@ -46,9 +50,9 @@ impl Shortage {
         Self::SoldOut { instance_type: offer.instance_type.clone(), zone: zone.into(), market: offer.market }
     }
 
-    pub fn refused(template: &Template, instance_type: &str, market: Market) -> Self {
+    pub fn refused(template: &Template, instance_type: &str, market: Market, subnet: Option<&SubnetId>) -> Self {
         let (class, shape) = (template.marks.class.clone(), template.shape().into());
-        Self::Refused { class, shape, instance_type: instance_type.into(), market }
+        Self::Refused { class, shape, instance_type: instance_type.into(), market, subnet: subnet.cloned() }
     }
 }
 
@@ -57,7 +61,7 @@ impl Shortage {
 pub(super) struct BootFailure {
     pub cause: Cause,
     class: String,
-    rounds: u32,
+    pauses: Backoff,
     /// The agent answered but took no pod, so only a claim shows that the shape is sound.
     is_at_claim: bool,
     last: Instant,
@@ -68,7 +72,7 @@ pub(super) struct BootFailure {
 
 impl BootFailure {
     pub fn allows_try(&self, now: Instant) -> bool {
-        self.rounds < BOOT_TRIES && self.next_try <= now && self.ending.is_empty()
+        self.next_try <= now && self.ending.is_empty()
     }
 }
 
@@ -76,6 +80,8 @@ impl BootFailure {
 pub(super) struct Shortages {
     current: BTreeMap<Shortage, (Instant, Cause)>,
     boots: BTreeMap<String, BootFailure>,
+    /// When each shape that was just refused may be launched again.
+    paused: BTreeMap<String, Instant>,
 }
 
 impl Shortages {
@@ -94,17 +100,38 @@ impl Shortages {
         self.add(Shortage::sold_out(offer, zone), SOLD_OUT_FOR, Cause::new("InsufficientCapacity", message));
     }
 
+    /// Notes that one offer was refused. The shape's earlier refusals last as long, so that each offer gets its turn.
+    pub fn add_refused(&mut self, template: &Template, offer: &Offer, cause: Cause) {
+        self.add(
+            Shortage::refused(template, &offer.instance_type, offer.market, Some(&offer.subnet)),
+            REFUSED_FOR,
+            cause,
+        );
+        self.paused.insert(template.shape().into(), Instant::now() + AFTER_REFUSAL);
+        for (shortage, (until, _)) in &mut self.current {
+            if matches!(shortage, Shortage::Refused { shape, .. } if shape == template.shape()) {
+                *until = Instant::now() + REFUSED_FOR;
+            }
+        }
+    }
+
+    pub fn pauses(&self, shape: &str) -> bool {
+        self.paused.contains_key(shape)
+    }
+
     pub fn remove(&mut self, shortage: &Shortage) {
         self.current.remove(shortage);
     }
 
     pub fn expire(&mut self, now: Instant) {
         self.current.retain(|_, (until, _)| *until > now);
+        self.paused.retain(|_, until| *until > now);
     }
 
     /// When something may be tried again.
     pub fn deadlines(&self) -> impl Iterator<Item = Instant> {
-        self.current.values().map(|(until, _)| *until).chain(self.boots.values().map(|failure| failure.next_try))
+        let ends = self.current.values().map(|(until, _)| until).chain(self.paused.values()).copied();
+        ends.chain(self.boots.values().map(|failure| failure.next_try))
     }
 
     /// Gives a class that was edited a new chance.
@@ -123,7 +150,7 @@ impl Shortages {
         let failure = self.boots.entry(shape.into()).or_insert_with(|| BootFailure {
             cause: Cause::new("InstanceBootFailed", ""),
             class: class.into(),
-            rounds: 0,
+            pauses: BOOT_PAUSES,
             is_at_claim: false,
             last: began,
             next_try: now,
@@ -133,13 +160,9 @@ impl Shortages {
         if began < failure.last {
             return;
         }
-        let pause = FIRST_BOOT_PAUSE * 3u32.pow(failure.rounds.min(BOOT_TRIES));
-        (failure.rounds, failure.last, failure.next_try) = (failure.rounds + 1, now, now + pause);
-        let next = match failure.rounds < BOOT_TRIES {
-            true => format!("the next try is in {}", Interval(pause)),
-            false => format!("after {BOOT_TRIES} tries, no more are made until the class is edited"),
-        };
-        failure.cause.message = format!("instance {id} {why}. {}; {next}", boot_advice(class, why));
+        let pause = Interval::from_secs(failure.pauses.step().as_secs());
+        (failure.last, failure.next_try) = (now, now + pause.0);
+        failure.cause.message = format!("instance {id} {why}. {}; the next try is in {pause}", boot_advice(class, why));
         tracing::warn!("{}", failure.cause.message);
         if self.boots.len() > MAX_BOOT_FAILURES {
             let oldest = self.boots.values().map(|failure| failure.last).min();

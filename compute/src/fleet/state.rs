@@ -1,21 +1,24 @@
 //! All that the fleet knows. It is rebuilt from EC2, the agents and the API server after a restart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use provider_core::pod::Cause;
 use provider_core::{InstanceId, SubnetId};
 use tokio::time::Instant;
 
+use super::FleetSettings;
 use super::classes::Catalog;
+use super::client_token::ClientToken;
 use super::cloud::MAX_BATCH;
 use super::hosts::Hosts;
 use super::machines::{Machines, Role};
-use super::plan::{Launch, Offer, Stage};
+use super::plan::{Launch, Offer, Spare, Stage};
 use super::queue::Queue;
+use super::restart::Restart;
 use super::shortages::Shortages;
 use super::status::PendingPod;
-use crate::class::Need;
+use super::tags::Marks;
 use crate::ec2::{Instance, InstanceState};
 
 const REJOIN_WITHIN: Duration = Duration::from_secs(1);
@@ -38,6 +41,9 @@ pub(super) struct State {
     /// By client token.
     pub launches: BTreeMap<String, Launch>,
     pub doubts: BTreeMap<String, Doubt>,
+    pub restart: Restart,
+    /// The shapes whose pods have left the queue since the last plan.
+    left_shapes: BTreeSet<String>,
     /// Shrinks while EC2 throttles launches, as it also counts their instances.
     pub batch_size: u32,
     /// After a large launch, the next waits for more pods.
@@ -53,7 +59,7 @@ pub(super) struct State {
     /// When any agent last answered.
     pub last_answer: Option<Instant>,
     serial: u64,
-    token_prefix: u128,
+    token_offset: u64,
 }
 
 impl State {
@@ -67,6 +73,8 @@ impl State {
             hosts: Hosts::default(),
             launches: BTreeMap::new(),
             doubts: BTreeMap::new(),
+            restart: Restart::default(),
+            left_shapes: BTreeSet::new(),
             batch_size: MAX_BATCH as u32,
             next_launch: Instant::now(),
             problems: BTreeMap::new(),
@@ -75,7 +83,7 @@ impl State {
             is_settled: false,
             last_answer: None,
             serial: 0,
-            token_prefix: rand::random(),
+            token_offset: rand::random(),
         }
     }
 
@@ -84,31 +92,29 @@ impl State {
         self.serial
     }
 
-    pub fn next_token(&mut self) -> String {
-        let serial = self.next_serial();
-        format!("{:032x}-{serial:012}", self.token_prefix)
+    pub fn next_token(&mut self, settings: &FleetSettings, marks: &Marks) -> String {
+        ClientToken::new(settings, marks, self.next_serial().wrapping_add(self.token_offset)).to_string()
     }
 
     pub fn leave_queue(&mut self, ticket: u64) {
-        if let Some(need) = self.queue.leave(ticket) {
-            self.await_return(&need);
-        }
+        self.left_shapes.extend(self.queue.leave(ticket).map(|need| need.template.shape().to_owned()));
     }
 
     /// Nothing more is launched from the old class: its pods join the queue again with what they need now.
     pub fn class_changed(&mut self, class: &str) {
         self.shortages.pardon(class);
-        for need in self.queue.dismiss(class) {
-            self.await_return(&need);
-        }
+        self.left_shapes.extend(self.queue.dismiss(class).iter().map(|need| need.template.shape().to_owned()));
     }
 
-    /// After an edit a pod leaves the queue and joins it again, so what is booting for it is kept for a moment.
-    fn await_return(&mut self, need: &Need) {
-        let now = Instant::now();
-        let coming = self.machines.spares().filter(|spare| matches!(spare.stage, Stage::Starting | Stage::Booting));
-        let coming = coming.filter(|spare| spare.kept_until <= now && spare.shape == need.template.shape());
-        for id in coming.map(|spare| spare.id.clone()).collect::<Vec<_>>() {
+    /// Keeps spares a moment longer for pods that are about to join the queue again: after an edit, or after a restart.
+    pub fn keep_spares_for_returning_pods(&mut self, now: Instant) {
+        let (shapes, awaits_pods) = (std::mem::take(&mut self.left_shapes), self.restart.awaits_pods());
+        let is_expected = |spare: &&Spare| {
+            (awaits_pods && spare.is_adopted)
+                || (matches!(spare.stage, Stage::Starting | Stage::Booting) && shapes.contains(&spare.shape))
+        };
+        let kept = self.machines.spares().filter(|spare| spare.kept_until <= now).filter(is_expected);
+        for id in kept.map(|spare| spare.id.clone()).collect::<Vec<_>>() {
             self.machines.edit(&id, |machine| {
                 if let Role::Spare(spare) = &mut machine.role {
                     spare.kept_until = now + REJOIN_WITHIN;

@@ -1,8 +1,6 @@
-//! The tags that say whose a resource is.
-//!
-//! A resource belongs to an installation if [`CLUSTER`] is its cluster, [`VERSION`] is one that it knows, and
-//! [`NODE`] is one of its nodes or [`RELEASE`] is its name.
+//! The tags that say whose a resource is, and what it was made with.
 
+use provider_core::cloud::ValidXml;
 use provider_core::{PodUid, SecurityGroupId};
 
 use super::FleetSettings;
@@ -24,6 +22,8 @@ pub const SHAPE: &str = "solopod.io/shape";
 pub const PROFILE: &str = "solopod.io/profile";
 /// The security groups that an instance has when no policy matches its pod, with spaces between them.
 pub const GROUPS: &str = "solopod.io/groups";
+/// The port that an instance's agent listens on.
+pub const AGENT_PORT: &str = "solopod.io/agent-port";
 /// The pod's UID. This tag and the next two are added some time after the claim.
 pub const POD_UID: &str = "solopod.io/pod-uid";
 /// The pod's namespace.
@@ -31,9 +31,10 @@ pub const POD_NAMESPACE: &str = "solopod.io/pod-namespace";
 /// The pod's name.
 pub const POD_NAME: &str = "solopod.io/pod-name";
 
-const CURRENT_VERSION: &str = "1";
+pub(super) const PREFIX: &str = "solopod.io/";
+pub(super) const CURRENT_VERSION: &str = "1";
 const RESERVED_PREFIXES: [&str; 7] =
-    ["aws:", "solopod.io/", "kubernetes.io/", "k8s.io/", "eks:", "karpenter.sh/", "vpcresources.k8s.aws/"];
+    ["aws:", PREFIX, "kubernetes.io/", "k8s.io/", "eks:", "karpenter.sh/", "vpcresources.k8s.aws/"];
 
 /// How many tags a class and a pod may add between them. EC2 allows 50, and the rest are ours.
 pub(crate) const MAX_CUSTOM: usize = 38;
@@ -43,46 +44,50 @@ pub(crate) const MAX_CUSTOM: usize = 38;
 pub(crate) struct Marks {
     pub node: String,
     pub class: String,
+    /// Empty if what it was launched with is not known.
     pub shape: String,
     pub pod_has_profile: bool,
     pub groups: Vec<SecurityGroupId>,
+    pub agent_port: Option<u16>,
     pub pod: Option<PodUid>,
 }
 
 impl Marks {
-    /// `None` if the resource is someone else's.
-    pub fn read(tags: &Tags, settings: &FleetSettings) -> Option<Self> {
+    pub fn read(tags: &Tags) -> Self {
         let get = |key| tags.get(key).map_or("", String::as_str);
-        let is_ours = get(VERSION) == CURRENT_VERSION
-            && get(CLUSTER) == settings.cluster
-            && (settings.node(get(NODE)).is_some() || settings.release.as_deref() == Some(get(RELEASE)));
-        is_ours.then(|| Self {
+        Self {
             node: get(NODE).into(),
             class: get(CLASS).into(),
             shape: get(SHAPE).into(),
             pod_has_profile: get(PROFILE) == "pod",
             groups: get(GROUPS).split(' ').filter_map(|group| group.parse().ok()).collect(),
+            agent_port: get(AGENT_PORT).parse().ok(),
             pod: get(POD_UID).parse().ok(),
-        })
+        }
     }
 
     /// The tags that a new resource gets.
     pub fn write(&self, settings: &FleetSettings) -> Tags {
+        self.corrections(&Tags::new(), settings)
+    }
+
+    /// The tags to set, so that `current` says what these marks do. An empty tag says as much as none.
+    pub fn corrections(&self, current: &Tags, settings: &FleetSettings) -> Tags {
         let groups = self.groups.iter().map(SecurityGroupId::as_str).collect::<Vec<_>>().join(" ");
-        [
+        let port = self.agent_port.map(|port| port.to_string()).unwrap_or_default();
+        let owner = [
             (VERSION, CURRENT_VERSION),
             (CLUSTER, &settings.cluster),
             (RELEASE, settings.release.as_deref().unwrap_or_default()),
             (NODE, &self.node),
             (CLASS, &self.class),
-            (SHAPE, &self.shape),
-            (PROFILE, if self.pod_has_profile { "pod" } else { "" }),
-            (GROUPS, &groups),
-        ]
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .map(|(key, value)| (key.into(), value.into()))
-        .collect()
+            (AGENT_PORT, &port),
+        ];
+        let launch =
+            [(SHAPE, &*self.shape), (PROFILE, if self.pod_has_profile { "pod" } else { "" }), (GROUPS, &groups)];
+        let known = owner.into_iter().chain(launch.into_iter().filter(|_| !self.shape.is_empty()));
+        let wrong = known.filter(|(key, value)| current.get(*key).map_or("", String::as_str) != *value);
+        wrong.map(|(key, value)| (key.into(), value.into())).collect()
     }
 }
 
@@ -91,8 +96,8 @@ pub(crate) fn check_custom(key: &str, value: &str) -> Result<(), String> {
     let lower_case = key.trim_start().to_ascii_lowercase();
     if !(1..=128).contains(&key.chars().count()) || value.chars().count() > 256 {
         Err("a tag's key must have 1 to 128 characters, and its value at most 256".into())
-    } else if key.contains(char::is_control) || value.contains(char::is_control) {
-        Err(format!("the tag {key:?} holds a control character"))
+    } else if let Some(odd) = key.chars().chain(value.chars()).find(|c| c.is_control() || !ValidXml::allows(*c)) {
+        Err(format!("the tag {key:?} holds the character {}, which EC2 cannot list", odd.escape_unicode()))
     } else if let Some(prefix) = RESERVED_PREFIXES.iter().find(|prefix| lower_case.starts_with(*prefix)) {
         Err(format!("the tag {key:?} begins with the reserved prefix {prefix}"))
     } else {
@@ -102,44 +107,13 @@ pub(crate) fn check_custom(key: &str, value: &str) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
-    use provider_core::VirtualNode;
-
     use super::*;
 
-    fn version_1() -> Tags {
-        serde_json::from_str(
-            r#"{"solopod.io/version": "1", "solopod.io/cluster": "prod", "solopod.io/release": "blue",
-                "solopod.io/node": "a", "solopod.io/class": "web", "solopod.io/shape": "0123",
-                "solopod.io/profile": "pod", "solopod.io/groups": "sg-1 sg-2", "solopod.io/pod-uid": "u-1"}"#,
-        )
-        .unwrap()
-    }
-
-    fn installation(cluster: &str, node: &str, release: Option<&str>) -> FleetSettings {
-        FleetSettings { release: release.map(Into::into), ..FleetSettings::new(cluster, vec![VirtualNode::new(node)]) }
-    }
-
     #[test]
-    fn version_1_is_read_and_written() {
-        let settings = installation("prod", "a", Some("blue"));
-        let mut tags = version_1();
-        let marks = Marks::read(&tags, &settings).unwrap();
-        assert_eq!(marks.pod.as_ref().unwrap().as_str(), "u-1");
-        tags.remove(POD_UID);
-        assert_eq!(marks.write(&settings), tags);
-    }
-
-    #[test]
-    fn only_our_own_resources_are_ours() {
-        let is_ours =
-            |cluster, node, release| Marks::read(&version_1(), &installation(cluster, node, release)).is_some();
-        assert!(is_ours("prod", "a", None));
-        assert!(is_ours("prod", "renamed", Some("blue")));
-        assert!(!is_ours("prod", "b", Some("green")));
-        assert!(!is_ours("prod", "b", None));
-        assert!(!is_ours("staging", "a", Some("blue")));
-        let mut later = version_1();
-        later.insert(VERSION.into(), "2".into());
-        assert_eq!(Marks::read(&later, &installation("prod", "a", None)), None);
+    fn a_tag_holds_only_what_a_listing_can_carry() {
+        assert_eq!(check_custom("équipe", "web 🦀 \u{fffd}"), Ok(()));
+        for odd in ["\u{ffff}", "\u{fffe}", "\0", "\n"] {
+            assert!(check_custom("note", odd).is_err() && check_custom(odd, "").is_err(), "{odd:?}");
+        }
     }
 }

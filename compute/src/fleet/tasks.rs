@@ -1,5 +1,6 @@
 //! The task of each instance: it does what the instance's role calls for, and ends when that role does.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use super::plan::Stage;
 use super::shortages::explain;
 use super::state::State;
 use super::{Shared, patience};
+use crate::agent::AgentError;
 use crate::ec2::InstanceState;
 
 const ENROL_TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -38,6 +40,16 @@ impl Shared {
     pub async fn serve(self: Arc<Self>, id: InstanceId, token: CancellationToken) {
         let task = Task { shared: self, id, token };
         task.token.run_until_cancelled(task.run()).await;
+    }
+
+    pub async fn enrol(&self, id: &InstanceId, address: Option<SocketAddr>) -> Result<Description, AgentError> {
+        let address = address.ok_or_else(|| AgentError::Unreachable("it has no address".into()))?;
+        let _permit = self.enrolments.acquire().await;
+        self.enrolment_pacer.wait().await;
+        let description = timeout(ENROL_TIME_LIMIT, self.agents.enrol(id, address)).await;
+        let description = description.map_err(|_| AgentError::Unreachable("no answer in time".into()))??;
+        self.state.lock().last_answer = Some(Instant::now());
+        Ok(description)
     }
 
     /// Asks EC2 about one instance, and takes in the answer.
@@ -83,13 +95,9 @@ impl Task {
         }
     }
 
-    async fn enrol(&self) -> Result<Description, String> {
-        let ip = self.read(|_, machine| machine.facts.ip).flatten().ok_or("it has no address")?;
-        let _permit = self.shared.enrolments.acquire().await;
-        let description = timeout(ENROL_TIME_LIMIT, self.shared.agents.enrol(&self.id, ip)).await;
-        let description = description.map_err(|_| "no answer in time")?.map_err(|error| error_chain(&error))?;
-        self.shared.state.lock().last_answer = Some(Instant::now());
-        Ok(description)
+    pub async fn enrol(&self) -> Result<Description, AgentError> {
+        let address = self.read(|_, machine| machine.agent_address(&self.shared.settings)).flatten();
+        self.shared.enrol(&self.id, address).await
     }
 
     fn answered(&self, description: Description) -> Option<()> {
@@ -110,12 +118,12 @@ impl Task {
 
     async fn boot(&self) -> Option<()> {
         let (began, time_limit) = (Instant::now(), self.read(|state, _| state.boot_timeout(&self.id))?);
-        let mut last_error = String::from("no answer");
         let knock = async {
             loop {
                 match self.enrol().await {
-                    Ok(description) => return description,
-                    Err(error) => last_error = error,
+                    // Only a failed try ends the wait, as a busy controller may come to an instance late.
+                    Err(error) if began.elapsed() < time_limit && !matches!(error, AgentError::OtherRevision(_)) => {}
+                    outcome => return outcome,
                 }
                 // The pause adds at most an eighth to the boot.
                 sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_secs(1))).await;
@@ -130,14 +138,17 @@ impl Task {
         };
         let answer = tokio::select! {
             biased;
-            answer = timeout(time_limit, knock) => answer,
+            answer = knock => answer,
             () = ask_ec2 => return None,
         };
         match answer {
             Ok(description) => self.answered(description),
-            Err(_) => {
+            Err(error @ AgentError::OtherRevision(_)) => {
+                self.update(|state| state.boot_failed(&self.id, &format!("cannot take a pod: {error}")))
+            }
+            Err(error) => {
                 self.shared.metrics.boot_failures.inc();
-                let why = format!("had no agent answering within {} ({last_error})", Interval(time_limit));
+                let why = format!("had no agent answering within {} ({})", Interval(time_limit), error_chain(&error));
                 self.update(|state| state.boot_failed(&self.id, &why))
             }
         }
@@ -145,8 +156,9 @@ impl Task {
 
     /// A member whose images cannot be pulled still saves a pod the boot, so it stays.
     async fn prepare(&self) -> Option<()> {
-        let (ip, spare) = self.read(|_, machine| machine.facts.ip.zip(machine.spare().cloned()))??;
-        let agent = self.shared.agents.agent(&self.id, ip);
+        let (address, spare) =
+            self.read(|_, it| it.agent_address(&self.shared.settings).zip(it.spare().cloned()))??;
+        let agent = self.shared.agents.agent(&self.id, address);
         let (mut backoff, mut trouble) = (patience(), None);
         for _ in 0..PULL_TRIES {
             trouble = match timeout(PULL_TIME_LIMIT, agent.pull_images(spare.images.clone())).await {
@@ -171,7 +183,7 @@ impl Task {
                 Ok(description) if description.pod_uid.is_empty() => {}
                 Ok(description) => return self.answered(description),
                 Err(why) => {
-                    tracing::warn!(instance = %self.id, "a pool's member does not answer: {why}");
+                    tracing::warn!(instance = %self.id, "a pool's member does not answer: {}", error_chain(&why));
                     return self.set_stage(Stage::Silent);
                 }
             }

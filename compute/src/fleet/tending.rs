@@ -1,19 +1,27 @@
-//! Keeps the tags and security groups of a pod's instance in step with the pod.
+//! Keeps the tags and security groups of instances as they should be, whoever changes them or their pods.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::api::ObjectMeta;
-use provider_core::pod::Cause;
-use provider_core::{InstanceId, SecurityGroupId, error_chain};
+use provider_core::InstanceId;
+use provider_core::cloud::Backoff;
+use provider_core::pod::{Cause, PodEvent};
+use tokio::time::{Instant, timeout};
 
-use super::machines::Machine;
+use super::machines::{Machine, Role};
 use super::shortages::explain;
 use super::state::State;
 use super::tasks::Task;
 use super::{Shared, patience, tags};
 use crate::class::annotations;
-use crate::ec2::{InstanceState, Tags, action};
+use crate::ec2::{Instance, InstanceState, Tags, action};
+
+/// One mistake in a policy can fail thousands of pods, whose retries must leave room for other pods' calls.
+const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_mins(3));
+/// For this long after a change of ours, EC2 may still list the tags and groups from before it.
+const STALE_FOR: Duration = Duration::from_secs(10);
 
 /// As much of a pod as its tags and groups depend on. Thousands are kept.
 pub(super) fn details(pod: &Pod) -> Arc<Pod> {
@@ -47,24 +55,25 @@ fn missing_tags(state: &State, machine: &Machine, pod: &Pod) -> Tags {
     wanted
 }
 
-fn not_yet_listed(id: &InstanceId) -> Cause {
+pub(super) fn not_yet_listed(id: &InstanceId) -> Cause {
     Cause::new("CloudUnavailable", format!("EC2 does not describe instance {id} in full yet"))
 }
 
 impl Task {
     pub async fn tend(&self) -> Option<()> {
-        let mut backoff = patience();
+        let (mut backoff, mut told) = (RETRY, None);
         loop {
-            let pod = self.update(|state| {
+            let (pod, wanted) = self.update(|state| {
                 state.machines.edit_hold(&self.id, |hold| {
                     hold.needs_tending = false;
-                    hold.details.clone()
+                    Some((hold.details.clone()?, hold.tending_wanted.clone()))
                 })
             })???;
-            let groups = self.shared.apply_groups(&self.id, &pod).await;
+            let groups = self.update_groups(&pod, &mut told).await;
+            self.learn_port().await;
             if let Err(cause) = groups.and(self.apply_tags(&pod).await) {
                 tracing::warn!(instance = %self.id, "cannot update tags or groups: {}", cause.message);
-                backoff.wait().await;
+                let _ = timeout(backoff.step(), wanted.notified()).await;
                 continue;
             }
             self.update(|state| {
@@ -75,68 +84,127 @@ impl Task {
         }
     }
 
+    /// What is no longer granted comes off, even if what should replace it cannot go on.
+    async fn update_groups(&self, pod: &Pod, told: &mut Option<Cause>) -> Result<(), Cause> {
+        let Err(cause) = self.shared.apply_groups(&self.id, pod).await else { return Ok(()) };
+        let Some(granted) = self.shared.granted_groups(pod).await else { return Err(cause) };
+        let outcome = match self.shared.revoke_groups(&self.id, granted).await {
+            Ok(()) => "The pod keeps only those of its groups that are still granted",
+            Err(_) => "The pod still has a group that is not granted, and this is tried again",
+        };
+        let warning = Cause::new(&cause.reason, format!("{}. {outcome}", cause.message.trim_end_matches('.')));
+        if told.replace(warning.clone()).as_ref() != Some(&warning) {
+            (self.shared.events)(pod, PodEvent::warning(warning));
+        }
+        Err(cause)
+    }
+
+    /// Records the port of an instance that was launched without a record, so that the setting may change later.
+    async fn learn_port(&self) {
+        if self.read(|_, machine| machine.marks.agent_port.is_none()) == Some(true) && self.enrol().await.is_ok() {
+            let port = Some(self.shared.settings.agent.port);
+            self.update(|state| state.machines.edit(&self.id, |machine| machine.marks.agent_port = port));
+            self.shared.swept.notify_one();
+        }
+    }
+
     async fn apply_tags(&self, pod: &Pod) -> Result<(), Cause> {
         let look = |state: &State, it: &Machine| (missing_tags(state, it, pod), it.facts.volumes.clone());
-        let Some((tags, mut resources)) = self.read(look).filter(|(tags, _)| !tags.is_empty()) else { return Ok(()) };
-        let cloud = &self.shared.cloud;
+        let Some((tags, mut volumes)) = self.read(look).filter(|(tags, _)| !tags.is_empty()) else { return Ok(()) };
         // The reply to a launch does not name the volumes.
-        if resources.is_empty() {
+        if volumes.is_empty() {
             let seen = self.shared.refresh(&self.id).await.map_err(|error| explain(&error))?;
             let seen = seen.filter(|seen| seen.state != InstanceState::Pending || !seen.volumes.is_empty());
-            resources = seen.ok_or_else(|| not_yet_listed(&self.id))?.volumes;
+            volumes = seen.ok_or_else(|| not_yet_listed(&self.id))?.volumes;
         }
-        resources.push(self.id.to_string());
-        let result = cloud.gate.call(action::CREATE_TAGS, || cloud.ec2.create_tags(&resources, &tags)).await;
-        result.map_err(|error| explain(&error))?;
-        self.update(|state| state.machines.edit(&self.id, |machine| machine.facts.tags.extend(tags)));
-        Ok(())
+        self.shared.set_tags(&self.id, volumes, tags).await
     }
 }
 
 impl Shared {
-    pub async fn policy_groups(&self, pod: &Pod) -> Result<Vec<SecurityGroupId>, Cause> {
-        let Some(source) = &self.groups else { return Ok(Vec::new()) };
-        source.groups_for(pod).await.map_err(|error| {
-            let message = format!("cannot tell the pod's security groups: {}", error_chain(&*error));
-            Cause::new("SecurityGroupsUnknown", message)
-        })
-    }
-
-    /// Gives an instance the groups of the pod's policies, or those of its launch. It makes no call if it has them.
-    pub async fn apply_groups(&self, id: &InstanceId, pod: &Pod) -> Result<(), Cause> {
-        if self.groups.is_none() {
-            return Ok(());
-        }
-        let policy = self.policy_groups(pod).await?;
-        let change = self.state.lock().machines.edit(id, |machine| {
-            let wanted =
-                self.settings.with_agent_group(if policy.is_empty() { &machine.marks.groups } else { &policy });
-            let differs = !wanted.is_empty() && wanted != machine.facts.groups;
-            if differs {
-                // They are unknown until the call has been answered.
-                machine.facts.groups.clear();
-            }
-            differs.then(|| (wanted, machine.facts.interface.clone()))
+    async fn set_tags(&self, id: &InstanceId, mut parts: Vec<String>, tags: Tags) -> Result<(), Cause> {
+        parts.push(id.to_string());
+        let result = self.cloud.gate.call(action::CREATE_TAGS, || self.cloud.ec2.create_tags(&parts, &tags)).await;
+        result.map_err(|error| explain(&error))?;
+        self.state.lock().machines.edit(id, |machine| {
+            machine.facts.tags.extend(tags);
+            machine.changed_at = Some(Instant::now());
         });
-        let Some((wanted, mut interface)) = change.flatten() else { return Ok(()) };
-        if interface.is_none() {
-            interface = self.refresh(id).await.map_err(|error| explain(&error))?.and_then(|seen| seen.interface);
-        }
-        let interface = interface.ok_or_else(|| not_yet_listed(id))?;
-        let result = self.cloud.gate.call(action::MODIFY_INTERFACE, || self.cloud.ec2.set_groups(&interface, &wanted));
-        result.await.map_err(|error| Cause::new("SecurityGroupsFailed", explain(&error).message))?;
-        self.state.lock().machines.edit(id, |machine| machine.facts.groups = wanted);
         Ok(())
     }
 
-    /// Looks at every pod's instance again when a policy changes.
-    pub async fn follow_groups(&self) {
-        let Some(mut changes) = self.groups.as_ref().map(|source| source.changes()) else { return };
-        while changes.changed().await.is_ok() {
-            self.update(State::tend_all);
-            self.revision.send_replace(());
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    /// After each sweep, puts right the tags that say whose an instance is. IAM goes by them, and may refuse.
+    pub async fn keep_correcting_tags(&self) {
+        loop {
+            self.swept.notified().await;
+            let is_wrong = |it: &&Machine| !it.marks.corrections(&it.facts.tags, &self.settings).is_empty();
+            let wrong: Vec<_> =
+                self.state.lock().machines.iter().filter(is_wrong).map(|it| it.facts.id.clone()).collect();
+            let mut backoff = patience();
+            for id in wrong {
+                if let Err(cause) = self.correct_tags(&id).await {
+                    tracing::warn!(instance = %id, "{}", cause.message);
+                    backoff.wait().await;
+                }
+            }
         }
+    }
+
+    async fn correct_tags(&self, id: &InstanceId) -> Result<(), Cause> {
+        let look = |machine: &Machine| {
+            let pod = machine.hold().and_then(|hold| hold.details.clone());
+            // A pod's instance may turn out to be another node's or class's once that pod asks for it.
+            let is_settled = pod.is_some() || matches!(machine.role, Role::Spare(_));
+            let tags = machine.marks.corrections(&machine.facts.tags, &self.settings);
+            (is_settled && !tags.is_empty()).then(|| (tags, machine.facts.clone(), pod))
+        };
+        let Some((tags, facts, pod)) = self.state.lock().machines.get(id).and_then(look) else { return Ok(()) };
+        let keys: Vec<_> = tags.keys().cloned().collect();
+        let mut parts = facts.volumes;
+        parts.extend(facts.interface.filter(|_| tags.contains_key(tags::CLUSTER)).map(|id| id.to_string()));
+        let outcome = self.set_tags(id, parts, tags).await.map_err(|cause| {
+            let message = format!("instance {id} is still managed, but its tags {keys:?} are wrong: {}", cause.message);
+            Cause::new("InstanceTagsWrong", message)
+        });
+        let event = match &outcome {
+            Ok(()) => {
+                tracing::info!(instance = %id, "corrected the tags {keys:?}");
+                PodEvent::normal(Cause::new("InstanceTagsCorrected", format!("set the tags {keys:?} of instance {id}")))
+            }
+            Err(cause) => PodEvent::warning(cause.clone()),
+        };
+        pod.iter().for_each(|pod| (self.events)(pod, event.clone()));
+        outcome
+    }
+
+    /// Takes in the groups and our own tags from a listing that began at `asked`, and has any difference undone.
+    pub fn observe_drift(&self, state: &mut State, seen: &Instance, asked: Instant) {
+        let is_own = |key: &String| key.starts_with(tags::PREFIX);
+        let own_tags = |tags: &Tags| tags.clone().into_iter().filter(|(key, _)| is_own(key)).collect::<Tags>();
+        let Some(machine) = state.machines.get(&seen.id) else { return };
+        if machine.changed_at.is_some_and(|time| asked < time + STALE_FOR) || asked < machine.known_since {
+            return;
+        }
+        let has_new_groups = !seen.groups.is_empty() && seen.groups != machine.facts.groups;
+        let has_new_tags = own_tags(&seen.tags) != own_tags(&machine.facts.tags);
+        if !has_new_groups && !has_new_tags {
+            return;
+        }
+        let pod = machine.hold().and_then(|hold| hold.details.as_ref());
+        if let Some(pod) = pod.filter(|_| has_new_groups && !machine.are_groups_in_doubt) {
+            let (id, before, now) = (&seen.id, &machine.facts.groups, &seen.groups);
+            let message =
+                format!("someone changed the groups of instance {id} from {before:?} to {now:?}; undoing that");
+            (self.events)(pod, PodEvent::warning(Cause::new("SecurityGroupsChanged", message)));
+        }
+        state.machines.edit(&seen.id, |machine| {
+            machine.facts.tags.retain(|key, _| !is_own(key));
+            machine.facts.tags.extend(own_tags(&seen.tags));
+            if has_new_groups {
+                machine.facts.groups.clone_from(&seen.groups);
+            }
+        });
+        state.machines.tend(&seen.id);
     }
 }
 

@@ -28,6 +28,7 @@ impl Mocks {
         mocks.ec2.expect_describe_instance_types().returning(|_| Ok(class::tests::types().into()));
         mocks.ec2.expect_describe_subnets().returning(|_| Ok(Vec::new()));
         mocks.ec2.expect_describe_image_volumes().returning(|_| Ok(ImageVolumes::default()));
+        mocks.ec2.expect_describe_default_group().returning(|_| Ok("sg-1".parse().unwrap()));
         mocks.ec2.expect_describe_hosts().returning(|_| Ok(Vec::new().into()));
         mocks.cluster.expect_write_class_status().returning(|_, _| Ok(()));
         mocks.cluster.expect_watch_classes().returning(|| {
@@ -83,7 +84,13 @@ fn id(text: &str) -> InstanceId {
 }
 
 fn record(uid: &str, instance: Option<&str>, is_finished: bool) -> PodRecord {
-    PodRecord { uid: uid.parse().unwrap(), instance: instance.map(id), is_finished }
+    PodRecord {
+        uid: uid.parse().unwrap(),
+        instance: instance.map(id),
+        is_finished,
+        class: None,
+        is_provisioning: false,
+    }
 }
 
 /// A running instance of the default class.
@@ -97,6 +104,7 @@ fn instance(name: &str, extra_tags: &[(&str, &str)]) -> Instance {
         subnet: "subnet-a".parse().ok(),
         ip: "192.0.2.1".parse().ok(),
         volumes: vec!["vol-1".into()],
+        groups: vec!["sg-1".parse().unwrap()],
         ..Instance::new(id(name), InstanceState::Running)
     }
 }
@@ -200,8 +208,8 @@ async fn the_sweep_ends_what_no_live_pod_names_and_nothing_else() {
         sleep(Duration::from_secs(30)).await;
         assert_eq!(*ended.lock(), [id("i-gone")]);
         for foreign in ["i-theirs", "i-later", "i-untagged"] {
-            assert!(matches!(fleet.find(pod("thief"), &id(foreign), true).await, Ok(Presence::Ended(_))));
-            fleet.release(&"thief".parse().unwrap(), &id(foreign)).await.unwrap();
+            assert!(matches!(fleet.find(pod("thief"), &id(foreign), true).await, Err(ComputeError::Unverified(_))));
+            let _ = fleet.release(&"thief".parse().unwrap(), &id(foreign)).await;
         }
         sleep(HOUR).await;
         assert_eq!(*ended.lock(), ["i-gone", "i-finished", "i-loser"].map(id));
@@ -230,6 +238,7 @@ async fn a_claim_from_before_a_crash_is_picked_up_but_only_for_the_right_shape()
 #[tokio::test(start_paused = true)]
 async fn an_instance_that_ec2_does_not_list_is_uncertain_until_it_would_be_visible() {
     let mut mocks = Mocks::new();
+    mocks.cluster.expect_list_pods().returning(|_| Ok(Vec::new()));
     mocks.ec2.expect_describe_instances().returning(|filter, _| {
         let ending = Instance { state: InstanceState::ShuttingDown, ..instance("i-ending", &[]) };
         Ok(Vec::from_iter((*filter == InstanceFilter::Ids(vec![id("i-ending")])).then_some(ending)).into())
@@ -243,6 +252,22 @@ async fn an_instance_that_ec2_does_not_list_is_uncertain_until_it_would_be_visib
         sleep(HOUR).await;
         assert!(matches!(fleet.find(pod("p"), &id("i-1"), false).await, Ok(Presence::Ended(_))));
         fleet.release(&uid, &id("i-1")).await.unwrap();
+    };
+    mocks.run(test).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_client_token_an_edited_port_or_group_counts_for_nothing() {
+    let mut mocks = Mocks::new();
+    let edited = instance("i-1", &[(tags::AGENT_PORT, "1"), (tags::GROUPS, "sg-9"), (tags::POD_UID, "p")]);
+    mocks.listing(vec![edited], vec![record("p", Some("i-1"), false)]);
+    mocks.agents.expect_enrol().withf(|_, address| address.port() == 9440).returning(|_, _| Ok(Description::default()));
+    mocks.ec2.expect_create_tags().returning(|_, _| Ok(()));
+    mocks.ec2.expect_set_groups().never();
+    let test = async |fleet: &Fleet| {
+        let found = fleet.find(pod("p"), &id("i-1"), false).await.unwrap();
+        assert!(matches!(found, Presence::Running(it) if it.agent_port == Some(9440)));
+        sleep(Duration::from_mins(10)).await;
     };
     mocks.run(test).await;
 }

@@ -14,14 +14,12 @@ use tracing::Span;
 use vm_agent_proto::v1::{self, container_state::State};
 
 use super::slot::{Slot, Wish};
-use super::{fate, routes, spec, status};
+use super::{ecr, fate, routes, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
 use crate::untrusted::nanos;
 
 const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_secs(10);
-/// How often a pod with an image in ECR is sent a newer login.
-const LOGIN_PERIOD: Duration = Duration::from_secs(3600);
 /// An agent is heard this often, after a burst; it merges what it could not send.
 const STATUS_GAP: Duration = Duration::from_millis(200);
 const STATUS_BURST: u32 = 50;
@@ -62,6 +60,9 @@ struct Sent {
     spec_digest: Vec<u8>,
     stop_by: Option<Instant>,
     resend_at: Option<Instant>,
+    is_ecr_due: bool,
+    /// When its images in ECR were last looked at, and are next.
+    ecr_refresh: Option<(Instant, Instant)>,
 }
 
 impl Conversation {
@@ -116,11 +117,14 @@ impl Conversation {
         let (mut paid_until, mut is_first) = (Instant::now(), true);
         loop {
             let may_listen_at = paid_until.checked_sub(STATUS_GAP * STATUS_BURST).filter(|at| *at > Instant::now());
-            let resend_at = self.sent.resend_at;
+            let resend_at = self.sent.resend_at.into_iter().chain(self.sent.ecr_refresh.map(|(_, next)| next)).min();
             tokio::select! {
                 biased;
                 Ok(()) = wishes.changed(), if !is_first => {}
-                () = sleep_until(resend_at.unwrap_or(paid_until)), if resend_at.is_some() => self.sent = Sent::default(),
+                () = sleep_until(resend_at.unwrap_or(paid_until)), if resend_at.is_some() => match self.sent.resend_at {
+                    Some(_) => self.sent = Sent::default(),
+                    None => (self.sent.ecr_refresh, self.sent.is_ecr_due) = (None, true),
+                },
                 () = sleep_until(may_listen_at.unwrap_or(paid_until)), if may_listen_at.is_some() => continue,
                 status = statuses.next(), if may_listen_at.is_none() => {
                     (paid_until, is_first) = (paid_until.max(Instant::now()) + STATUS_GAP, false);
@@ -138,7 +142,7 @@ impl Conversation {
                     let cause = Cause::new("FailedSync", format!("The agent refused the pod: {}", error_chain(&error)));
                     self.slot.event(PodEvent::warning(cause.clone()));
                     self.slot.edit_report(|report| report.waiting = Some(cause));
-                    self.sent.resend_at = Some(Instant::now() + RETRY);
+                    (self.sent.resend_at, self.sent.ecr_refresh) = (Some(Instant::now() + RETRY), None);
                 }
             }
         }
@@ -178,6 +182,10 @@ impl Conversation {
                 }
             }
         });
+        if let Some((last, next)) = self.sent.ecr_refresh.as_mut().filter(|_| ecr::has_failed_pull(&self.slot.report()))
+        {
+            *next = *last + ecr::RETRY;
+        }
         interruption.filter(|_| will_move && said.finished)
     }
 
@@ -210,13 +218,17 @@ impl Conversation {
     async fn apply(&mut self, wish: &Wish) -> Result<(), AgentError> {
         let mut spec = spec::build(&wish.desired, &self.instance);
         let spec_digest = digest(&SHA256, &spec.encode_to_vec());
-        if spec_digest.as_ref() == self.sent.spec_digest {
+        let is_sent = spec_digest.as_ref() == self.sent.spec_digest;
+        if is_sent && !self.sent.is_ecr_due {
+            return Ok(());
+        }
+        if !self.resolve_images(&mut spec).await && is_sent {
             return Ok(());
         }
         spec::continue_from(&mut spec, &wish.desired.pod, |name| {
             self.heard.containers.iter().any(|known| known == name)
         });
-        self.sent.resend_at = self.log_in(&mut spec).await.map(|wait| Instant::now() + wait);
+        self.sent.resend_at = None;
         self.heard.generation = self.heard.generation.saturating_add(1);
         spec.generation = self.heard.generation;
         self.may_have_run = true;
@@ -225,20 +237,16 @@ impl Conversation {
         Ok(())
     }
 
-    /// Adds logins for images in ECR, and returns when to do so again.
-    async fn log_in(&self, spec: &mut v1::PodSpec) -> Option<Duration> {
-        let logins = self.slot.shared.parts.logins.as_ref()?;
-        let mut waits = Vec::new();
-        for image in spec.containers.iter_mut().filter_map(|container| container.image.as_mut()) {
-            match logins.add_to(image).await {
-                Ok(is_in_ecr) => waits.extend(is_in_ecr.then_some(LOGIN_PERIOD)),
-                Err(error) => {
-                    self.slot.event(PodEvent::warning(Cause::new("FailedRegistryLogin", error.to_string())));
-                    waits.push(6 * RETRY);
-                }
-            }
-        }
-        waits.into_iter().min()
+    /// Adds the images in ECR that the agent may need, and returns whether there is one.
+    async fn resolve_images(&mut self, spec: &mut v1::PodSpec) -> bool {
+        self.sent.is_ecr_due = false;
+        let Some((images, pause)) = self.slot.shared.parts.ecr.as_ref().zip(ecr::next_refresh(spec)) else {
+            return false;
+        };
+        let report = self.slot.report();
+        let pause = if ecr::has_failed_pull(&report) { ecr::RETRY } else { pause };
+        self.sent.ecr_refresh = Some((Instant::now(), Instant::now() + pause));
+        ecr::resolve(images, spec, &report).await
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, PodEvent, recorded_placement};
 use provider_core::{Instance, Presence, error_chain};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tracing::Span;
 
 use super::conversation::{Conversation, Hangup};
@@ -13,8 +14,7 @@ use super::silence::{Counted, Silence};
 use super::slot::{Slot, Source};
 use crate::agent::AgentError;
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
 /// A silent agent's instance is looked up at once, and then at most this seldom.
 const LONGEST_LOOKUP_GAP: Duration = Duration::from_secs(20);
 /// EC2 being down must not keep us from an agent that has come back.
@@ -51,7 +51,7 @@ struct Outage {
     silence: Silence,
     next_lookup: Instant,
     announced: bool,
-    _counted: Counted,
+    counted: Option<Counted>,
 }
 
 impl Link {
@@ -66,7 +66,8 @@ impl Link {
     }
 
     fn new(slot: Arc<Slot>, instance: Instance, start: Option<Span>) -> Self {
-        let agent = slot.shared.parts.agents.agent(&instance.id, instance.ip);
+        let port = instance.agent_port.unwrap_or(slot.shared.parts.agent_port);
+        let agent = slot.shared.parts.agents.agent(&instance.id, (instance.ip, port).into());
         slot.source.send_replace(Source::Agent(agent.clone()));
         Self { conversation: Conversation::new(slot.clone(), instance, agent, start), slot }
     }
@@ -78,8 +79,9 @@ impl Link {
     /// Keeps the agent and the report current for as long as the instance lasts.
     pub async fn follow(mut self) -> Loss {
         let census = self.slot.shared.census.clone();
-        let (mut outage, mut retry) = (None, FIRST_RETRY);
+        let (mut outage, mut retry) = (None, RETRY);
         loop {
+            self.slot.shared.connections.wait().await;
             let error = match self.conversation.open().await {
                 Err(error) => error,
                 Ok(opening) => {
@@ -87,7 +89,7 @@ impl Link {
                     let (_counted, began) = (Counted::among(&census.answering), Instant::now());
                     let hangup = self.conversation.hold(opening).await;
                     if began.elapsed() > STEADY {
-                        retry = FIRST_RETRY;
+                        retry = RETRY;
                     }
                     match hangup {
                         Hangup::Broken(error) => error,
@@ -102,15 +104,21 @@ impl Link {
                 silence: Silence::beginning(now),
                 next_lookup: now,
                 announced: false,
-                _counted: Counted::among(&census.silent),
+                counted: None,
             });
+            // Such an agent is not silent: it answers, and its pod may be well. It is never given up.
+            if matches!(error, AgentError::UnknownAuthority) {
+                outage.counted = None;
+                outage.silence.excuse(now);
+            } else {
+                outage.counted.get_or_insert_with(|| Counted::among(&census.silent));
+            }
             if let Some(loss) = self.judge(outage, &error).await {
                 // Whoever has seen the record may have started the pod, and this agent can no longer say.
                 let is_recorded = recorded_placement(&self.slot.pod()) == Some(self.instance().id.as_str());
                 return Loss { may_have_run: loss.may_have_run || is_recorded, ..loss };
             }
-            sleep(retry).await;
-            retry = LONGEST_RETRY.min(retry * 2);
+            retry.wait().await;
         }
     }
 

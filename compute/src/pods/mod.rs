@@ -1,6 +1,7 @@
 //! The [`PodLifecycle`] that runs each pod on an instance of its own.
 
 mod conversation;
+mod ecr;
 mod fate;
 #[cfg(test)]
 mod fixtures;
@@ -19,6 +20,7 @@ mod tests;
 mod wind_up;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,7 +43,7 @@ use tokio_stream::wrappers::BroadcastStream;
 
 use self::shared::{Parts, Shared};
 use self::slot::Slot;
-use crate::agent::{Agents, EcrLogins};
+use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 
 /// Longer grace periods would overflow a deadline.
@@ -53,6 +55,8 @@ const LONGEST_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct InstancePods {
     shared: Arc<Shared>,
     slots: Mutex<BTreeMap<PodUid, Arc<Slot>>>,
+    /// By namespace and name. A pod that is still stopping can share those with its successor.
+    names: Mutex<BTreeMap<NamespacedName, Vec<Arc<Slot>>>>,
     tasks: Mutex<JoinSet<()>>,
 }
 
@@ -60,7 +64,7 @@ pub struct InstancePods {
 pub struct InstancePodsBuilder(Parts);
 
 impl InstancePods {
-    /// Begins with default time limits, no Service routes and no login to ECR.
+    /// Begins with default time limits, no Service routes and no access to ECR.
     pub fn builder(
         compute: Arc<dyn ComputeManager>,
         agents: Arc<dyn Agents>,
@@ -73,7 +77,7 @@ impl InstancePods {
             settings: PodSettings::default(),
             agent_port: vm_agent_proto::DEFAULT_PORT,
             routes: watch::channel(Some(Arc::default())).1,
-            logins: None,
+            ecr: None,
             clock: Clock::default(),
         })
     }
@@ -94,7 +98,7 @@ impl InstancePodsBuilder {
         Self(Parts { settings, ..self.0 })
     }
 
-    /// The agents' port, which pods may not use.
+    /// The agents' port, which pods may not use. An instance may name another.
     pub fn agent_port(self, agent_port: u16) -> Self {
         Self(Parts { agent_port, ..self.0 })
     }
@@ -104,9 +108,9 @@ impl InstancePodsBuilder {
         Self(Parts { routes, ..self.0 })
     }
 
-    /// Logs in to ECR for pods whose images are there.
-    pub fn ecr_logins(self, logins: Option<Arc<EcrLogins>>) -> Self {
-        Self(Parts { logins, ..self.0 })
+    /// Reads ECR for pods whose images are there.
+    pub fn ecr_images(self, ecr: Option<Arc<EcrImages>>) -> Self {
+        Self(Parts { ecr, ..self.0 })
     }
 
     /// The source of wall time.
@@ -116,8 +120,15 @@ impl InstancePodsBuilder {
 
     /// Finishes. Nothing happens until a pod is created.
     pub fn build(self) -> InstancePods {
-        InstancePods { shared: Arc::new(Shared::new(self.0)), slots: Mutex::default(), tasks: Mutex::default() }
+        let (slots, names, tasks) = Default::default();
+        InstancePods { shared: Arc::new(Shared::new(self.0)), slots, names, tasks }
     }
+}
+
+type NamespacedName = (String, String);
+
+fn name_of(pod: &Pod) -> NamespacedName {
+    (pod.metadata.namespace.clone().unwrap_or_default(), pod.metadata.name.clone().unwrap_or_default())
 }
 
 #[async_trait]
@@ -128,6 +139,7 @@ impl PodLifecycle for InstancePods {
         }
         let slot = Arc::new(Slot::new(self.shared.clone(), pod));
         self.slots.lock().insert(slot.uid.clone(), slot.clone());
+        self.names.lock().entry(name_of(&slot.pod())).or_default().push(slot.clone());
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(task::run(slot));
@@ -149,6 +161,12 @@ impl PodLifecycle for InstancePods {
 
     async fn forget_pod(&self, uid: &PodUid) -> Result<(), LifecycleError> {
         let slot = self.slots.lock().remove(uid).ok_or_else(|| LifecycleError::NotFound(uid.clone()))?;
+        if let Entry::Occupied(mut namesakes) = self.names.lock().entry(name_of(&slot.pod())) {
+            namesakes.get_mut().retain(|other| other.uid != *uid);
+            if namesakes.get().is_empty() {
+                namesakes.remove();
+            }
+        }
         slot.wish.send_modify(|wish| wish.forgotten = true);
         Ok(())
     }
@@ -159,6 +177,11 @@ impl PodLifecycle for InstancePods {
 
     async fn list_pods(&self) -> Result<Vec<Arc<Pod>>, LifecycleError> {
         Ok(self.slots.lock().values().map(|slot| slot.pod()).collect())
+    }
+
+    async fn pods_named(&self, namespace: &str, name: &str) -> Result<Vec<Arc<Pod>>, LifecycleError> {
+        let names = self.names.lock();
+        Ok(names.get(&(namespace.to_owned(), name.to_owned())).into_iter().flatten().map(|slot| slot.pod()).collect())
     }
 
     async fn pod_status(&self, uid: &PodUid) -> Result<PodReport, LifecycleError> {

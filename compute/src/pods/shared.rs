@@ -6,13 +6,13 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 use provider_core::pod::PodNotice;
-use provider_core::{Clock, ComputeManager};
+use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
 use super::PodSettings;
 use super::routes::Routes;
 use super::silence::Census;
-use crate::agent::{Agents, EcrLogins};
+use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 
 /// A kubelet that falls further behind than this rereads every report.
@@ -28,7 +28,7 @@ pub(super) struct Parts {
     pub settings: PodSettings,
     pub agent_port: u16,
     pub routes: Routes,
-    pub logins: Option<Arc<EcrLogins>>,
+    pub ecr: Option<Arc<EcrImages>>,
     pub clock: Clock,
 }
 
@@ -36,6 +36,7 @@ pub(super) struct Shared {
     pub parts: Parts,
     pub notices: broadcast::Sender<PodNotice>,
     pub archiving: Semaphore,
+    pub connections: Pacer,
     pub census: Census,
     pub lost_instances: Counter,
     pub archive_failures: Counter,
@@ -48,6 +49,7 @@ impl Shared {
             parts,
             notices: broadcast::Sender::new(MAX_NOTICES),
             archiving: Semaphore::new(MAX_ARCHIVING),
+            connections: Pacer::default(),
             census: Census::default(),
             lost_instances: Counter::default(),
             archive_failures: Counter::default(),

@@ -45,6 +45,11 @@ impl Silence {
         now - self.began
     }
 
+    /// Nothing so far counts as this agent's fault.
+    pub fn excuse(&mut self, now: Instant) {
+        self.alone_since = now;
+    }
+
     /// For how long the silence has been this agent's own fault. `silent` includes it.
     pub fn length_alone(&mut self, now: Instant, silent: i64, answering: i64) -> Duration {
         let all = silent + answering;

@@ -49,6 +49,7 @@ pub(super) struct Slot {
     /// Open logs and sessions, which get a moment to drain before the instance goes.
     pub readers: TaskTracker,
     report: Mutex<PodReport>,
+    was_adopted_finished: bool,
 }
 
 impl Slot {
@@ -56,6 +57,7 @@ impl Slot {
         Self {
             shared,
             uid: desired.uid.clone(),
+            was_adopted_finished: is_terminal(&desired.pod),
             wish: watch::Sender::new(Wish { desired, stop_by: None, forgotten: false }),
             source: watch::Sender::new(Source::Unknown),
             readers: TaskTracker::new(),
@@ -65,6 +67,11 @@ impl Slot {
 
     pub fn pod(&self) -> Arc<Pod> {
         self.wish.borrow().desired.pod.clone()
+    }
+
+    /// Whether the pod had finished before this process took it on.
+    pub fn was_adopted_finished(&self) -> bool {
+        self.was_adopted_finished
     }
 
     /// Waits until `pick` makes something of the wish.

@@ -67,6 +67,7 @@ pub(super) async fn logs(slot: &Slot, container: &str, options: LogOptions) -> R
         follow: options.follow,
         tail_lines: options.tail_lines,
         since: options.since.map(nanos).unwrap_or_default(),
+        join_lines: false,
     };
     let batches = agent.read_log(request).await.map_err(|error| match error {
         AgentError::NotFound(_) => no_log(slot, container, &options),
@@ -151,7 +152,7 @@ pub(super) async fn usage(slot: &Slot) -> Result<Vec<ContainerUsage>, LifecycleE
         usage.name = name.to_owned();
         usage.started_at = timestamp(container.started_at);
         usage.read_at = timestamp(said.time);
-        usage.cpu_nanos = container.cpu_nanos;
+        (usage.cpu_nanos, usage.pod_cpu_nanos) = (container.cpu_nanos, said.cpu_nanos);
         usage.memory_working_set_bytes = container.memory_working_set_bytes;
         Some(usage)
     };

@@ -1,12 +1,14 @@
 //! One pod's way from instance to instance, and to its end.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, is_terminal};
-use provider_core::{Instance, InstanceId, Presence, Progress, error_chain};
-use tokio::time::{Instant, sleep};
+use provider_core::{ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::fate::{self, Record};
@@ -17,7 +19,8 @@ use crate::class::annotations;
 
 /// After the grace period, an agent has this long to kill what is left and say so.
 const STOP_MARGIN: Duration = Duration::from_secs(15);
-const CLOUD_RETRY: Duration = Duration::from_secs(3);
+const CLOUD_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
+const PANIC_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(1));
 /// Only the latest few can still be in the pod's status.
 const MAX_ENDED: usize = 8;
 
@@ -26,7 +29,7 @@ pub(super) async fn run(slot: Arc<Slot>) {
     tokio::select! {
         biased;
         () = slot.until(|wish| wish.forgotten) => {}
-        () = task.live() => slot.until(|wish| wish.forgotten).await,
+        () = task.live_through_panics() => slot.until(|wish| wish.forgotten).await,
     }
     task.release().boxed().await;
     if let Err(error) = slot.archive_entry().remove().boxed().await {
@@ -54,6 +57,17 @@ enum Outcome {
 
 // The rarer steps are boxed: thousands of these tasks would each be the size of the largest.
 impl Task {
+    /// After a panic the pod is picked up from its record, as after a restart. Left alone, it would hang and be billed.
+    async fn live_through_panics(&mut self) {
+        let mut backoff = PANIC_RETRY;
+        while AssertUnwindSafe(self.live()).catch_unwind().await.is_err() {
+            tracing::error!(pod = %self.slot.uid, "the pod's task panicked, and starts over");
+            self.slot
+                .event(PodEvent::warning(Cause::new("ProviderFailed", "The pod's task panicked, and starts over")));
+            backoff.wait().await;
+        }
+    }
+
     async fn live(&mut self) {
         loop {
             let slot = self.slot.clone();
@@ -116,21 +130,34 @@ impl Task {
     /// Finds the recorded instance, or says how it ended.
     async fn adopt(&mut self, id: &InstanceId) -> Result<Instance, String> {
         self.held = Some(id.clone());
+        let (slot, began, mut backoff, mut told) = (&self.slot, Instant::now(), CLOUD_RETRY, None);
         loop {
-            let why = match self.slot.shared.parts.compute.find(self.slot.pod(), id, false).await {
+            let found = slot.shared.parts.compute.find(slot.pod(), id, false).await;
+            // The instance of a pod that has just finished may be too new to be listed, and still hold its logs.
+            let is_wanted = async || {
+                began.elapsed() < slot.shared.parts.settings.archive_time_limit.0 && !wind_up::is_archived(slot).await
+            };
+            let why = match found {
                 Ok(Presence::Running(instance)) => return Ok(instance),
                 Ok(Presence::Ended(message)) => return Err(message),
-                Ok(Presence::Uncertain) if is_terminal(&self.slot.pod()) => return Err(String::new()),
+                Ok(Presence::Uncertain) if is_terminal(&slot.pod()) && !is_wanted().await => return Err(String::new()),
                 Ok(Presence::Uncertain) => {
                     Some(Cause::new("InstanceUnreachable", format!("Instance {id} is not running")))
                 }
+                Err(ComputeError::Unverified(cause)) => {
+                    if told.replace(cause.clone()).is_none() {
+                        tracing::warn!(pod = %slot.uid, "{}", cause.message);
+                        slot.event(PodEvent::warning(cause.clone()));
+                    }
+                    Some(cause)
+                }
                 Err(error) => {
-                    tracing::debug!(instance = %id, error = error_chain(&error), "instance not looked up");
+                    tracing::warn!(instance = %id, error = error_chain(&error), "cannot look up the pod's instance");
                     None
                 }
             };
-            self.slot.edit_report(|report| report.unreachable = why);
-            sleep(CLOUD_RETRY).await;
+            slot.edit_report(|report| report.unreachable = why);
+            backoff.wait().await;
         }
     }
 
@@ -207,13 +234,14 @@ impl Task {
     async fn release(&mut self) {
         let Some(id) = self.held.clone() else { return };
         wind_up::drain_readers(&self.slot).await;
+        let mut backoff = CLOUD_RETRY;
         // The manager goes on trying by itself, but a pod must not be called finished while it may still run.
         while let Err(error) = self.slot.shared.parts.compute.release(&self.slot.uid, &id).await {
             tracing::debug!(instance = %id, error = error_chain(&error), "instance not terminated yet");
             if self.slot.wish.borrow().forgotten || is_terminal(&self.slot.pod()) {
                 break;
             }
-            sleep(CLOUD_RETRY).await;
+            backoff.wait().await;
         }
         self.held = None;
         self.slot.edit_report(|report| (report.placement, report.ip) = (None, None));
@@ -234,6 +262,7 @@ async fn obtain(slot: &Arc<Slot>, span: &Span) -> Instance {
         move |cause| for_waiting.upgrade().map_or((), |slot| slot.edit_report(|report| report.waiting = Some(cause))),
         move |event| for_events.upgrade().map_or((), |slot| slot.event(event)),
     );
+    let mut backoff = CLOUD_RETRY;
     loop {
         let pod = slot.pod();
         let edited = slot.until(|wish| {
@@ -250,7 +279,7 @@ async fn obtain(slot: &Arc<Slot>, span: &Span) -> Instance {
                 }
                 Err(error) => {
                     progress.waiting(Cause::new("InstanceUnavailable", error_chain(&error)));
-                    sleep(CLOUD_RETRY).await;
+                    backoff.wait().await;
                 }
             },
             () = edited => {}
@@ -259,8 +288,9 @@ async fn obtain(slot: &Arc<Slot>, span: &Span) -> Instance {
 }
 
 async fn await_end(slot: &Slot, id: &InstanceId) {
+    let mut backoff = CLOUD_RETRY;
     while !matches!(slot.shared.parts.compute.find(slot.pod(), id, true).await, Ok(Presence::Ended(_))) {
-        sleep(CLOUD_RETRY).await;
+        backoff.wait().await;
     }
 }
 

@@ -3,28 +3,37 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerState, Pod};
+use provider_core::cloud::Backoff;
 use provider_core::error_chain;
 use provider_core::pod::{Cause, PodEvent, recorded_containers};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use vm_agent_proto::v1::LogRequest;
 
 use super::slot::{Slot, Source};
 use crate::agent::{Agent, AgentError};
-use crate::archive::ArchiveError;
+use crate::archive::{ArchiveError, Place, WriteError};
 
 /// Says why a finished pod's logs are missing.
 pub(super) const ARCHIVE_FAILURE_ANNOTATION: &str = "solopod.io/log-archive-failure";
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
-/// For the store to take what was read by the time limit.
-const FLUSH_LIMIT: Duration = Duration::from_secs(15);
+/// What each try gets after the time limit, as the end of a log is worth a little more of the instance's time.
+const LAST_TRY_LIMIT: Duration = Duration::from_secs(10);
+/// How often a log that passes a limit is asked for again with fewer lines.
+const MAX_SHORTENINGS: u32 = 3;
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
 
 /// Copies a finished pod's logs to the archive, and serves them from there.
 pub(super) async fn archive_logs(slot: &Slot) {
     let (pod, source) = (slot.pod(), slot.source.borrow().clone());
     if let (Source::Agent(agent), None) = (source, &pod.metadata.deletion_timestamp) {
-        let deadline = Instant::now() + slot.shared.parts.settings.archive_time_limit.0;
-        let copied = timeout_at(deadline + FLUSH_LIMIT, copy(slot, &*agent, &pod, deadline)).await;
-        if let Err(error) = copied.unwrap_or_else(|late| Err(ArchiveError::Store(late.into()))) {
+        let (mut copy, mut outcome) = (LogCopy { slot, agent: &*agent, place: Place::Archive, deadline: None }, Ok(()));
+        for request in runs(&pod) {
+            // An earlier process may have stored the whole of what is now cut short.
+            if !slot.was_adopted_finished() || !slot.archive_entry().has(&request).await {
+                outcome = outcome.and(copy.run(request).await);
+            }
+        }
+        if let Err(error) = outcome {
             let message = error_chain(&error);
             slot.shared.archive_failures.inc();
             slot.event(PodEvent::warning(Cause::new("LogArchiveFailed", message.clone())));
@@ -34,31 +43,78 @@ pub(super) async fn archive_logs(slot: &Slot) {
     slot.source.send_replace(Source::Archive);
 }
 
-async fn copy(slot: &Slot, agent: &dyn Agent, pod: &Pod, deadline: Instant) -> Result<(), ArchiveError> {
-    let _turn = slot.shared.archiving.acquire().await;
-    let (entry, mut outcome) = (slot.archive_entry(), Ok(()));
-    for request in runs(pod) {
-        let batches = loop {
-            match agent.read_log(request.clone()).await {
-                // The agent may be restarting.
-                Err(AgentError::Unreachable(_)) if Instant::now() < deadline => {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-                other => break other,
-            }
-        };
-        outcome = outcome.and(match batches {
-            Ok(batches) => entry.write(&request, batches, deadline).await,
-            Err(AgentError::NotFound(_)) => Ok(()),
-            Err(error) => Err(ArchiveError::Partial(error.into())),
-        });
+/// Whether an earlier process has archived the pod's logs, or there are none to archive.
+pub(super) async fn is_archived(slot: &Slot) -> bool {
+    let pod = slot.pod();
+    match runs(&pod).first().filter(|_| pod.metadata.deletion_timestamp.is_none()) {
+        Some(first) => slot.archive_entry().has(first).await,
+        None => true,
     }
-    outcome
+}
+
+struct LogCopy<'a> {
+    slot: &'a Slot,
+    agent: &'a dyn Agent,
+    place: Place,
+    /// Counts from the pod's first turn, so that other pods cannot use up its time.
+    deadline: Option<Instant>,
+}
+
+impl LogCopy<'_> {
+    /// Stores one run's log, or as much of its end as the limits allow.
+    async fn run(&mut self, mut request: LogRequest) -> Result<(), ArchiveError> {
+        let (entry, mut backoff) = (self.slot.archive_entry(), RETRY);
+        let (mut shortenings, mut outcome) = (0, Ok(()));
+        loop {
+            let Err(error) = self.try_once(&request).await else { return outcome };
+            let has_time = self.deadline.is_some_and(|deadline| Instant::now() < deadline);
+            match error {
+                WriteError::Agent(AgentError::NotFound(_)) => return Ok(()),
+                // The agent may be restarting.
+                WriteError::Agent(AgentError::Unreachable(_)) if has_time => backoff.wait().await,
+                WriteError::Agent(error) => return Err(ArchiveError::Partial(error.into())),
+                WriteError::Limit(_, why) if shortenings == MAX_SHORTENINGS => {
+                    return Err(ArchiveError::Partial(why.into()));
+                }
+                WriteError::Limit(lines, why) => {
+                    shortenings += 1;
+                    // These must arrive in a fraction of the time.
+                    let tail = (lines / 8).max(1);
+                    (request.tail_lines, outcome) = (Some(tail), Err(ArchiveError::Shortened(tail, why)));
+                }
+                WriteError::Store(error) if self.place == Place::Archive && entry.has_spool() => {
+                    tracing::warn!(pod = %self.slot.uid, error = error_chain(&error), "keeping the logs on this disk");
+                    self.place = Place::Spool;
+                }
+                WriteError::Store(_) if has_time => {
+                    self.place = Place::Archive;
+                    backoff.wait().await;
+                }
+                WriteError::Store(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Gives up its turn after each try, so that an agent that is down holds up no other.
+    async fn try_once(&mut self, request: &LogRequest) -> Result<(), WriteError> {
+        let shared = &self.slot.shared;
+        let _turn = shared.archiving.acquire().await;
+        let deadline =
+            *self.deadline.get_or_insert_with(|| Instant::now() + shared.parts.settings.archive_time_limit.0);
+        let batches = self.agent.read_log(request.clone()).await.map_err(WriteError::Agent)?;
+        let deadline = deadline.max(Instant::now() + LAST_TRY_LIMIT);
+        self.slot.archive_entry().write(self.place, request, batches, deadline).await
+    }
 }
 
 /// Each container's latest run, and then the runs before those, which matter less.
 fn runs(pod: &Pod) -> Vec<LogRequest> {
-    let request = |name: &str, previous| LogRequest { container: name.to_owned(), previous, ..LogRequest::default() };
+    let request = |name: &str, previous| LogRequest {
+        container: name.to_owned(),
+        previous,
+        join_lines: true,
+        ..LogRequest::default()
+    };
     let has_run = |state: &Option<ContainerState>| state.as_ref().is_some_and(|state| state.terminated.is_some());
     let restarted = recorded_containers(pod).filter(|status| has_run(&status.last_state));
     let latest = recorded_containers(pod).map(|status| request(&status.name, false));

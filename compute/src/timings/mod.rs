@@ -27,7 +27,7 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use provider_core::InstanceId;
-use provider_core::cloud::CloudError;
+use provider_core::cloud::{CloudError, Gate};
 use provider_core::cluster::{BadProviderIds, instance_ids, ready_condition};
 
 pub use self::report::Report;
@@ -68,7 +68,7 @@ pub enum TimingError {
 /// Times each node. It asks EC2 about 200 instances a call, with pacing and retries.
 pub async fn measure(nodes: &[Node], ec2: Arc<dyn Ec2>) -> Result<Vec<NodeTiming>, TimingError> {
     let ids = instance_ids(nodes).map_err(TimingError::ProviderIds)?;
-    let instances = Cloud::new(ec2).instances_by_id(&ids).await.map_err(TimingError::Describe)?;
+    let instances = Cloud::new(ec2, Gate::default()).instances_by_id(&ids).await.map_err(TimingError::Describe)?;
     Ok(nodes.iter().zip(&ids).map(|(node, id)| time(node, id, instances.get(id))).collect())
 }
 

@@ -9,7 +9,7 @@ use provider_core::cloud::CloudError;
 use provider_core::events::{self, EventKind};
 use provider_core::node::{ManagedNode, ResourceError};
 use provider_core::pod::is_terminal;
-use provider_core::{EniId, PodUid, SecurityGroupId, error_chain};
+use provider_core::{EniId, PodUid, SecurityGroupId, error_chain, without_revoked};
 use serde_json::json;
 use tokio::time::{Instant, timeout};
 
@@ -19,7 +19,7 @@ use super::provider::BranchProvider;
 use super::repeat::{creation_token, is_busy, is_unseen, persist, token};
 use super::tags::Place;
 use crate::POD_ENI_ANNOTATION;
-use crate::ec2::InterfaceSpec;
+use crate::ec2::{Interface, InterfaceSpec};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 /// A kubelet writes a new pod's status a few times while its branches are made.
@@ -61,8 +61,8 @@ impl BranchProvider {
 impl Allocation<'_> {
     async fn allocate(&mut self, count: usize) -> Result<(), ResourceError> {
         let (provider, node) = (self.provider, self.node);
-        let Some(version) = self.version_if_waiting().await? else { return Ok(()) };
-        let groups = self.choose_groups().await?;
+        let Some(current) = self.read_if_waiting().await? else { return Ok(()) };
+        let (version, groups) = (current.resource_version().unwrap_or_default(), self.choose_groups(&current).await?);
         let unusable = provider.ledger(node, |ledger| ledger.doom_unusable(&self.uid, provider.end_of_cool_down()))?;
         provider.queue_deletions(node, &unusable);
         let Some(reservation) = provider.ledger(node, |ledger| ledger.reserve(&self.uid, count))? else {
@@ -95,16 +95,16 @@ impl Allocation<'_> {
     }
 
     /// The cache may not yet show an annotation that was just written.
-    async fn version_if_waiting(&self) -> Result<Option<String>, ResourceError> {
+    async fn read_if_waiting(&self) -> Result<Option<Pod>, ResourceError> {
         let found = timeout(REQUEST_LIMIT, self.api().get_opt(&self.pod.name_any())).await;
         let found = found.map_err(ResourceError::other)?.map_err(ResourceError::other)?;
         let is_waiting = |pod: &Pod| !is_terminal(pod) && annotation::read(pod).is_none();
-        let waiting = found.filter(|pod| pod.metadata.uid == self.pod.metadata.uid && is_waiting(pod));
-        Ok(waiting.map(|pod| pod.resource_version().unwrap_or_default()))
+        Ok(found.filter(|pod| pod.metadata.uid == self.pod.metadata.uid && is_waiting(pod)))
     }
 
-    async fn choose_groups(&self) -> Result<Vec<SecurityGroupId>, ResourceError> {
-        let groups = self.provider.groups.groups_for(self.pod).await.map_err(|error| {
+    /// `current` has its phase, which the cached pod lacks and by which the source knows that it is about to start.
+    async fn choose_groups(&self, current: &Pod) -> Result<Vec<SecurityGroupId>, ResourceError> {
+        let groups = self.provider.groups.groups_for(current).await.map_err(|error| {
             self.warn(ALLOCATION_FAILED, format!("Cannot tell the pod's security groups: {}", error_chain(&*error)));
             ResourceError::Other(error)
         })?;
@@ -150,7 +150,7 @@ impl Allocation<'_> {
             };
             let interface =
                 provider.ec2.create(&spec, &creation_token(&spec, &reservation.attempt.to_string())).await?;
-            let branch = Branch::new(interface, place, self.uid.clone());
+            let branch = Branch { changed_at: Some(Instant::now()), ..Branch::new(interface, place, self.uid.clone()) };
             self.to_undo.push(branch.interface.id.clone());
             provider.ledger(node, |ledger| ledger.branches.insert(branch.interface.id.clone(), branch.clone()))?;
             entries.push(self.connect(&branch).await?);
@@ -193,10 +193,10 @@ impl Allocation<'_> {
             // Another writer may have named these very branches.
             self.to_undo.clear();
             conflicts += 1;
-            match self.version_if_waiting().await? {
+            match self.read_if_waiting().await? {
                 None => return Ok(()),
                 Some(_) if conflicts == MAX_CONFLICTS => break answer,
-                Some(newer) => version = newer,
+                Some(newer) => version = newer.resource_version().unwrap_or_default(),
             }
         };
         // Short of a clear refusal the annotation may stand, and the pod may be using its branches.
@@ -213,22 +213,50 @@ impl Allocation<'_> {
         result.map(drop)
     }
 
-    /// A pod that no policy matches any more keeps its groups: those of its node might open it to more.
+    /// What is no longer granted comes off, even if what should replace it cannot go on.
     async fn follow_policies(&self) -> Result<(), ResourceError> {
-        let branches: Vec<_> =
-            self.provider.ledger(self.node, |ledger| ledger.held_by(&self.uid).cloned().collect())?;
-        if branches.is_empty() {
+        if self.held()?.is_empty() {
             return Ok(());
         }
-        let groups = self.provider.groups.groups_for(self.pod).await.map_err(ResourceError::Other)?;
-        for branch in branches.iter().filter(|branch| !groups.is_empty() && branch.interface.groups != groups) {
-            let id = &branch.interface.id;
-            Box::pin(self.set_groups(branch, &groups)).await.inspect_err(|error| {
-                self.warn(
-                    "SecurityGroupUpdateFailed",
-                    format!("{id} keeps its security groups: {}", error_chain(error)),
-                );
-            })?;
+        let source = &self.provider.groups;
+        let (granted, error) = match source.groups_for(self.pod).await {
+            Ok(groups) => {
+                let groups = if groups.is_empty() { self.node.groups.clone() } else { groups };
+                let Err(error) = self.change_groups(|_| Some(groups.clone())).await else { return Ok(()) };
+                (groups, error)
+            }
+            Err(error) => match source.still_granted(self.pod) {
+                Some(granted) => (granted, ResourceError::Other(error)),
+                None => return Err(ResourceError::Other(error)),
+            },
+        };
+        let outcome = match self.change_groups(|current| without_revoked(current, &granted, &self.node.groups)).await {
+            Ok(()) => "It keeps only those that are still granted, or else has its node's",
+            Err(_) => "It may still have a group that is not granted, and this is tried again",
+        };
+        let why = error_chain(&error);
+        self.warn(
+            "SecurityGroupUpdateFailed",
+            format!("Cannot update the pod's groups: {}. {outcome}", why.trim_end_matches('.')),
+        );
+        Err(error)
+    }
+
+    fn held(&self) -> Result<Vec<Branch>, ResourceError> {
+        self.provider.ledger(self.node, |ledger| ledger.held_by(&self.uid).cloned().collect())
+    }
+
+    /// Gives each branch the groups that `wanted` chooses for its present ones.
+    async fn change_groups(
+        &self,
+        wanted: impl Fn(&[SecurityGroupId]) -> Option<Vec<SecurityGroupId>>,
+    ) -> Result<(), ResourceError> {
+        for branch in self.held()? {
+            let Interface { id, groups: current, .. } = &branch.interface;
+            let Some(groups) = wanted(current).filter(|groups| !groups.is_empty() && groups != current) else {
+                continue;
+            };
+            Box::pin(self.set_groups(&branch, &groups)).await?;
             self.note("SecurityGroupsUpdated", format!("{id} now has the security groups {groups:?}"));
         }
         Ok(())
@@ -238,10 +266,20 @@ impl Allocation<'_> {
         if branch.interface.groups == groups {
             return Ok(());
         }
+        let record = |groups: &[SecurityGroupId]| {
+            self.amend(branch, |known| {
+                (known.interface.groups, known.changed_at) = (groups.to_vec(), Some(Instant::now()))
+            })
+        };
         // If the call goes unanswered, nobody knows the groups until another succeeds.
-        self.amend(branch, |known| known.interface.groups.clear())?;
-        self.provider.ec2.set_groups(&branch.interface.id, groups).await?;
-        self.amend(branch, |known| known.interface.groups = groups.to_vec())
+        record(&[])?;
+        match self.provider.ec2.set_groups(&branch.interface.id, groups).await {
+            Ok(()) => record(groups),
+            Err(error) if error.class.is_transient() => Err(error.into()),
+            Err(error) => self
+                .amend(branch, |known| *known = Branch { delete_at: known.delete_at, ..branch.clone() })
+                .and(Err(error.into())),
+        }
     }
 
     fn amend(&self, branch: &Branch, change: impl FnOnce(&mut Branch)) -> Result<(), ResourceError> {

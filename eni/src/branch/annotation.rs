@@ -1,13 +1,16 @@
 //! The pod annotation that the VPC CNI reads. Whoever can edit a pod can write it, so it proves no ownership.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use provider_core::EniId;
-use provider_core::node::Subnet;
+use provider_core::node::{RequestingPods, Subnet};
+use provider_core::{EniId, PodUid};
 use serde::{Deserialize, Serialize};
 
 use crate::ec2::Interface;
-use crate::{POD_ENI_ANNOTATION, VlanId};
+use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE, VlanId};
 
 /// One branch. What it lacks is an empty string.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,4 +58,13 @@ pub(super) fn read(pod: &Pod) -> Option<serde_json::Result<Vec<Entry>>> {
 /// The entries of a well-formed annotation, and otherwise none.
 pub(super) fn entries(pod: &Pod) -> Vec<Entry> {
     read(pod).and_then(Result::ok).unwrap_or_default()
+}
+
+/// For each interface that one of `pods` names, that pod and the VLAN.
+pub(super) fn by_interface(pods: &[Arc<Pod>]) -> BTreeMap<EniId, (PodUid, VlanId)> {
+    let of_pod = |pod: &Arc<Pod>| {
+        let (uid, requested) = (PodUid::of(pod).ok(), RequestingPods::requested(pod, POD_ENI_RESOURCE) as usize);
+        entries(pod).into_iter().take(requested).filter_map(move |it| Some((it.eni_id, (uid.clone()?, it.vlan_id))))
+    };
+    pods.iter().flat_map(of_pod).collect()
 }

@@ -39,7 +39,7 @@ impl BranchController {
     ) -> Self {
         let directory = Arc::new(Directory::new(ec2.clone()));
         let manager = NodeManager::new(client.clone(), directory.clone(), recorder.clone(), settings.manager());
-        let (ledgers, deletions, leaks, deletion_depth) = Default::default();
+        let (ledgers, deletions, leaks, deletion_depth, missing_branches) = Default::default();
         let operations = manager.handle().operations();
         let provider = Arc::new(BranchProvider {
             client,
@@ -55,6 +55,7 @@ impl BranchController {
             operations,
             leaks,
             deletion_depth,
+            missing_branches,
         });
         Self { manager: manager.provider(provider.clone()), provider }
     }
@@ -100,5 +101,7 @@ impl BranchHandle {
         registry.register("leaked_interfaces", help, self.provider.leaks.clone());
         let help = "Branch interfaces that are cooling down or being deleted";
         registry.register("branch_delete_queue_depth", help, self.provider.deletion_depth.clone());
+        let help = "Pods whose branch interface someone else has deleted";
+        registry.register("pods_missing_branch_interface", help, self.provider.missing_branches.clone());
     }
 }

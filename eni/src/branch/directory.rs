@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use provider_core::cloud::{Batcher, CloudError};
 use provider_core::node::{InstanceDetails, InstanceSource, ResourceError, Subnet};
-use provider_core::{InstanceId, SubnetId};
+use provider_core::{EniId, InstanceId, SubnetId};
 
 use super::tags;
 use crate::ec2::{Instance, InstanceType, Interface, InterfaceApi};
@@ -25,6 +25,7 @@ pub(super) struct Directory {
     subnets: Batcher<SubnetId, Subnet>,
     interfaces: Batcher<InstanceId, Vec<Interface>>,
     routine_interfaces: Batcher<InstanceId, Vec<Interface>>,
+    interfaces_by_id: Batcher<EniId, Interface>,
 }
 
 impl Directory {
@@ -36,6 +37,7 @@ impl Directory {
             subnets: Batcher::new("DescribeSubnets", MAX_FILTER_VALUES, PAUSE),
             interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
             routine_interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, ROUTINE_PAUSE),
+            interfaces_by_id: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
         }
     }
 
@@ -47,6 +49,7 @@ impl Directory {
             self.subnets.run(|ids| async move { Ok(by(ec2.subnets(&ids).await?, |it| &it.id)) }),
             self.interfaces.run(|ids| self.list_interfaces(ids)),
             self.routine_interfaces.run(|ids| self.list_interfaces(ids)),
+            self.interfaces_by_id.run(|ids| async move { Ok(by(ec2.interfaces(&ids).await?, |it| &it.id)) }),
         );
     }
 
@@ -69,6 +72,12 @@ impl Directory {
     /// The same, more slowly and cheaply.
     pub(super) async fn routine_interfaces(&self, id: &InstanceId) -> Result<Vec<Interface>, CloudError> {
         Ok(self.routine_interfaces.request(id.clone()).await?.unwrap_or_default())
+    }
+
+    /// Those of these interfaces that exist, whatever their tags.
+    pub(super) async fn find_interfaces(&self, ids: Vec<EniId>) -> Result<Vec<Interface>, CloudError> {
+        let found = futures::future::try_join_all(ids.into_iter().map(|id| self.interfaces_by_id.request(id))).await?;
+        Ok(found.into_iter().flatten().collect())
     }
 
     async fn list_interfaces(&self, ids: Vec<InstanceId>) -> Result<BTreeMap<InstanceId, Vec<Interface>>, CloudError> {

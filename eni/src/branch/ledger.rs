@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::annotation;
-use super::tags::{Owner, Place};
+use super::tags::{self, Place};
 use crate::ec2::{Interface, Tags};
 use crate::{POD_ENI_RESOURCE, VlanId};
 
@@ -30,12 +30,14 @@ pub(super) struct Branch {
     pub(super) claimed_association: Option<String>,
     /// Set once no pod needs it.
     pub(super) delete_at: Option<Instant>,
+    /// When this process last made or changed it.
+    pub(super) changed_at: Option<Instant>,
 }
 
 impl Branch {
     pub(super) fn new(interface: Interface, place: Place, pod: PodUid) -> Self {
         let interface = Interface { tags: Tags::new(), ..interface };
-        Self { interface, place, pod, association: None, claimed_association: None, delete_at: None }
+        Self { interface, place, pod, association: None, claimed_association: None, delete_at: None, changed_at: None }
     }
 }
 
@@ -58,6 +60,8 @@ pub(super) struct Ledger {
     /// The node is de-initialised. The ledger stays until its last branch is deleted.
     pub(super) is_retired: bool,
     pub(super) branches: BTreeMap<EniId, Branch>,
+    /// The pods whose branch has been deleted by someone else.
+    pub(super) missing_branch: BTreeSet<PodUid>,
     limit: usize,
     /// The VLANs of other controllers' branches.
     foreign: BTreeSet<VlanId>,
@@ -73,21 +77,47 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub(super) fn new(node: ManagedNode, trunk: EniId, limit: u16) -> Self {
-        let (branches, foreign, annotated, reserved, freed, deleted, attempts) = Default::default();
+        let (branches, missing_branch, foreign, annotated, reserved, freed, deleted, attempts) = Default::default();
         let limit = limit.into();
-        Self { node, trunk, is_retired: false, branches, limit, foreign, annotated, reserved, freed, deleted, attempts }
+        Self {
+            node,
+            trunk,
+            is_retired: false,
+            branches,
+            missing_branch,
+            limit,
+            foreign,
+            annotated,
+            reserved,
+            freed,
+            deleted,
+            attempts,
+        }
     }
 
-    /// Takes in a complete listing of the interfaces that are tagged for the instance.
-    pub(super) fn observe_listing(&mut self, listing: Vec<Interface>, owner: &Owner) {
+    /// Takes in a complete listing of the interfaces that are tagged for the instance or named by its `pods`.
+    ///
+    /// A node has one branch controller, so every branch that Solopod made on it is ours, under whatever name.
+    pub(super) fn observe_listing(&mut self, listing: &[Interface], pods: &[Arc<Pod>]) {
         self.foreign.clear();
         self.deleted.retain(|(_, time)| time.elapsed() < STALE_LISTING_LIMIT);
-        for interface in listing.into_iter().filter(|interface| self.deleted.iter().all(|(id, _)| *id != interface.id))
-        {
-            let Some(place) = Place::of(&interface) else { continue };
-            if let Some(pod) = owner.pod_of(&interface) {
-                self.branches.entry(interface.id.clone()).or_insert_with(|| Branch::new(interface, place, pod));
-            } else if place.trunk == self.trunk {
+        let named = annotation::by_interface(pods);
+        let is_live = |uid: &PodUid| pods.iter().any(|pod| pod.metadata.uid.as_deref() == Some(uid.as_str()));
+        for interface in listing.iter().filter(|interface| self.deleted.iter().all(|(id, _)| *id != interface.id)) {
+            let (named, tagged) = (named.get(&interface.id), tags::pod_of(interface));
+            let (named_by, is_made_by_us) =
+                (named.map(|(pod, _)| pod.clone()), tags::is_made_by_solopod(interface) && !interface.is_trunk);
+            // An annotation can be forged and a tag edited, so neither alone takes a branch from a pod or a controller.
+            let pod = match tagged {
+                Some(pod) if self.node.is_elsewhere(&pod) => continue,
+                Some(pod) if named_by.as_ref() == Some(&pod) || (is_made_by_us && is_live(&pod)) => Some(pod),
+                tagged => named_by.or(tagged).filter(|_| is_made_by_us),
+            };
+            let as_named = || named.map(|(_, vlan)| Place { trunk: self.trunk.clone(), vlan: *vlan });
+            let Some(place) = Place::of(interface).or_else(as_named) else { continue };
+            if let Some(pod) = pod {
+                self.branches.entry(interface.id.clone()).or_insert_with(|| Branch::new(interface.clone(), place, pod));
+            } else if place.trunk == self.trunk && !self.branches.contains_key(&interface.id) {
                 self.foreign.insert(place.vlan);
             }
         }
@@ -129,6 +159,7 @@ impl Ledger {
     /// Dooms the branches of a pod that has finished or is gone.
     pub(super) fn release(&mut self, pod: &PodUid, delete_at: Instant) -> Vec<EniId> {
         self.attempts.remove(pod);
+        self.missing_branch.remove(pod);
         self.annotated.remove(pod).into_iter().flatten().for_each(|vlan| self.mark_freed(vlan));
         let ids: Vec<_> = self.held_by(pod).map(|branch| branch.interface.id.clone()).collect();
         self.doom(&ids, delete_at);
@@ -250,6 +281,7 @@ mod tests {
     use provider_core::node::{InstanceDetails, Subnet};
 
     use super::*;
+    use crate::branch::Owner;
 
     fn owner() -> Owner {
         Owner::new("c", "r")
@@ -280,7 +312,8 @@ mod tests {
     #[test]
     fn the_vlan_that_has_been_free_longest_is_next() {
         let mut ledger = ledger(120);
-        ledger.observe_listing((1..=119).map(|n| branch(&owner(), &format!("eni-{n}"), n, "old")).collect(), &owner());
+        ledger
+            .observe_listing(&Vec::from_iter((1..=119).map(|n| branch(&owner(), &format!("eni-{n}"), n, "old"))), &[]);
         for id in ["eni-50", "eni-3", "eni-70"] {
             ledger.forget(&id.parse().unwrap());
         }
@@ -291,7 +324,9 @@ mod tests {
     #[test]
     fn foreign_branches_and_annotations_hold_vlans_and_are_never_doomed() {
         let mut ledger = ledger(3);
-        ledger.observe_listing(vec![branch(&Owner::new("c", "other"), "eni-1", 1, "gone")], &owner());
+        let mut theirs = branch(&owner(), "eni-1", 1, "gone");
+        theirs.tags.retain(|key, _| !key.starts_with("solopod.io/"));
+        ledger.observe_listing(&[theirs], &[pod("forger", r#"[{"eniId": "eni-1", "vlanId": 1}]"#)]);
         let greedy = pod("a", r#"[{"eniId": "eni-x", "vlanId": 2}, {"eniId": "eni-y", "vlanId": 3}]"#);
         assert_eq!(ledger.observe_pods(&[greedy], Instant::now()), []);
         assert_eq!(reserve(&mut ledger, "new", 1), Some(vec![3]));
@@ -308,10 +343,22 @@ mod tests {
             (vec![pod("a", "{broken")], vec![]),
         ] {
             let mut ledger = ledger(9);
-            ledger
-                .observe_listing(vec![branch(&owner(), "eni-1", 1, "a"), branch(&owner(), "eni-2", 2, "a")], &owner());
+            ledger.observe_listing(&[branch(&owner(), "eni-1", 1, "a"), branch(&owner(), "eni-2", 2, "a")], &pods);
             let found = ledger.observe_pods(&pods, Instant::now());
             assert_eq!(found.iter().map(EniId::as_str).collect::<Vec<_>>(), doomed, "{pods:?}");
+        }
+    }
+
+    #[test]
+    fn no_edit_of_a_tag_takes_a_branch_from_its_pod() {
+        let (original, pods) = (branch(&owner(), "eni-1", 1, "a"), [pod("a", r#"[{"eniId": "eni-1", "vlanId": 1}]"#)]);
+        for (key, value) in original.tags.keys().flat_map(|key| [(key, Some("edited")), (key, None)]) {
+            let (mut ledger, mut edited) = (ledger(9), original.clone());
+            edited.tags.remove(key);
+            edited.tags.extend(value.map(|value| (key.clone(), value.to_owned())));
+            ledger.observe_listing(&[edited], &pods);
+            assert_eq!(ledger.observe_pods(&pods, Instant::now()), [], "{key}");
+            assert_eq!(ledger.release(&"a".parse().unwrap(), Instant::now()).len(), 1, "{key}");
         }
     }
 
@@ -319,7 +366,7 @@ mod tests {
     fn a_late_branch_is_not_adopted_on_a_vlan_that_another_has() {
         let mut ledger = ledger(9);
         let listing = [("eni-1", 1, "a"), ("eni-2", 1, "b"), ("eni-3", 2, "c")];
-        ledger.observe_listing(listing.map(|(id, vlan, pod)| branch(&owner(), id, vlan, pod)).into(), &owner());
+        ledger.observe_listing(&listing.map(|(id, vlan, pod)| branch(&owner(), id, vlan, pod)), &[]);
         assert_eq!(reserve(&mut ledger, "a", 1), Some(vec![3]));
         assert_eq!(reserve(&mut ledger, "c", 1), Some(vec![]));
     }
@@ -328,7 +375,7 @@ mod tests {
     fn branches_that_share_a_vlan_do_not_fill_the_trunk_for_ever() {
         let mut ledger = ledger(2);
         let listing = [("eni-1", 1, "a"), ("eni-2", 1, "b"), ("eni-3", 2, "c")];
-        ledger.observe_listing(listing.map(|(id, vlan, pod)| branch(&owner(), id, vlan, pod)).into(), &owner());
+        ledger.observe_listing(&listing.map(|(id, vlan, pod)| branch(&owner(), id, vlan, pod)), &[]);
         assert_eq!(reserve(&mut ledger, "a", 1), None);
 
         let doomed = ["a", "c"].map(|pod| ledger.doom_unusable(&pod.parse().unwrap(), Instant::now())).concat();
@@ -340,13 +387,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_deleted_branch_comes_back_only_if_it_is_listed_long_after() {
         let (mut ledger, listing) = (ledger(1), vec![branch(&owner(), "eni-1", 1, "a")]);
-        ledger.observe_listing(listing.clone(), &owner());
+        ledger.observe_listing(&listing, &[]);
         ledger.forget(&listing[0].id);
-        ledger.observe_listing(listing.clone(), &owner());
+        ledger.observe_listing(&listing, &[]);
         assert_eq!(ledger.free_slots(), 1);
 
         tokio::time::advance(STALE_LISTING_LIMIT).await;
-        ledger.observe_listing(listing.clone(), &owner());
+        ledger.observe_listing(&listing, &[]);
         assert_eq!(ledger.observe_pods(&[], Instant::now()), [listing[0].id.clone()]);
     }
 }

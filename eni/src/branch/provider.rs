@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use super::directory::Directory;
 use super::ledger::Ledger;
 use super::limits::branch_limit;
-use super::{BranchSettings, Owner};
+use super::{BranchSettings, Owner, annotation};
 use crate::ec2::{Interface, InterfaceApi};
 use crate::{POD_ENI_RESOURCE, VlanId};
 
@@ -43,6 +43,7 @@ pub(super) struct BranchProvider {
     pub(super) operations: OperationMetrics,
     pub(super) leaks: Counter,
     pub(super) deletion_depth: Gauge,
+    pub(super) missing_branches: Gauge,
 }
 
 impl BranchProvider {
@@ -67,20 +68,38 @@ impl BranchProvider {
         branch_limit(&instance.instance_type, &self.settings.branch_limits).map(|limit| limit.min(VlanId::COUNT))
     }
 
-    /// Compares a listing with the node's pods, and tells how many branches had leaked.
-    fn take_stock(&self, node: &ManagedNode, listing: Vec<Interface>) -> Result<usize, ResourceError> {
-        let (leaked, has_more_room) = self.ledger(node, |ledger| {
-            let free_before = ledger.free_slots();
-            ledger.observe_listing(listing, &self.owner);
+    /// Compares a listing that began at `asked` with the node's pods, and tells how many branches had leaked.
+    async fn take_stock(
+        &self,
+        node: &ManagedNode,
+        mut listing: Vec<Interface>,
+        asked: Instant,
+    ) -> Result<usize, ResourceError> {
+        let earlier_pods = node.pods();
+        let unlisted =
+            annotation::by_interface(&earlier_pods).into_keys().filter(|id| listing.iter().all(|it| it.id != *id));
+        listing.extend(self.directory.find_interfaces(unlisted.collect()).await?);
+        let (leaked, has_more_room, drift) = self.ledger(node, |ledger| {
             // The pods are read under the lock, so no branch here is newer than they are.
-            (ledger.observe_pods(&node.pods(), self.end_of_cool_down()), ledger.free_slots() > free_before)
+            let (pods, free_before) = (node.pods(), ledger.free_slots());
+            ledger.observe_listing(&listing, &pods);
+            let drift = ledger.observe_drift(&listing, &earlier_pods, asked, &self.owner);
+            (ledger.observe_pods(&pods, self.end_of_cool_down()), ledger.free_slots() > free_before, drift)
         })?;
         if has_more_room {
             node.retry_pods();
         }
         self.leaks.inc_by(leaked.len() as u64);
         self.queue_deletions(node, &leaked);
+        self.count_missing_branches();
+        self.undo_drift(node, drift).await;
         Ok(leaked.len())
+    }
+
+    fn count_missing_branches(&self) {
+        let ledgers = self.ledgers.lock();
+        let counts = ledgers.values().filter(|ledger| !ledger.is_retired).map(|ledger| ledger.missing_branch.len());
+        self.missing_branches.set(counts.sum::<usize>() as i64);
     }
 
     async fn has_trunk(&self, node: &ManagedNode, listing: &[Interface]) -> Result<bool, ResourceError> {
@@ -109,7 +128,7 @@ impl ResourceProvider for BranchProvider {
     }
 
     async fn initialise(&self, node: &ManagedNode) -> Result<(), ResourceError> {
-        let id = &node.instance.id;
+        let (id, asked) = (&node.instance.id, Instant::now());
         let listing = self.directory.interfaces(id).await?;
         let trunk = self.ensure_trunk(node, &listing).await?;
         {
@@ -121,7 +140,7 @@ impl ResourceProvider for BranchProvider {
             }
             (ledger.node, ledger.trunk, ledger.is_retired) = (node.clone(), trunk, false);
         }
-        self.take_stock(node, listing).map(drop)
+        self.take_stock(node, listing, asked).await.map(drop)
     }
 
     async fn update(&self, node: &ManagedNode) -> Result<(), ResourceError> {
@@ -136,6 +155,7 @@ impl ResourceProvider for BranchProvider {
         });
         self.queue_deletions(node, &branches.unwrap_or_default());
         self.drop_if_spent(&node.instance.id);
+        self.count_missing_branches();
         Ok(())
     }
 
@@ -154,13 +174,17 @@ impl ResourceProvider for BranchProvider {
             node.retry_pods();
         }
         self.queue_deletions(node, &doomed);
+        if self.missing_branches.get() > 0 {
+            self.count_missing_branches();
+        }
         Ok(())
     }
 
     async fn reconcile(&self, node: &ManagedNode) -> Result<Reconciled, ResourceError> {
+        let asked = Instant::now();
         let listing = self.directory.routine_interfaces(&node.instance.id).await?;
         let has_trunk = self.has_trunk(node, &listing).await?;
-        Ok(match self.take_stock(node, listing)? {
+        Ok(match self.take_stock(node, listing, asked).await? {
             _ if !has_trunk => Reconciled::Lost,
             0 => Reconciled::Clean,
             _ => Reconciled::Leaked,

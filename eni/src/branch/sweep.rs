@@ -1,14 +1,16 @@
 //! Leaks that no node's ledger will find, such as those of a node that went while no controller ran.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use provider_core::node::{RequestingPods, ResourceError};
 use provider_core::{EniId, error_chain};
 use tokio::time::sleep;
 
 use super::provider::BranchProvider;
-use super::{Installation, tags};
+use super::{Installation, annotation, tags};
 use crate::POD_ENI_RESOURCE;
 use crate::ec2::Interface;
 
@@ -63,8 +65,9 @@ impl BranchProvider {
         if interface.is_trunk {
             return interface.attachment.is_none() && ledger.is_none_or(|it| it.is_retired || it.trunk != interface.id);
         }
-        let has_no_pod = self.owner.pod_of(interface).is_some_and(|uid| pods.get(&uid).is_none());
+        let has_no_pod = tags::pod_of(interface).is_none_or(|uid| pods.get(&uid).is_none());
         let is_untended = ledger.is_none_or(|it| it.is_retired && !it.branches.contains_key(&interface.id));
-        interface.attachment.is_none() && has_no_pod && is_untended
+        let is_named = |pod: &Arc<Pod>| annotation::entries(pod).iter().any(|entry| entry.eni_id == interface.id);
+        interface.attachment.is_none() && has_no_pod && is_untended && !pods.all().iter().any(is_named)
     }
 }

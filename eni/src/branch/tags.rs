@@ -9,11 +9,13 @@ const RELEASE: &str = "solopod.io/release";
 const ROLE: &str = "solopod.io/interface";
 const POD_UID: &str = "solopod.io/pod-uid";
 // AWS's own controller sets these three too, which shows what VLANs its branches hold.
-pub(super) const INSTANCE: &str = "node.k8s.amazonaws.com/instance_id";
+/// On a trunk or a branch: its node's instance.
+pub const INSTANCE: &str = "node.k8s.amazonaws.com/instance_id";
 const TRUNK: &str = "vpcresources.k8s.aws/trunk-eni-id";
 const VLAN: &str = "vpcresources.k8s.aws/vlan-id";
 
-/// The installation whose interfaces are meant. It changes and deletes no others.
+/// The installation whose interfaces are meant. On the cluster's nodes it also takes over the branches that it made
+/// under another name. It changes and deletes no others.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Owner {
     pub(super) cluster: String,
@@ -27,8 +29,7 @@ impl Owner {
     }
 
     fn marks(&self, is_trunk: bool) -> [(&str, &str); 4] {
-        let role = if is_trunk { "trunk" } else { "branch" };
-        [(VERSION_TAG, "1"), (CLUSTER_TAG, &self.cluster), (RELEASE, &self.release), (ROLE, role)]
+        [(VERSION_TAG, "1"), (CLUSTER_TAG, &self.cluster), (RELEASE, &self.release), (ROLE, role(is_trunk))]
     }
 
     pub(super) fn owns(&self, interface: &Interface) -> bool {
@@ -46,11 +47,21 @@ impl Owner {
             [(INSTANCE, instance.as_str()), (TRUNK, place.trunk.as_str()), (VLAN, &vlan), (POD_UID, pod.as_str())];
         collect(self.marks(false).into_iter().chain(own))
     }
+}
 
-    /// The pod for which this installation made a branch.
-    pub(super) fn pod_of(&self, interface: &Interface) -> Option<PodUid> {
-        interface.tags.get(POD_UID).filter(|_| self.owns(interface))?.parse().ok()
-    }
+fn role(is_trunk: bool) -> &'static str {
+    if is_trunk { "trunk" } else { "branch" }
+}
+
+/// Whether some installation of this version made the interface.
+pub(super) fn is_made_by_solopod(interface: &Interface) -> bool {
+    let has = |key, value| interface.tags.get(key).is_some_and(|it| it == value);
+    has(VERSION_TAG, "1") && has(ROLE, role(interface.is_trunk))
+}
+
+/// The pod for which a branch was made.
+pub(super) fn pod_of(interface: &Interface) -> Option<PodUid> {
+    interface.tags.get(POD_UID)?.parse().ok()
 }
 
 fn collect<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Tags {
@@ -90,7 +101,7 @@ mod tests {
     #[test]
     fn version_1_is_read_and_written() {
         let (owner, branch) = (Owner::new("prod", "blue"), version_1());
-        let (instance, place, pod) = (instance_of(&branch), Place::of(&branch), owner.pod_of(&branch));
+        let (instance, place, pod) = (instance_of(&branch), Place::of(&branch), pod_of(&branch));
         assert_eq!(owner.branch_tags(&instance.unwrap(), &place.unwrap(), &pod.unwrap()), branch.tags);
     }
 

@@ -14,7 +14,7 @@ use provider_core::{EniId, InstanceId, SecurityGroupId, SubnetId};
 pub use self::sdk::SdkEc2;
 use crate::VlanId;
 
-/// Every action that [`SdkEc2`] calls, for an IAM policy. `CreateTags` is needed only to tag at creation.
+/// Every action that [`SdkEc2`] calls, for an IAM policy.
 pub const ACTIONS: &[&str] = &[
     "AssociateTrunkInterface",
     "AttachNetworkInterface",
@@ -51,6 +51,12 @@ pub trait InterfaceApi: Send + Sync {
 
     /// The interfaces whose tag `key` has one of up to 200 `values`.
     async fn interfaces_tagged(&self, key: &str, values: &[String]) -> Result<Vec<Interface>, CloudError>;
+
+    /// Up to 200 interfaces.
+    async fn interfaces(&self, ids: &[EniId]) -> Result<Vec<Interface>, CloudError>;
+
+    /// Sets these tags of an interface.
+    async fn set_tags(&self, id: &EniId, tags: &Tags) -> Result<(), CloudError>;
 
     /// Creates an interface.
     async fn create(&self, spec: &InterfaceSpec, token: &str) -> Result<Interface, CloudError>;

@@ -3,14 +3,14 @@
 use async_trait::async_trait;
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::{
-    InterfacePermissionType, NetworkInterfaceAttachmentChanges, NetworkInterfaceCreationType, ResourceType, Tag,
-    TagSpecification,
+    Filter, InterfacePermissionType, NetworkInterfaceAttachmentChanges, NetworkInterfaceCreationType, ResourceType,
+    Tag, TagSpecification,
 };
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
 use provider_core::node::Subnet;
 use provider_core::{EniId, InstanceId, SecurityGroupId, SubnetId};
 
-use super::{Instance, InstanceType, Interface, InterfaceApi, InterfaceSpec, convert};
+use super::{Instance, InstanceType, Interface, InterfaceApi, InterfaceSpec, Tags, convert};
 use crate::VlanId;
 use crate::calls::{Calls, PAGE_SIZE, filter};
 
@@ -28,6 +28,21 @@ impl SdkEc2 {
     pub fn new(client: &Client, gate: Gate) -> Self {
         Self { calls: Calls::new(client, gate) }
     }
+
+    async fn list_interfaces(&self, filter: Filter) -> Result<Vec<Interface>, CloudError> {
+        let request = self.calls.client().describe_network_interfaces().max_results(PAGE_SIZE).filters(filter);
+        self.calls
+            .list(
+                "DescribeNetworkInterfaces",
+                |token| request.clone().set_next_token(token).send(),
+                |page| (page.network_interfaces().iter().filter_map(convert::interface).collect(), page.next_token),
+            )
+            .await
+    }
+}
+
+fn sdk_tags(tags: &Tags) -> Vec<Tag> {
+    tags.iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
 }
 
 fn texts(values: &[impl ToString]) -> Vec<String> {
@@ -75,21 +90,23 @@ impl InterfaceApi for SdkEc2 {
     }
 
     async fn interfaces_tagged(&self, key: &str, values: &[String]) -> Result<Vec<Interface>, CloudError> {
-        let request = self.calls.client().describe_network_interfaces().max_results(PAGE_SIZE);
-        let request = request.filters(filter(&format!("tag:{key}"), values));
-        self.calls
-            .list(
-                "DescribeNetworkInterfaces",
-                |token| request.clone().set_next_token(token).send(),
-                |page| (page.network_interfaces().iter().filter_map(convert::interface).collect(), page.next_token),
-            )
-            .await
+        self.list_interfaces(filter(&format!("tag:{key}"), values)).await
+    }
+
+    async fn interfaces(&self, ids: &[EniId]) -> Result<Vec<Interface>, CloudError> {
+        self.list_interfaces(filter("network-interface-id", ids)).await
+    }
+
+    async fn set_tags(&self, id: &EniId, tags: &Tags) -> Result<(), CloudError> {
+        let request = self.calls.client().create_tags().resources(id.as_str()).set_tags(Some(sdk_tags(tags)));
+        self.calls.send("CreateTags", || request.clone().send()).await.map(drop)
     }
 
     async fn create(&self, spec: &InterfaceSpec, token: &str) -> Result<Interface, CloudError> {
         const ACTION: &str = "CreateNetworkInterface";
-        let tags = spec.tags.iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect();
-        let tags = TagSpecification::builder().resource_type(ResourceType::NetworkInterface).set_tags(Some(tags));
+        let tags = TagSpecification::builder()
+            .resource_type(ResourceType::NetworkInterface)
+            .set_tags(Some(sdk_tags(&spec.tags)));
         let request = self
             .calls
             .client()

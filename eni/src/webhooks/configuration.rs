@@ -8,7 +8,7 @@ use k8s_openapi::api::admissionregistration::v1::{
 use kube::api::ObjectMeta;
 use serde_json::json;
 
-use super::{MIRROR_ANNOTATION, MUTATE_PATH, VALIDATE_PATH};
+use super::{CONFIRM_PATH, MIRROR_ANNOTATION, MUTATE_PATH, REVIEWED_ANNOTATION, VALIDATE_PATH};
 use crate::POD_ENI_ANNOTATION;
 
 /// Longer than a webhook waits for policies.
@@ -29,12 +29,13 @@ pub enum Endpoint {
     Url(String),
 }
 
-/// The two configurations, both called `name`.
+/// The two configurations, both called `name`. The webhooks run in the namespace `home`.
 ///
 /// `authority` is the PEM certificate that signed the webhooks' own, unless something else fills it in. `writers` are
 /// the users who may write the interface annotation even when the webhooks are down; the controller must be one.
 pub fn configurations(
     name: &str,
+    home: &str,
     endpoint: &Endpoint,
     authority: Option<&[u8]>,
     writers: &[String],
@@ -76,9 +77,19 @@ pub fn configurations(
         timeout_seconds: Some(TIMEOUT_SECONDS),
         ..Default::default()
     };
+    let confirming = ValidatingWebhook {
+        name: "pod-eni-review.solopod.io".to_owned(),
+        client_config: client_config(endpoint, authority, CONFIRM_PATH),
+        rules: Some(vec![rule("CREATE", &["pods"])]),
+        match_conditions: Some(vec![
+            condition("has-the-mark", format!("object.?{annotations}[?'{REVIEWED_ANNOTATION}'].hasValue()")),
+            condition("not-the-controller", format!("request.namespace != {}", json!(home))),
+        ]),
+        ..validating.clone()
+    };
     (
         MutatingWebhookConfiguration { metadata: metadata.clone(), webhooks: Some(vec![mutating]) },
-        ValidatingWebhookConfiguration { metadata, webhooks: Some(vec![validating]) },
+        ValidatingWebhookConfiguration { metadata, webhooks: Some(vec![validating, confirming]) },
     )
 }
 

@@ -1,15 +1,15 @@
 //! What the webhooks decide. No I/O.
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::MIRROR_ANNOTATION;
+use super::{MIRROR_ANNOTATION, REVIEWED_ANNOTATION};
 use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
-/// EKS puts it on the pods that go to Fargate.
-const FARGATE_LABEL: &str = "eks.amazonaws.com/fargate-profile";
+/// EKS gives it the pods that go to Fargate.
+const FARGATE_SCHEDULER: &str = "fargate-scheduler";
 
 /// Whether `pod` could use a branch interface, and its first container requests none. The VPC CNI looks at no other.
 pub(super) fn lacks_request(pod: &Pod) -> bool {
@@ -24,7 +24,9 @@ pub(super) fn lacks_request(pod: &Pod) -> bool {
 
 /// A pod that may land on either kind of node gets the request, which virtual nodes accept too.
 pub(super) fn avoids_ordinary_nodes(pod: &Pod) -> bool {
-    selects_nodes(pod, "type", "virtual-kubelet") || pod.labels().contains_key(FARGATE_LABEL)
+    let is_for_fargate =
+        |spec: &PodSpec| spec.scheduler_name.as_deref() == Some(FARGATE_SCHEDULER) && spec.node_name.is_none();
+    selects_nodes(pod, "type", "virtual-kubelet") || pod.spec.as_ref().is_some_and(is_for_fargate)
 }
 
 fn selects_nodes(pod: &Pod, label: &str, value: &str) -> bool {
@@ -46,6 +48,15 @@ pub(super) fn request_patch(pod: &Pod) -> Value {
         false => add(format!("{RESOURCES}/{key}"), one.clone()),
     };
     json!([("requests", resources.requests.is_some()), ("limits", resources.limits.is_some())].map(extend))
+}
+
+/// A JSON patch that marks the pod as one that needs no branch interface.
+pub(super) fn reviewed_patch(pod: &Pod) -> Value {
+    let (path, value) = match pod.metadata.annotations {
+        Some(_) => (format!("/metadata/annotations/{}", REVIEWED_ANNOTATION.replace('/', "~1")), json!("true")),
+        None => ("/metadata/annotations".to_owned(), json!({ REVIEWED_ANNOTATION: "true" })),
+    };
+    json!([{ "op": "add", "path": path, "value": value }])
 }
 
 /// Whether a write sets, changes or removes the interface annotation of a pod that could run with it.

@@ -1,9 +1,13 @@
 //! Admission webhooks for pods on ordinary nodes. Pods on virtual nodes need none.
 //!
-//! One adds the request for a branch interface to each pod that a policy selects. When it is down pods are admitted
-//! unchanged, and [`SlippedPods`] reports those that a policy selects. The other refuses a forged interface annotation.
-//! It is asked only about writes to that annotation, so that it can fail closed and leave all other pods alone.
+//! The mutating webhook adds the request for a branch interface to each pod that a policy selects. It is skipped when it
+//! is down, so that it holds up no namespace that has no policy. In the others it marks the pods that need no branch, and
+//! an [`admission_policy`] refuses a pod that has neither the request nor the mark.
+//!
+//! Two validating webhooks refuse a forged interface annotation and a forged mark. They are asked only about pods that
+//! have one, so they can fail closed. [`SlippedPods`] reports the pods that a policy came to select later.
 
+mod admission_policy;
 mod configuration;
 mod decide;
 mod server;
@@ -11,10 +15,15 @@ mod slipped;
 #[cfg(test)]
 mod tests;
 
+pub use admission_policy::admission_policy;
 pub use configuration::{Endpoint, configurations};
 pub use server::Webhooks;
 pub use slipped::SlippedPods;
 
+/// On a pod that the webhook found to need no branch interface, in a namespace that has a policy.
+pub const REVIEWED_ANNOTATION: &str = "solopod.io/security-groups-reviewed";
+
 const MUTATE_PATH: &str = "/mutate-v1-pod";
 const VALIDATE_PATH: &str = "/validate-v1-pod";
+const CONFIRM_PATH: &str = "/confirm-v1-pod";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";

@@ -24,17 +24,18 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use super::{MUTATE_PATH, VALIDATE_PATH, decide};
-use crate::POD_ENI_ANNOTATION;
+use super::{CONFIRM_PATH, MUTATE_PATH, VALIDATE_PATH, decide};
+use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 
 /// A review holds two versions of an object, and the API server takes up to 3 MiB for each.
 pub(super) const MAX_BODY_BYTES: usize = 7 << 20;
 const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(5);
+const UNDECIDED: &str = "Solopod cannot tell yet whether a SecurityGroupPolicy selects this pod";
 
 type Refusal = (StatusCode, String);
 
-/// The two webhooks. They write nothing, so every replica can serve them. Clones share their metrics.
+/// The webhooks. They write nothing, so every replica can serve them. Clones share their metrics.
 #[derive(Clone)]
 pub struct Webhooks(Arc<Shared>);
 
@@ -68,13 +69,15 @@ struct Kind {
 enum Hook {
     Mutate,
     Validate,
+    Confirm,
 }
 
 enum Verdict {
     Admitted,
     Patched(Value),
+    Marked(Value),
     Undecided,
-    Denied,
+    Denied(String),
 }
 
 impl Webhooks {
@@ -104,6 +107,7 @@ impl Webhooks {
         Router::new()
             .route(MUTATE_PATH, handler(Hook::Mutate))
             .route(VALIDATE_PATH, handler(Hook::Validate))
+            .route(CONFIRM_PATH, handler(Hook::Confirm))
             .with_state(self.clone())
     }
 
@@ -112,6 +116,7 @@ impl Webhooks {
         let webhook = match hook {
             Hook::Mutate => "mutate",
             Hook::Validate => "validate",
+            Hook::Confirm => "confirm",
         };
         let result = outcome.as_ref().map_or("bad_request", |(_, verdict)| verdict.as_str());
         self.0.reviews.get_or_create(&[("webhook", webhook), ("result", result)]).inc();
@@ -125,6 +130,7 @@ impl Webhooks {
         let verdict = match hook {
             Hook::Mutate => self.mutate(&request).await,
             Hook::Validate => validate(&request),
+            Hook::Confirm => self.confirm(&request).await,
         };
         Ok((request.uid, verdict.map_err(unreadable)?))
     }
@@ -147,25 +153,45 @@ impl Webhooks {
         Ok((bytes, held))
     }
 
-    async fn mutate(&self, request: &Request) -> serde_json::Result<Verdict> {
+    /// The pod, unless it needs nothing of ours whatever the policies say. One that exists cannot be given a request.
+    fn candidate(request: &Request) -> serde_json::Result<Option<Pod>> {
         let mut pod: Pod = serde_json::from_str(request.object.get())?;
         pod.metadata.namespace.clone_from(&request.namespace);
-        // A pod that exists cannot be given a request.
-        if request.old_object.is_some() || !decide::lacks_request(&pod) || decide::avoids_ordinary_nodes(&pod) {
-            return Ok(Verdict::Admitted);
-        }
-        Ok(match self.0.policies.selects_soon(&pod).await {
+        let is_new = request.old_object.is_none();
+        Ok(Some(pod).filter(|pod| is_new && decide::lacks_request(pod) && !decide::avoids_ordinary_nodes(pod)))
+    }
+
+    async fn mutate(&self, request: &Request) -> serde_json::Result<Verdict> {
+        let Some(pod) = Self::candidate(request)? else { return Ok(Verdict::Admitted) };
+        let policies = &self.0.policies;
+        Ok(match policies.selects_soon(&pod).await {
             Some(true) => Verdict::Patched(decide::request_patch(&pod)),
+            Some(false) if request.namespace.as_deref().is_some_and(|namespace| policies.exist_in(namespace)) => {
+                Verdict::Marked(decide::reviewed_patch(&pod))
+            }
             Some(false) => Verdict::Admitted,
             None => Verdict::Undecided,
         })
+    }
+
+    async fn confirm(&self, request: &Request) -> serde_json::Result<Verdict> {
+        let Some(pod) = Self::candidate(request)? else { return Ok(Verdict::Admitted) };
+        let refusal = match self.0.policies.selects_soon(&pod).await {
+            Some(false) => return Ok(Verdict::Admitted),
+            Some(true) => format!("a SecurityGroupPolicy selects this pod, but it does not request {POD_ENI_RESOURCE}"),
+            None => UNDECIDED.to_owned(),
+        };
+        Ok(Verdict::Denied(format!("{refusal}; try again")))
     }
 }
 
 fn validate(request: &Request) -> serde_json::Result<Verdict> {
     let new = serde_json::from_str(request.object.get())?;
     let old = serde_json::from_str(request.old_object.as_deref().map_or("null", RawValue::get))?;
-    Ok(if decide::touches_annotation(&request.kind.kind, &new, &old) { Verdict::Denied } else { Verdict::Admitted })
+    if !decide::touches_annotation(&request.kind.kind, &new, &old) {
+        return Ok(Verdict::Admitted);
+    }
+    Ok(Verdict::Denied(format!("only Solopod may set, change or remove the annotation {POD_ENI_ANNOTATION}")))
 }
 
 fn unreadable(error: impl std::error::Error) -> Refusal {
@@ -175,29 +201,24 @@ fn unreadable(error: impl std::error::Error) -> Refusal {
 impl Verdict {
     fn as_str(&self) -> &'static str {
         match self {
-            Self::Admitted => "admitted",
+            Self::Admitted | Self::Marked(_) => "admitted",
             Self::Patched(_) => "patched",
             Self::Undecided => "undecided",
-            Self::Denied => "denied",
+            Self::Denied(_) => "denied",
         }
     }
 
     fn into_review(self, uid: &str) -> Value {
-        let mut response = json!({ "uid": uid, "allowed": !matches!(self, Self::Denied) });
+        let mut response = json!({ "uid": uid, "allowed": !matches!(self, Self::Denied(_)) });
         match self {
             Self::Admitted => {}
-            Self::Patched(patch) => {
+            Self::Patched(patch) | Self::Marked(patch) => {
                 response["patchType"] = json!("JSONPatch");
                 response["patch"] = json!(ByteString(patch.to_string().into_bytes()));
             }
-            Self::Undecided => {
-                let warning =
-                    "Solopod cannot tell yet whether a SecurityGroupPolicy selects this pod, and left it as it is";
-                response["warnings"] = json!([warning]);
-            }
-            Self::Denied => {
-                let message = format!("only Solopod may set, change or remove the annotation {POD_ENI_ANNOTATION}");
-                response["status"] = json!({ "code": 403, "reason": "Forbidden", "message": message });
+            Self::Undecided => response["warnings"] = json!([format!("{UNDECIDED}, and left it as it is")]),
+            Self::Denied(message) => {
+                response["status"] = json!({ "code": 403, "reason": "Forbidden", "message": message })
             }
         }
         json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response })

@@ -9,13 +9,13 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::api::{ObjectMeta, PartialObjectMeta};
 use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{Config, Event, watcher};
+use kube::runtime::watcher::{Event, watcher};
 use kube::{Api, Client, ResourceExt};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use provider_core::events::{self, Cause, EventKind, Recorder};
 use provider_core::policy::Policies;
-use provider_core::{GroupSource, error_chain};
+use provider_core::{GroupSource, error_chain, watch_config};
 use tokio::time::{Instant, sleep_until};
 
 use super::decide;
@@ -28,7 +28,7 @@ const ORDINARY_NODES: &str = "type!=virtual-kubelet,eks.amazonaws.com/compute-ty
 const SPACING: Duration = Duration::from_secs(1);
 
 /// Reports each pod on an ordinary node that a policy selects but that requests no branch interface, because it is
-/// older than the policy or was admitted while the webhooks were down.
+/// older than the policy or than its labels.
 ///
 /// It lists and watches pods and nodes. One replica should run it.
 #[derive(Clone)]
@@ -51,8 +51,8 @@ impl SlippedPods {
 
     /// Gives each such pod a Warning event, until dropped.
     pub async fn run(&self, client: Client, recorder: &Recorder) -> Infallible {
-        let pods = watcher(Api::<Pod>::all(client.clone()), Config::default().fields(LIVE_PODS));
-        let nodes = watcher(Api::<PartialObjectMeta<Node>>::all(client), Config::default().labels(ORDINARY_NODES));
+        let pods = watcher(Api::<Pod>::all(client.clone()), watch_config().fields(LIVE_PODS));
+        let nodes = watcher(Api::<PartialObjectMeta<Node>>::all(client), watch_config().labels(ORDINARY_NODES));
         let (mut pods, mut nodes) = (pin!(pods.default_backoff()), pin!(nodes.default_backoff()));
         let mut changes = self.policies.changes();
         let mut view = View { policies: &self.policies, recorder, state: State::default() };
@@ -147,7 +147,7 @@ impl View<'_> {
         if slipped.insert(uid) {
             let message = format!(
                 "A SecurityGroupPolicy selects this pod, but it has its node's security groups, as its first container \
-                 does not request {POD_ENI_RESOURCE}. It is older than the policy, or the webhook missed it. \
+                 does not request {POD_ENI_RESOURCE}. It was not selected when it was made. \
                  Recreate the pod."
             );
             let cause = Cause::new("SecurityGroupsNotApplied", message);

@@ -71,10 +71,15 @@ fn a_request_counts_only_on_the_first_container() {
 }
 
 #[test]
-fn a_pod_for_fargate_gets_no_request_but_is_reported_if_it_lands_elsewhere() {
-    let fargate = typed(&pod(json!({ "metadata": { "labels": { "eks.amazonaws.com/fargate-profile": "p" } } })));
-    assert!(decide::avoids_ordinary_nodes(&fargate) && decide::lacks_request(&fargate));
-    assert!(!decide::avoids_ordinary_nodes(&typed(&pod(json!({})))));
+fn a_pod_avoids_ordinary_nodes_only_by_what_keeps_it_off_them() {
+    for (patch, avoids) in [
+        (json!({ "spec": { "schedulerName": "fargate-scheduler" } }), true),
+        (json!({ "spec": { "schedulerName": "fargate-scheduler", "nodeName": "worker" } }), false),
+        (json!({ "metadata": { "labels": { "eks.amazonaws.com/fargate-profile": "p" } } }), false),
+        (json!({ "spec": { "nodeSelector": { "type": "virtual-kubelet" } } }), true),
+    ] {
+        assert_eq!(decide::avoids_ordinary_nodes(&typed(&pod(patch.clone()))), avoids, "{patch}");
+    }
 }
 
 #[test]
@@ -95,12 +100,13 @@ fn only_a_change_of_the_annotation_counts() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn before_policies_are_listed_a_pod_is_admitted_with_a_warning() {
+async fn before_policies_are_listed_a_pod_gets_no_mark_and_a_marked_one_is_refused() {
     let review =
         json!({ "request": { "uid": "u", "kind": { "kind": "Pod" }, "object": pod(json!({})), "oldObject": null } });
     let response = &post(MUTATE_PATH, review.to_string().into()).await.1["response"];
     assert_eq!((&response["uid"], &response["allowed"], &response["patch"]), (&json!("u"), &json!(true), &json!(null)));
     assert!(response["warnings"][0].as_str().unwrap().contains("cannot tell yet"));
+    assert_eq!(post(CONFIRM_PATH, review.to_string().into()).await.1["response"]["allowed"], false);
 }
 
 #[tokio::test(start_paused = true)]
@@ -110,7 +116,7 @@ async fn bad_bodies_are_refused() {
         "[".repeat(9999),
         "]".repeat(9999)
     );
-    for path in [MUTATE_PATH, VALIDATE_PATH] {
+    for path in [MUTATE_PATH, VALIDATE_PATH, CONFIRM_PATH] {
         for text in ["", "{}", r#"{"request":{"uid":7}}"#, &nested] {
             assert_eq!(post(path, text.to_owned().into()).await.0, StatusCode::BAD_REQUEST);
         }

@@ -58,7 +58,12 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Pods that a policy selects were admitted without a branch interface. Check the webhooks, then recreate them.
+          summary: Pods that are older than the policy that selects them have no branch interface. Recreate them.
+      - alert: SolopodBranchDeleted
+        expr: sum by (namespace) (solopod_pods_missing_branch_interface) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Someone deleted the branch interfaces of running pods, which now have no network. Recreate them.
       - alert: SolopodPolicyBroken
         expr: sum by (namespace) (solopod_security_group_policies_broken) > 0
         for: 15m

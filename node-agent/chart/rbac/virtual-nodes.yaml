@@ -1,6 +1,7 @@
 # What the virtual kubelet needs.
 cluster:
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status, pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [""], resources: [configmaps, secrets, services], verbs: [list, watch]}
@@ -13,4 +14,4 @@ cluster:
 own:
   - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
 kube-node-lease:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch]}

@@ -6,7 +6,7 @@
 {{- $_ = set $settings "namespace" .Release.Namespace -}}
 {{- $defaults := dict "metricsAddress" "0.0.0.0:9090" -}}
 
-{{- if $settings.nodes -}}
+{{- if include "solopod.servesNodes" . -}}
   {{- $_ = set $defaults "logArchive" (dict "folder" "/var/lib/solopod/logs") -}}
   {{- if not (hasKey ($settings.kubelet | default dict) "clusterDns") -}}
     {{- with (lookup "v1" "Service" "kube-system" "kube-dns").spec -}}
@@ -56,6 +56,20 @@
 {{- $archives := list (.Values.config.logArchive).s3 .Values.logArchive.existingClaim .Values.logArchive.storageClass -}}
 {{- if gt (len (compact $archives)) 1 -}}
   {{- fail "set only one of config.logArchive.s3, logArchive.existingClaim and logArchive.storageClass" -}}
+{{- end -}}
+{{- if and (include "solopod.servesNodes" .) (not (compact $archives)) -}}
+  {{- fail "finished pods' logs need a place that outlasts a replica: set config.logArchive.s3, logArchive.existingClaim or logArchive.storageClass" -}}
+{{- end -}}
+{{- end }}
+
+{{/* Empty unless the release has virtual nodes. One that has left the settings is served until it has no pod. */}}
+{{- define "solopod.servesNodes" -}}
+{{- if .Values.config.nodes -}}
+  true
+{{- else if .Release.IsUpgrade -}}
+  {{- range (lookup "v1" "Node" "" "").items -}}
+    {{- if eq (dig "metadata" "annotations" "solopod.io/release" "" .) (printf "%s/%s" $.Release.Namespace $.Release.Name) }}true{{ end -}}
+  {{- end -}}
 {{- end -}}
 {{- end }}
 

@@ -1,7 +1,8 @@
 {{- $text := include "solopod.settings" . }}
 {{- $settings := fromYaml $text }}
 {{- $webhooks := ($settings.securityGroups).webhooks }}
-{{- $folder := and $settings.nodes (not $settings.logArchive.s3) }}
+{{- $serves := include "solopod.servesNodes" . }}
+{{- $folder := and $serves (not $settings.logArchive.s3) }}
 {{- $image := .Values.image }}
 apiVersion: apps/v1
 kind: Deployment
@@ -63,6 +64,9 @@ spec:
             - {name: SOLOPOD_CONFIG, value: /etc/solopod/settings/config.yaml}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- if $serves }}
+            - {name: TMPDIR, value: /var/spool/solopod}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: metrics, containerPort: {{ splitList ":" $settings.metricsAddress | last }}}
@@ -85,7 +89,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           {{- if $webhooks }}
-          {{- /* The API server calls a replica until it sees it go, and admits a pod unchanged if the call fails. */}}
+          {{- /* The API server calls a replica until it sees it go, and may refuse a pod if the call fails. */}}
           lifecycle:
             preStop:
               sleep: {seconds: 5}
@@ -98,6 +102,9 @@ spec:
             {{- if $webhooks }}
             - {name: webhooks, mountPath: /etc/solopod/webhooks, readOnly: true}
             {{- end }}
+            {{- if $serves }}
+            - {name: spool, mountPath: /var/spool/solopod}
+            {{- end }}
             {{- if $folder }}
             - {name: logs, mountPath: {{ quote $settings.logArchive.folder }}}
             {{- end }}
@@ -109,12 +116,13 @@ spec:
         - name: webhooks
           secret: {secretName: {{ .Release.Name }}-webhooks}
         {{- end }}
+        {{- if $serves }}
+        {{- /* Holds finished pods' logs while the archive is down. */}}
+        - name: spool
+          emptyDir: {}
+        {{- end }}
         {{- if $folder }}
         - name: logs
-          {{- with include "solopod.archiveClaim" . }}
-          persistentVolumeClaim: {claimName: {{ quote . }}}
-          {{- else }}
-          emptyDir: {sizeLimit: {{ quote .Values.logArchive.size }}}
-          {{- end }}
+          persistentVolumeClaim: {claimName: {{ include "solopod.archiveClaim" . | quote }}}
         {{- end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

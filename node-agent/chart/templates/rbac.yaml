@@ -1,11 +1,12 @@
 {{- if .Values.rbac.create }}
 {{- $settings := include "solopod.settings" . | fromYaml }}
 {{- $certificate := ($settings.kubeletApi).certificate | default dict }}
-{{- $requests := and $settings.nodes (eq (toString $certificate.source) "request") }}
+{{- $serves := include "solopod.servesNodes" . }}
+{{- $requests := and $serves (eq (toString $certificate.source) "request") }}
 {{- $signer := $certificate.signerName | default "kubernetes.io/kubelet-serving" }}
 {{- $needed := dict
   "base" true
-  "virtual-nodes" $settings.nodes
+  "virtual-nodes" $serves
   "serving-request" $requests
   "serving-approve" (and $requests $certificate.approve)
   "policies" (include "solopod.policiesEnabled" $settings)

@@ -63,7 +63,7 @@ data: {{- toYaml $pems | nindent 2 }}
 
 {{- $clients := dict }}
 {{- $url := .url }}
-{{- range $verb := list "mutate" "validate" }}
+{{- range $verb := list "mutate" "validate" "confirm" }}
   {{- $path := printf "/%s-v1-pod" $verb }}
   {{- $target := dict "service" (dict "namespace" $.Release.Namespace "name" $service "port" 443 "path" $path) }}
   {{- if $url }}{{ $target = dict "url" (print (trimSuffix "/" $url) $path) }}{{ end }}
@@ -106,6 +106,19 @@ webhooks:
         expression: {{ printf "!(request.userInfo.username in %s)" (toRawJson $writers) | quote }}
       - name: not-a-mirror-pod
         expression: {{ quote $notMirror }}
+    failurePolicy: Fail
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 5
+  - name: pod-eni-review.solopod.io
+    clientConfig: {{- toYaml $clients.confirm | nindent 6 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    matchConditions:
+      - name: has-the-mark
+        expression: object.?metadata.?annotations[?'solopod.io/security-groups-reviewed'].hasValue()
+      - name: not-the-controller
+        expression: request.namespace != {{ toJson $.Release.Namespace }}
     failurePolicy: Fail
     admissionReviewVersions: [v1]
     sideEffects: None

@@ -3,13 +3,14 @@
 use anyhow::{Context, Result, bail, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
-use compute::fleet::{Owned, tags};
+use compute::fleet::{FleetSettings, Owned, tags};
 use eni::ec2::Interface;
-use eni::identity::NodeIdentities;
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::Api;
+use eni::identity::{IDENTITY_KEY, NodeIdentities};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, Client, ResourceExt};
 use provider_core::EniId;
 use provider_core::cloud::{ErrorClass, Gate};
+use provider_core::pod::recorded_placement;
 
 use super::output::table;
 use super::target::{self, TargetArgs};
@@ -28,12 +29,13 @@ pub struct CleanupArgs {
     /// Removes without asking.
     #[arg(short, long)]
     yes: bool,
-    /// Does not look for an active leader, as the cluster or the namespace has been deleted.
+    /// Asks no cluster, as it has been deleted, and goes by the tags alone.
     #[arg(long, requires = "config")]
     cluster_is_gone: bool,
 }
 
 struct Leftovers {
+    fleet: FleetSettings,
     owned: Owned,
     interfaces: Vec<Interface>,
     /// By the name of their node.
@@ -43,7 +45,8 @@ struct Leftovers {
 pub async fn run(args: CleanupArgs) -> Result<()> {
     let settings = args.target.settings().await?;
     let aws = connect::aws(settings.region.as_deref()).await?;
-    let leftovers = Leftovers::find(&aws, &settings).await?;
+    let fleet = args.fleet(&settings).await?;
+    let leftovers = Leftovers::find(&aws, &settings, fleet).await?;
     let region = aws.region().map(ToString::to_string).unwrap_or_default();
     let whose = format!("{} of cluster {} in {region}", settings.installation(), settings.cluster);
     let rows = leftovers.rows();
@@ -54,10 +57,10 @@ pub async fn run(args: CleanupArgs) -> Result<()> {
         print(&format!("{whose} owns nothing in EC2.\n"))?;
     }
     args.refuse_if_led(&settings).await?;
+    args.refuse_if_elsewhere(&leftovers).await?;
     if count == 0 {
         return Ok(());
     }
-    args.refuse_if_elsewhere(&settings).await?;
     if !args.yes {
         confirm().await?;
         args.refuse_if_led(&settings).await?;
@@ -71,6 +74,14 @@ pub async fn run(args: CleanupArgs) -> Result<()> {
 }
 
 impl CleanupArgs {
+    async fn fleet(&self, settings: &Settings) -> Result<FleetSettings> {
+        if self.cluster_is_gone {
+            return Ok(settings.fleet());
+        }
+        let fleet = async { target::fleet(&self.target.client().await?, settings).await };
+        fleet.await.context("nothing was removed, as a leader may be active (--cluster-is-gone says that none can be)")
+    }
+
     async fn refuse_if_led(&self, settings: &Settings) -> Result<()> {
         if self.cluster_is_gone {
             return Ok(());
@@ -83,19 +94,22 @@ impl CleanupArgs {
         }
     }
 
-    /// The wrong cluster shows no leader either. The Lease outlives the Helm release, so the right one has it.
-    async fn refuse_if_elsewhere(&self, settings: &Settings) -> Result<()> {
+    /// The wrong cluster shows no leader either.
+    async fn refuse_if_elsewhere(&self, leftovers: &Leftovers) -> Result<()> {
         if self.cluster_is_gone {
+            let advice = "`node-agent status` in the one that lives lists the other's, which you can terminate by id";
+            ensure!(
+                !leftovers.owned.is_of_several_clusters(),
+                "nothing was removed, as two clusters of one name made these; {advice}"
+            );
             return Ok(());
         }
-        let (namespace, name) = (&settings.namespace, settings.leader().lease_name);
-        let leases = Api::<Lease>::namespaced(self.target.client().await?, namespace);
-        let lease = leases.get_opt(&name).await.context("cannot read the Lease")?;
-        ensure!(
-            lease.is_some(),
-            "nothing was removed, as this cluster has no Lease {namespace}/{name} and may be the wrong one; \
-             check the kubeconfig, or use --cluster-is-gone if the namespace was deleted"
-        );
+        let advice = "check the kubeconfig, or use --cluster-is-gone if no controller is left";
+        if let Some(id) = leftovers.owned.of_other_cluster.first().filter(|_| !leftovers.owned.is_cluster_proven) {
+            bail!("nothing was removed, as {id} was made by another cluster than this one; {advice}");
+        }
+        let belong = leftovers.belong_to(&self.target.client().await?).await?;
+        ensure!(belong, "nothing was removed, as nothing shows that these are this cluster's; {advice}");
         Ok(())
     }
 }
@@ -114,20 +128,42 @@ fn identities(aws: &SdkConfig, settings: &Settings) -> NodeIdentities {
 }
 
 impl Leftovers {
-    async fn find(aws: &SdkConfig, settings: &Settings) -> Result<Self> {
-        let owned = target::instances(aws, settings).list().await?;
+    async fn find(aws: &SdkConfig, settings: &Settings, fleet: FleetSettings) -> Result<Self> {
+        let owned = target::instances(aws, fleet.clone()).list().await?;
         // Branches may be left from a time when they were switched on.
         let interfaces = match target::interfaces(aws, settings).interfaces().await {
             Err(error) if error.class == ErrorClass::Denied && !settings.security_groups.branches.enabled => Vec::new(),
             listed => listed?,
         };
-        let mut found = Self { owned, interfaces, identities: Vec::new() };
+        let mut found = Self { fleet, owned, interfaces, identities: Vec::new() };
         for node in settings.node_identity.keys() {
             found
                 .identities
                 .extend(identities(aws, settings).list(node).await?.into_iter().map(|id| (node.clone(), id)));
         }
         Ok(found)
+    }
+
+    /// Whether the cluster has something that ties it to these, and that no other cluster could have.
+    async fn belong_to(&self, client: &Client) -> Result<bool> {
+        if self.owned.is_cluster_proven {
+            return Ok(true);
+        }
+        for node in &self.fleet.nodes {
+            let is_listed = |id: &str| self.owned.instances.iter().any(|it| it.id.as_str() == id);
+            if target::pods_on(client, &node.name).await?.iter().filter_map(recorded_placement).any(is_listed) {
+                return Ok(true);
+            }
+        }
+        let nodes = Api::<Node>::all(client.clone()).list(&Default::default()).await.context("cannot list Nodes")?;
+        let providers: Vec<_> = nodes.iter().filter_map(|node| node.spec.as_ref()?.provider_id.as_deref()).collect();
+        let is_node = |id: &str| providers.iter().any(|provider| provider.rsplit('/').next() == Some(id));
+        let is_on_a_node = |it: &Interface| it.tags.get(eni::branch::INSTANCE_TAG).is_some_and(|id| is_node(id));
+        let names_a_node =
+            |(name, _): &(String, EniId)| nodes.iter().any(|it| it.labels().get(IDENTITY_KEY) == Some(name));
+        // No pod depends on an interface that only names a node, so a Node of the same label will do for those.
+        Ok(self.interfaces.iter().any(is_on_a_node)
+            || self.identities.iter().filter(|it| names_a_node(it)).count() == self.rows().len())
     }
 
     fn rows(&self) -> Vec<[String; 3]> {
@@ -153,8 +189,8 @@ impl Leftovers {
 
     /// Returns what stays, each with the reason.
     async fn remove(&self, aws: &SdkConfig, settings: &Settings) -> Result<Vec<String>> {
-        let hosts = target::instances(aws, settings).remove(&self.owned).await?;
-        let mut kept: Vec<_> = hosts.iter().map(|(id, error)| format!("{id}: {error}")).collect();
+        let refused = target::instances(aws, self.fleet.clone()).remove(&self.owned).await;
+        let mut kept: Vec<_> = refused.iter().map(|(id, error)| format!("{id}: {error}")).collect();
         let installation = target::interfaces(aws, settings);
         for interface in &self.interfaces {
             kept.extend(installation.remove(interface).await.err().map(|error| format!("{}: {error}", interface.id)));

@@ -117,7 +117,7 @@ fn statements(
             }));
         }
         all.extend(permissions.statements(&roles));
-        all.extend(settings.ecr_login.then(Permissions::ecr_login));
+        all.extend(settings.ecr_login.then(Permissions::ecr_images));
         all.extend(Permissions::log_archive(&settings.log_archive, &arns)?);
     }
     all.extend(groups.policies.enabled.then(eni::permissions::group_lookup));

@@ -8,22 +8,24 @@ use anyhow::{Context, Result, bail, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
 use compute::ec2::SdkEc2;
-use compute::fleet::Inventory;
+use compute::fleet::{FleetSettings, Inventory};
 use eni::branch::Installation;
 use eni::identity::IDENTITY_KEY;
-use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use provider_core::Clock;
 use provider_core::cloud::Gate;
+use provider_core::kubelet::ReleaseNodes;
 use provider_core::leader::LeaderElection;
 
-use crate::connect::ClusterArgs;
+use crate::connect::{self, ClusterArgs};
 use crate::settings::Settings;
 
 const CHART_LABEL: &str = "app.kubernetes.io/name=solopod";
 const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
 const SETTINGS_KEY: &str = "config.yaml";
+const PAGE_SIZE: u32 = 500;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -108,8 +110,35 @@ pub async fn registered_nodes(client: &Client, settings: &Settings) -> Result<Ve
     Ok(settings.nodes.iter().map(|node| find(&node.name)).collect())
 }
 
-pub fn instances(aws: &SdkConfig, settings: &Settings) -> Inventory {
-    Inventory::new(Arc::new(SdkEc2::new(&aws_sdk_ec2::Client::new(aws))), settings.fleet())
+/// The fleet's settings as the controller of this cluster would have them.
+pub async fn fleet(client: &Client, settings: &Settings) -> Result<FleetSettings> {
+    let uid =
+        connect::cluster_uid(client).await.context("cannot tell which cluster this is by its namespace kube-system")?;
+    let installation = settings.installation();
+    let mut configured = settings.nodes.clone();
+    for (node, registered) in configured.iter_mut().zip(registered_nodes(client, settings).await?) {
+        node.name = registered.map_or(node.name.clone(), |registered| registered.name_any());
+    }
+    let nodes = tokio::time::timeout(PATIENCE, ReleaseNodes::read(client.clone(), &installation, &configured)).await;
+    Ok(settings.fleet_in_cluster(uid, &nodes.context("cannot read the Nodes")?))
+}
+
+pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    let api = Api::<Pod>::all(client.clone());
+    let mut params = ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE_SIZE);
+    let mut pods = Vec::new();
+    loop {
+        let page = api.list(&params).await.context("cannot list pods")?;
+        pods.extend(page.items);
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => params = params.continue_token(&token),
+            None => return Ok(pods),
+        }
+    }
+}
+
+pub fn instances(aws: &SdkConfig, settings: FleetSettings) -> Inventory {
+    Inventory::new(Arc::new(SdkEc2::new(&aws_sdk_ec2::Client::new(aws))), settings)
 }
 
 pub fn interfaces(aws: &SdkConfig, settings: &Settings) -> Installation {

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, anyhow};
 use eni::branch::BranchController;
 use eni::ec2::SdkEc2;
 use provider_core::Clock;
-use provider_core::cloud::Gate;
 use provider_core::node::NodeManagerHandle;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -18,7 +17,7 @@ use super::health::Starting;
 /// Returns only with an error.
 pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
     let settings = &leader.settings.security_groups.branches;
-    let (clock, gate) = (Clock::default(), Gate::default());
+    let (clock, gate) = (Clock::default(), leader.gate.with_own_metrics());
     let controller = BranchController::new(
         leader.kube.clone(),
         Arc::new(SdkEc2::new(&leader.ec2, gate.clone())),

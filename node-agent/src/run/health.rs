@@ -1,9 +1,11 @@
 //! `/healthz`, `/readyz`, `/leader` and `/metrics`.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -11,19 +13,25 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use parking_lot::Mutex;
 use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep};
 
 use super::policies::PolicyService;
 
 const PREFIX: &str = "solopod";
+/// The Lease is renewed on another thread than the one that works, and must not hide that the work has stopped.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// The replica's state: standing by, or on duty.
 #[derive(Clone)]
 pub struct Health {
     term: Arc<Mutex<Option<Arc<Term>>>>,
     policies: PolicyService,
+    panics: Counter,
+    last_progress: Arc<Mutex<Instant>>,
 }
 
 struct Term {
@@ -46,7 +54,30 @@ pub struct Starting(Arc<Term>);
 
 impl Health {
     pub fn new(policies: PolicyService) -> Self {
-        Self { term: Arc::default(), policies }
+        Self {
+            term: Arc::default(),
+            policies,
+            panics: Counter::default(),
+            last_progress: Mutex::new(Instant::now()).into(),
+        }
+    }
+
+    /// After a panic in any task, state may be half changed, and only a restart is sure to mend that.
+    pub fn fail_on_panics(&self) {
+        let (panics, print) = (self.panics.clone(), std::panic::take_hook());
+        std::panic::set_hook(Box::new(move |panic| {
+            panics.inc();
+            tracing::error!("a task {panic}");
+            print(panic);
+        }));
+    }
+
+    /// Shows that the runtime which does the work gets to new tasks.
+    pub async fn show_progress(&self) -> Infallible {
+        loop {
+            let _ = tokio::spawn(sleep(Duration::from_secs(1))).await;
+            *self.last_progress.lock() = Instant::now();
+        }
     }
 
     pub fn begin_duty(&self) -> Duty {
@@ -59,22 +90,24 @@ impl Health {
         Duty { health: self.clone(), term }
     }
 
-    pub async fn serve(&self, listener: TcpListener) -> Result<()> {
+    pub async fn serve(self, listener: std::net::TcpListener) -> Result<()> {
+        listener.set_nonblocking(true)?;
         let routes = Router::new()
-            .route("/healthz", get(async |State(health): State<Self>| health.check()))
+            .route("/healthz", get(async |State(health): State<Self>| health.check().map(|()| "ok").map_err(unhealthy)))
             .route("/readyz", get(async |State(health): State<Self>| verdict(health.is_ready())))
             .route("/leader", get(async |State(health): State<Self>| verdict(health.has_started().unwrap_or(false))))
             .route("/metrics", get(async |State(health): State<Self>| health.metrics()));
-        Ok(axum::serve(listener, routes.with_state(self.clone())).await?)
+        Ok(axum::serve(TcpListener::from_std(listener)?, routes.with_state(self)).await?)
     }
 
     fn term(&self) -> Option<Arc<Term>> {
         self.term.lock().clone()
     }
 
-    fn check(&self) -> Result<&'static str, (StatusCode, String)> {
-        let checked = self.term().map_or(Ok(()), |term| term.checks.lock().iter().try_for_each(|check| check()));
-        checked.map(|()| "ok").map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")))
+    fn check(&self) -> Result<()> {
+        ensure!(self.panics.get() == 0, "a task has panicked; the log says where");
+        ensure!(self.last_progress.lock().elapsed() < STALL_LIMIT, "no task has run for {STALL_LIMIT:?}");
+        self.term().map_or(Ok(()), |term| term.checks.lock().iter().try_for_each(|check| check()))
     }
 
     fn is_ready(&self) -> bool {
@@ -100,9 +133,14 @@ impl Health {
     fn registry(&self, leads: bool) -> Registry {
         let mut registry = Registry::with_prefix(PREFIX);
         registry.register("leader", "1 on the active replica, 0 on a standby", ConstGauge::new(i64::from(leads)));
+        registry.register("panics", "Tasks that panicked; one fails the health check", self.panics.clone());
         self.policies.register_metrics(&mut registry);
         registry
     }
+}
+
+fn unhealthy(error: anyhow::Error) -> (StatusCode, String) {
+    (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"))
 }
 
 fn verdict(holds: bool) -> (StatusCode, &'static str) {
@@ -133,5 +171,31 @@ impl Drop for Duty {
 impl Drop for Starting {
     fn drop(&mut self) {
         self.0.starting_jobs.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn health() -> Health {
+        Health::new(PolicyService::new(&Default::default(), Default::default()))
+    }
+
+    #[tokio::test]
+    async fn a_panic_in_any_task_fails_the_check() {
+        let health = health();
+        health.fail_on_panics();
+        assert!(tokio::spawn(async { panic!("on purpose") }).await.is_err());
+        assert!(health.check().unwrap_err().to_string().contains("panicked"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_that_stands_still_fails_the_check() {
+        let health = health();
+        let _ = tokio::time::timeout(2 * STALL_LIMIT, health.show_progress()).await;
+        health.check().unwrap();
+        sleep(STALL_LIMIT).await;
+        assert!(health.check().unwrap_err().to_string().contains("no task has run"));
     }
 }

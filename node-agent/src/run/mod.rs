@@ -3,6 +3,8 @@
 mod branch_interfaces;
 mod fenced_ec2;
 mod health;
+mod heartbeats;
+mod log_archive;
 mod node_identity;
 mod policies;
 mod virtual_nodes;
@@ -13,17 +15,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
-use futures::future::join;
-use futures::stream::FuturesUnordered;
-use futures::{FutureExt, TryStreamExt};
+use futures::future::{OptionFuture, join};
 use provider_core::Clock;
+use provider_core::cloud::Gate;
 use provider_core::events::Recorder;
 use provider_core::leader::{Fence, LeaderElection};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::health::{Duty, Health};
+use self::heartbeats::Heartbeats;
+use self::log_archive::SharedArchive;
 use self::policies::PolicyService;
 use crate::cli::InstallationArgs;
 use crate::connect;
@@ -56,7 +58,30 @@ struct Leader<'a> {
     fence: Fence,
     duty: Duty,
     recorder: Recorder,
+    gate: &'a Gate,
     policies: &'a PolicyService,
+    archive: &'a SharedArchive,
+    heartbeats: &'a Heartbeats,
+}
+
+impl Leader<'_> {
+    fn heartbeat_client(&self) -> kube::Client {
+        // A client's queue is served by the runtime in which it is made.
+        let _entered = self.heartbeats.handle.enter();
+        self.fence.guard(self.heartbeats.client.clone())
+    }
+}
+
+/// What outlasts a term.
+struct Replica {
+    identity: String,
+    aws: SdkConfig,
+    /// EC2 throttles by account, so all jobs share it.
+    gate: Gate,
+    health: Health,
+    policies: PolicyService,
+    archive: SharedArchive,
+    heartbeats: Heartbeats,
 }
 
 pub async fn run(args: RunArgs) -> Result<()> {
@@ -71,47 +96,63 @@ pub async fn run(args: RunArgs) -> Result<()> {
     let cluster = args.installation.cluster.config().await?;
     let aws = connect::aws(settings.region.as_deref()).await?;
     let identity = args.identity.unwrap_or_else(|| format!("node-agent-{:08x}", rand::random::<u32>()));
-    let listener = TcpListener::bind(settings.metrics_address).await;
+    let listener = std::net::TcpListener::bind(settings.metrics_address);
     let listener = listener.with_context(|| format!("cannot listen on metricsAddress {}", settings.metrics_address))?;
-    let policies = PolicyService::new(&settings);
+    let (gate, archive, heartbeats) = (Gate::default(), SharedArchive::default(), Heartbeats::start(cluster.clone())?);
+    let policies = PolicyService::new(&settings, gate.with_own_metrics());
     let health = Health::new(policies.clone());
-    tokio::select! {
-        served = health.serve(listener) => served,
-        served = policies.serve(&settings, cluster.clone(), &aws) => served,
-        ended = take_turns(&settings, &identity, cluster, &aws, &health, &policies) => ended,
+    health.fail_on_panics();
+    if !settings.nodes.is_empty() {
+        archive.open(&settings, &aws)?;
     }
+    let replica = Replica { identity, aws, gate, health, policies, archive, heartbeats };
+    let outcome = tokio::select! {
+        served = replica.heartbeats.run(replica.health.clone().serve(listener)) => served?,
+        never = replica.health.show_progress() => match never {},
+        never = replica.archive.keep_uploading() => match never {},
+        served = replica.policies.serve(&settings, cluster.clone(), &replica.aws) => served,
+        ended = take_turns(&settings, cluster, &replica) => ended,
+    };
+    replica.archive.upload_before_stopping().await;
+    outcome
 }
 
 /// Leads whenever the Lease can be had, until a signal says to stop.
-async fn take_turns(
-    settings: &Settings,
-    identity: &str,
-    cluster: kube::Config,
-    aws: &SdkConfig,
-    health: &Health,
-    policies: &PolicyService,
-) -> Result<()> {
+async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replica) -> Result<()> {
+    let Replica { identity, aws, gate, health, policies, archive, heartbeats } = replica;
     let mut stop = Box::pin(stop_signal()?);
     let client = kube::Client::try_from(cluster)?;
     let settings = &tokio::select! {
         resolved = node_identity::resolve(settings, &client, aws) => resolved?,
         () = &mut stop => return Ok(()),
     };
-    let election =
-        LeaderElection::new(client.clone(), &settings.namespace, identity, settings.leader(), Clock::default())?;
+    let election = LeaderElection::new(
+        heartbeats.client.clone(),
+        &settings.namespace,
+        identity,
+        settings.leader(),
+        Clock::default(),
+    )?;
     loop {
         tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "standing by");
+        let election = election.clone();
         let term = tokio::select! {
-            term = election.acquire() => term,
+            term = heartbeats.run(async move { election.acquire().await }) => term?,
             () = &mut stop => return Ok(()),
         };
         tracing::info!("leading");
-        let fence = term.fence();
-        let (kube, ec2) = (fence.guard(client.clone()), fenced_ec2::client(aws, fence.clone()));
-        let recorder = Recorder::new(kube.clone(), "solopod", Clock::default());
-        let leader = Leader { settings, kube, aws, ec2, fence, recorder, duty: health.begin_duty(), policies };
+        let work = async {
+            loop {
+                let (fence, duty) = (term.fence(), health.begin_duty());
+                let (kube, ec2) = (fence.guard(client.clone()), fenced_ec2::client(aws, fence.clone()));
+                let recorder = Recorder::new(kube.clone(), "solopod", Clock::default());
+                let leader =
+                    Leader { settings, kube, aws, ec2, fence, duty, recorder, gate, policies, archive, heartbeats };
+                lead_and_report(leader).await?;
+            }
+        };
         let outcome = tokio::select! {
-            outcome = lead_and_report(leader) => outcome,
+            outcome = work => outcome,
             () = &mut stop => Ok(()),
             () = term.lost() => {
                 tracing::warn!("lost the Lease");
@@ -119,7 +160,7 @@ async fn take_turns(
             }
         };
         tracing::info!("stopping; pods keep running");
-        let _ = tokio::time::timeout(RELEASE_LIMIT, term.release()).await;
+        let _ = tokio::time::timeout(RELEASE_LIMIT, heartbeats.run(term.release())).await;
         return outcome;
     }
 }
@@ -132,17 +173,16 @@ async fn lead_and_report(leader: Leader<'_>) -> Result<()> {
     }
 }
 
-/// Runs the jobs that are switched on. It returns only with an error.
+/// Runs the jobs, until they must start afresh or one fails.
 async fn lead(leader: &Leader<'_>) -> Result<()> {
-    let (settings, mut jobs) = (leader.settings, Vec::new());
-    if !settings.nodes.is_empty() {
-        jobs.push(virtual_nodes::run(leader, leader.duty.job()).boxed_local());
+    // Even with no node in the settings, one that has left them may still have pods.
+    let virtual_nodes = virtual_nodes::run(leader, leader.duty.job());
+    let branches =
+        leader.settings.security_groups.branches.enabled.then(|| branch_interfaces::run(leader, leader.duty.job()));
+    tokio::select! {
+        outcome = virtual_nodes => outcome,
+        Some(outcome) = OptionFuture::from(branches) => outcome,
     }
-    if settings.security_groups.branches.enabled {
-        jobs.push(branch_interfaces::run(leader, leader.duty.job()).boxed_local());
-    }
-    jobs.into_iter().collect::<FuturesUnordered<_>>().try_collect::<()>().await?;
-    std::future::pending().await
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {

@@ -27,11 +27,11 @@ pub struct PolicyService {
 }
 
 impl PolicyService {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, gate: Gate) -> Self {
         let groups = &settings.security_groups;
         let policies = Policies::new(groups.policies.clone());
         let webhooks = groups.webhooks.is_some().then(|| Webhooks::new(policies.clone()));
-        Self { policies, is_enabled: groups.policies.enabled, webhooks, gate: Gate::default() }
+        Self { policies, is_enabled: groups.policies.enabled, webhooks, gate }
     }
 
     pub fn source(&self) -> Arc<dyn GroupSource> {

@@ -1,72 +1,97 @@
 //! The virtual kubelet, wired to EC2.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use compute::InstancePods;
-use compute::agent::{Authority, AuthorityError, EcrLogins, GrpcAgents};
-use compute::archive::LogArchive;
-use compute::ec2::{Ec2, SdkEc2};
-use compute::fleet::{Fleet, FleetParts, Inventory, KubeCluster};
+use compute::agent::{Authority, AuthorityError, AuthoritySecrets, EcrImages, GrpcAgents};
+use compute::ec2::SdkEc2;
+use compute::fleet::{Fleet, FleetParts, KubeCluster};
+use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
-use provider_core::kubelet::{Kubelet, KubeletHandle};
-use provider_core::{PodUid, VirtualNode, error_chain, services};
+use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes};
+use provider_core::{VirtualNode, error_chain, events, services};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::Leader;
 use super::health::Starting;
+use super::{Leader, log_archive};
+use crate::connect;
+use crate::settings::ca_secret;
 
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// EC2 being down must not keep the nodes' Leases from being renewed.
-const ZONE_LIMIT: Duration = Duration::from_secs(3);
-const AUTHORITY_RETRY: Duration = Duration::from_secs(5);
-const PRUNE_PERIOD: Duration = Duration::from_secs(3600);
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
-/// Returns only with an error.
+/// Returns when the release has gained or lost a node, and must start afresh.
 pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
+    let settings = leader.settings;
+    let nodes = ReleaseNodes::read(leader.kube.clone(), &settings.installation(), &settings.nodes).await;
+    let mut tasks = JoinSet::new();
+    let kubelet = if nodes.served().is_empty() { None } else { Some(start(leader, &nodes, &mut tasks).await?) };
+    let become_ready = async {
+        if let Some(kubelet) = &kubelet {
+            kubelet.synced().await;
+        }
+        // If the other release has gone, this one is about to take its pods over.
+        nodes.others_are_alive().await;
+        drop(starting);
+        std::future::pending().await
+    };
+    let change = tokio::select! {
+        Some(ended) = tasks.join_next() => return Err(anyhow!("a task of the virtual kubelet ended: {ended:?}")),
+        change = nodes.changed() => change,
+        change = become_ready => change,
+    };
+    tasks.shutdown().await;
+    if let NodeChange::Abandoned { node, release } = &change {
+        let take_over = async {
+            authority_secrets(leader, &settings.installation()).inherit(&authority_secrets(leader, release)).await?;
+            nodes.take_over(node, release).await
+        };
+        if let Err(error) = take_over.await {
+            tracing::warn!(node, error = error_chain(&*error), "cannot take the node over from the release {release}");
+        }
+    }
+    Ok(())
+}
+
+async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()>) -> Result<KubeletHandle> {
     let (settings, kube) = (leader.settings, &leader.kube);
-    let address = settings.address.context("`address` is not set")?;
-    let archive =
-        LogArchive::open(&settings.log_archive, leader.aws.region().map(AsRef::as_ref)).context("logArchive")?;
-    let ec2: Arc<dyn Ec2> = Arc::new(SdkEc2::new(&leader.ec2));
-    let authority = authority(leader, &ec2).await?;
-    let ca = authority.certificate_pem().to_owned();
-    let logins = settings.ecr_login.then(|| Arc::new(EcrLogins::new(leader.aws)));
+    let archive = leader.archive.open(settings, leader.aws)?;
+    let authority = authority(leader).await?;
+    let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(leader.aws)));
     let fence = leader.fence.clone();
-    let agents = GrpcAgents::builder(authority)
-        .port(settings.agent.port)
+    let agents = GrpcAgents::builder(authority.clone())
         .certificate_lifetime(settings.agent_certificate_lifetime.0)
-        .ecr_logins(logins.clone())
+        .ecr_images(ecr.clone())
         .fence(move || fence.is_held());
     let agents = Arc::new(agents.build()?);
-    let parts = FleetParts::new(ec2, agents.clone(), Arc::new(KubeCluster::new(kube.clone())), ca);
-    let parts = if settings.security_groups.policies.enabled { parts.groups(leader.policies.source()) } else { parts };
-    let fleet = Fleet::new(settings.fleet(), parts)?;
+    let fleet = fleet(leader, nodes, agents.clone(), &authority).await?;
     let (routes, watch_routes) = services::watch(kube.clone());
-    let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive.clone())
+    let pods = InstancePods::builder(Arc::new(fleet.clone()), agents.clone(), archive.clone())
         .settings(settings.pods.clone())
         .agent_port(settings.agent.port)
         .routes(routes)
-        .ecr_logins(logins);
+        .ecr_images(ecr);
     let pods = Arc::new(pods.build());
 
-    let mut tasks = JoinSet::new();
-    tasks.spawn(watch_routes);
-    let running = fleet.clone();
-    tasks.spawn(async move { running.run().await });
     let mut kubelet = Kubelet::new(kube.clone(), pods.clone(), settings.kubelet.clone())
-        .address(address)
+        .release(settings.installation())
+        .registry_mirrors(settings.agent.mirror_hosts())
+        .heartbeats(leader.heartbeats.handle.clone(), leader.heartbeat_client())
         .recorder(leader.recorder.clone());
-    for node in futures::future::join_all(settings.nodes.iter().map(|node| with_zone(&fleet, node))).await {
-        let api = KubeletApi::new(kube.clone(), &node.name, pods.clone(), vec![address], settings.kubelet_api.clone());
-        let serving = api.run(listen(address, &node).await?);
-        tasks.spawn(async { match serving.await {} });
-        kubelet = kubelet.node(node);
+    for mut node in nodes.served().iter().cloned() {
+        if let Some(address) = settings.address {
+            let listener = listen(address, &node).await?;
+            node.port = listener.local_addr()?.port();
+            let api =
+                KubeletApi::new(kube.clone(), &node.name, pods.clone(), vec![address], settings.kubelet_api.clone());
+            tasks.spawn(async { match api.run(listener).await {} });
+            kubelet = kubelet.address(address);
+        }
+        kubelet = kubelet.zone(&node.name, zone(fleet.clone(), node.clone())).node(node);
     }
     let handle = kubelet.handle();
     leader.duty.register_metrics(|registry| {
@@ -74,46 +99,96 @@ pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
         pods.register_metrics(registry);
         handle.register_metrics(registry);
     });
+    tasks.spawn(keep_authorities(authority_secrets(leader, &settings.installation()), authority, agents));
+    tasks.spawn(watch_routes);
+    tasks.spawn(log_summaries(fleet.clone(), settings.summary_interval.0));
+    tasks.spawn(async move { fleet.run().await });
     tasks.spawn(kubelet.run());
-    tasks.spawn(log_summaries(fleet, settings.summary_interval.0));
-    let nodes = settings.nodes.clone();
-    tasks.spawn(async move {
-        handle.synced().await;
-        drop(starting);
-        prune_archive(&archive, &handle, &nodes).await;
-    });
-    Err(anyhow!("a task of the virtual kubelet ended: {:?}", tasks.join_next().await))
+    tasks.spawn(log_archive::keep_pruning(archive, handle.clone(), nodes.served().to_vec()));
+    Ok(handle)
 }
 
-/// Waits out outages; a missing or damaged CA needs a person.
-async fn authority(leader: &Leader<'_>, ec2: &Arc<dyn Ec2>) -> Result<Authority> {
-    let settings = leader.settings;
-    let secrets = kube::Api::namespaced(leader.kube.clone(), &settings.namespace);
-    let inventory = Inventory::new(ec2.clone(), settings.fleet());
+async fn fleet(
+    leader: &Leader<'_>,
+    nodes: &ReleaseNodes,
+    agents: Arc<GrpcAgents>,
+    authority: &Authority,
+) -> Result<Fleet> {
+    let (ec2, cluster) = (Arc::new(SdkEc2::new(&leader.ec2)), Arc::new(KubeCluster::new(leader.kube.clone())));
+    let recorder = leader.recorder.clone();
+    let mut parts = FleetParts::new(ec2, agents, cluster, authority.certificate_pem())
+        .gate(leader.gate.with_own_metrics())
+        .events(move |pod, event| recorder.record(events::reference(pod), event.kind, event.cause));
+    if leader.settings.security_groups.policies.enabled {
+        parts = parts.groups(leader.policies.source());
+    }
+    Ok(Fleet::new(leader.settings.fleet_in_cluster(cluster_uid(&leader.kube).await, nodes), parts)?)
+}
+
+async fn cluster_uid(client: &kube::Client) -> Option<String> {
+    let mut backoff = RETRY;
     loop {
-        let instances_exist = async { Ok(inventory.has_instances().await?) };
-        match Authority::load_or_create(&secrets, &settings.ca_secret(), instances_exist).await {
-            Err(error @ (AuthorityError::Kubernetes(_) | AuthorityError::Unknown(_))) => {
+        match connect::cluster_uid(client).await {
+            Ok(uid) => return uid,
+            Err(kube::Error::Api(status)) if status.code == 403 => {
+                tracing::warn!(
+                    "instances are known by their tags alone until this version's RBAC rules are applied: {status}"
+                );
+                return None;
+            }
+            Err(error) => tracing::warn!(error = error_chain(&error), "cannot read the namespace kube-system"),
+        }
+        backoff.wait().await;
+    }
+}
+
+fn authority_secrets(leader: &Leader<'_>, installation: &str) -> AuthoritySecrets {
+    let (namespace, name) = ca_secret(installation);
+    AuthoritySecrets::new(kube::Api::namespaced(leader.kube.clone(), namespace), name)
+}
+
+/// If the CA and all its copies are lost, new pods get a new one. The old pods run on, and say what they lack.
+async fn authority(leader: &Leader<'_>) -> Result<Authority> {
+    let (installation, mut backoff) = (leader.settings.installation(), RETRY);
+    let (namespace, name) = ca_secret(&installation);
+    let secrets = kube::Api::namespaced(leader.kube.clone(), namespace);
+    loop {
+        match Authority::load_or_create(&secrets, &name, async { Ok(false) }).await {
+            Err(error @ AuthorityError::Kubernetes(_)) => {
                 tracing::warn!(error = error_chain(&error), "no certificate authority yet");
-                sleep(AUTHORITY_RETRY).await;
             }
             outcome => return Ok(outcome?),
         }
+        backoff.wait().await;
     }
 }
 
-async fn with_zone(fleet: &Fleet, node: &VirtualNode) -> VirtualNode {
-    let mut node = node.clone();
-    match timeout(ZONE_LIMIT, fleet.zone_of(&node)).await {
-        Ok(Ok(Some(zone))) => drop(node.labels.entry(ZONE_LABEL.to_owned()).or_insert(zone)),
-        Ok(Ok(None)) => {}
-        _ => tracing::warn!(node = node.name, "EC2 did not say which zone the node is in; its label stays as it is"),
-    }
-    node
+async fn keep_authorities(secrets: AuthoritySecrets, current: Authority, agents: Arc<GrpcAgents>) {
+    let add = |authority| {
+        if let Err(error) = agents.add_authority(authority) {
+            tracing::warn!(error = error_chain(&error), "cannot use an earlier certificate authority");
+        }
+    };
+    match secrets.keep(current, add).await {}
 }
 
+async fn zone(fleet: Fleet, node: VirtualNode) -> Option<String> {
+    let mut backoff = RETRY;
+    loop {
+        match fleet.zone_of(&node).await {
+            Ok(zone) => return zone,
+            Err(error) => tracing::warn!(node = node.name, %error, "the node keeps its zone label until EC2 answers"),
+        }
+        backoff.wait().await;
+    }
+}
+
+/// A draining node's successor may have taken its port.
 async fn listen(address: IpAddr, node: &VirtualNode) -> Result<TcpListener> {
-    let listener = TcpListener::bind((address, node.port)).await;
+    let listener = match TcpListener::bind((address, node.port)).await {
+        Err(_) if node.is_draining => TcpListener::bind((address, 0)).await,
+        bound => bound,
+    };
     listener.with_context(|| format!("cannot listen on {address} port {} for node {}", node.port, node.name))
 }
 
@@ -121,18 +196,5 @@ async fn log_summaries(fleet: Fleet, period: Duration) {
     loop {
         sleep(period).await;
         tracing::info!("{}", fleet.status());
-    }
-}
-
-async fn prune_archive(archive: &LogArchive, kubelet: &KubeletHandle, nodes: &[VirtualNode]) {
-    loop {
-        for node in nodes {
-            let living =
-                || kubelet.pods(&node.name).iter().filter_map(|pod| PodUid::of(pod).ok()).collect::<BTreeSet<_>>();
-            if let Err(error) = archive.prune(&node.name, living).await {
-                tracing::warn!(error = error_chain(&error), "the log archive was not pruned");
-            }
-        }
-        sleep(PRUNE_PERIOD).await;
     }
 }

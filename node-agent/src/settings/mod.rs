@@ -14,8 +14,8 @@ use compute::PodSettings;
 use compute::archive::ArchiveSettings;
 use compute::fleet::{AgentSettings, FleetSettings};
 use eni::identity::IdentitySettings;
-use provider_core::kubelet::KubeletSettings;
 use provider_core::kubelet::api::KubeletApiSettings;
+use provider_core::kubelet::{KubeletSettings, ReleaseNodes};
 use provider_core::leader::LeaderSettings;
 use provider_core::{Amount, Interval, VirtualNode};
 use schemars::JsonSchema;
@@ -27,7 +27,7 @@ pub use self::security_groups::{SecurityGroupSettings, WebhookSettings};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Settings {
-    /// The cluster's name, which is tagged on everything. Required. No two clusters in an account and region may share it.
+    /// The cluster's name, which is tagged on everything. Required. IAM tells clusters apart by it.
     pub cluster: String,
     /// A name that no other installation in the cluster has. The Lease and the CA Secret are named after it.
     pub release: String,
@@ -53,7 +53,7 @@ pub struct Settings {
     pub agent: AgentSettings,
     /// How long an agent's certificate lasts. It is renewed at half time.
     pub agent_certificate_lifetime: Interval,
-    /// Whether pods with an image in ECR are given the controller's login to it.
+    /// Whether the controller reads images in ECR for pods. An instance gets that one image, and no login.
     pub ecr_login: bool,
     /// What pods are told about the cluster, and how hard the API server is driven.
     pub kubelet: KubeletSettings,
@@ -175,21 +175,29 @@ impl Settings {
         fleet
     }
 
+    /// With what only the cluster can say.
+    pub fn fleet_in_cluster(&self, cluster_uid: Option<String>, nodes: &ReleaseNodes) -> FleetSettings {
+        let mut fleet = self.fleet();
+        (fleet.cluster_uid, fleet.nodes) = (cluster_uid, nodes.served().to_vec());
+        fleet.taken_nodes = nodes.taken().map(str::to_owned).collect();
+        fleet
+    }
+
     pub fn leader(&self) -> LeaderSettings {
         let mut leader = self.leader_election.clone();
-        if leader.lease_name == LeaderSettings::default().lease_name {
-            leader.lease_name.clone_from(&self.release);
-        }
+        leader.lease_name.get_or_insert_with(|| self.release.clone());
         leader
     }
 
     pub fn interface_owner(&self) -> eni::branch::Owner {
         eni::branch::Owner::new(&self.cluster, self.installation())
     }
+}
 
-    pub fn ca_secret(&self) -> String {
-        format!("{}-ca", self.release)
-    }
+/// The Secrets of the agents' CA, for an installation that is named `NAMESPACE/RELEASE`.
+pub fn ca_secret(installation: &str) -> (&str, String) {
+    let (namespace, release) = installation.split_once('/').unwrap_or_default();
+    (namespace, format!("{release}-ca"))
 }
 
 fn is_label(text: &str) -> bool {

@@ -9,13 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, Options};
 
 const MAX_BYTES: u64 = 1 << 20;
-const PLAIN_WORDS: [(&str, &str); 5] = [
-    ("invalid u16", "expected a whole number up to 65535, with no quotes, commas or leading zero"),
-    ("invalid u32", "expected a whole number, with no quotes, commas or leading zero"),
-    ("expected mapping start", "expected keys and values, as `key: value`"),
-    ("expected sequence start", "expected a list, as `[a, b]`"),
-    ("invalid socket address syntax", "expected an address and a port, such as 0.0.0.0:9090"),
-];
+const PLAIN_NUMBER: &str = "with no quotes, commas or leading zero";
 
 /// Reads a text file in UTF-8, or in UTF-16 with a byte-order mark, which PowerShell writes.
 pub fn read(path: &Path) -> Result<String> {
@@ -82,10 +76,13 @@ fn explain(error: &Error) -> String {
             format!("unknown value `{variant}`{line}; {}", choices(variant, expected))
         }
         Error::MultipleDocuments { .. } => format!("a second document begins{line}; expected only one"),
-        _ => {
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            PLAIN_WORDS.iter().fold(message, |message, (jargon, plain)| message.replace(jargon, plain))
+        Error::InvalidScalar { ty: "u16", .. } => format!("expected a whole number up to 65535, {PLAIN_NUMBER}{line}"),
+        Error::InvalidScalar { ty: "u32", .. } => format!("expected a whole number, {PLAIN_NUMBER}{line}"),
+        Error::Unexpected { expected: "mapping start", .. } => {
+            format!("expected keys and values, as `key: value`{line}")
         }
+        Error::Unexpected { expected: "sequence start", .. } => format!("expected a list, as `[a, b]`{line}"),
+        _ => error.render_with_formatter(&serde_saphyr::UserMessageFormatter),
     }
 }
 

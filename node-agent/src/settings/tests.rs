@@ -63,3 +63,10 @@ fn a_bad_value_is_named_by_its_path() {
         assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
     }
 }
+
+#[test]
+fn the_lease_is_named_after_the_release_unless_it_has_a_name() {
+    let lease =
+        |more: &str| Settings::parse(&format!("{CLEAN}release: blue\n{more}")).unwrap().leader().lease().to_owned();
+    assert_eq!([lease(""), lease("leaderElection: {leaseName: solopod}")], ["blue", "solopod"]);
+}

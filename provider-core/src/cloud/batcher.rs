@@ -72,9 +72,6 @@ impl<K: Ord + Clone, V: Clone> Batcher<K, V> {
             let mut parts = vec![batch.keys().cloned().collect::<Vec<_>>()];
             while let Some(mut keys) = parts.pop() {
                 let result = call(keys.clone()).await;
-                let blames_a_key = |error: &CloudError| {
-                    matches!(error.class, ErrorClass::NotFound | ErrorClass::Busy | ErrorClass::Invalid)
-                };
                 if keys.len() > 1 && result.as_ref().is_err_and(blames_a_key) {
                     parts.push(keys.split_off(keys.len() / 2));
                     parts.push(keys);
@@ -113,9 +110,25 @@ impl<K: Ord + Clone, V: Clone> Batcher<K, V> {
     }
 }
 
+fn blames_a_key(error: &CloudError) -> bool {
+    match error.class {
+        ErrorClass::NotFound | ErrorClass::Busy | ErrorClass::Invalid => true,
+        // IAM judges each resource of a change, but allows a listing as a whole.
+        ErrorClass::Denied => error.code == "UnauthorizedOperation" && !error.action.starts_with("Describe"),
+        _ => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_denial_is_blamed_on_a_key_only_where_iam_judges_each_resource() {
+        let blames = |action, code| blames_a_key(&CloudError::new(action, code, ""));
+        assert!(blames("TerminateInstances", "UnauthorizedOperation"));
+        assert!(!blames("TerminateInstances", "AuthFailure") && !blames("DescribeInstances", "UnauthorizedOperation"));
+    }
 
     #[tokio::test(start_paused = true)]
     async fn requests_share_calls_and_a_bad_key_fails_alone() {

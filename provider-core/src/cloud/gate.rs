@@ -24,6 +24,11 @@ pub struct Gate {
 }
 
 impl Gate {
+    /// A gate that counts its own calls and shares this one's buckets, as EC2 has one set for the whole account.
+    pub fn with_own_metrics(&self) -> Self {
+        Self { buckets: self.buckets.clone(), calls: Family::default() }
+    }
+
     /// Registers the counter `ec2_calls`. Gates that share a registry need a prefix each.
     pub fn register_metrics(&self, registry: &mut Registry) {
         registry.register("ec2_calls", "EC2 calls by action and result", self.calls.clone());
@@ -116,5 +121,12 @@ mod tests {
     async fn a_call_that_hangs_ends_unanswered() {
         let result: Result<(), _> = Gate::default().send("Act", std::future::pending()).await;
         assert_eq!(result.unwrap_err().class, ErrorClass::Unavailable);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn jobs_that_count_apart_still_share_the_accounts_limit() {
+        let gate = Gate::default();
+        gate.with_own_metrics().bucket("CreateTags").drain();
+        assert_eq!(gate.bucket("CreateTags").available(), 0);
     }
 }

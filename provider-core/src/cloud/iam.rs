@@ -23,6 +23,15 @@ impl Arns {
         Self { partition: partition.map_or("aws", |(_, name)| name), region: region.to_owned() }
     }
 
+    /// The domain below which the region's services are.
+    pub fn dns_suffix(&self) -> &'static str {
+        match self.partition {
+            "aws-cn" => "amazonaws.com.cn",
+            "aws-eusc" => "amazonaws.eu",
+            _ => "amazonaws.com",
+        }
+    }
+
     /// An EC2 resource, such as `subnet` and its id or `*`.
     pub fn ec2(&self, kind: &str, id: &str) -> String {
         let account = if matches!(kind, "image" | "snapshot") { "" } else { "*" };

@@ -1,6 +1,6 @@
 //! What every caller of an AWS API needs: sorted errors, token buckets, retries and batches.
 //!
-//! All of it runs on tokio's clock, and none of it needs an SDK.
+//! All of it runs on tokio's clock, and none of it needs a service's SDK.
 
 mod backoff;
 mod batcher;
@@ -8,9 +8,11 @@ mod bucket;
 mod error;
 mod gate;
 pub mod iam;
+mod valid_xml;
 
 pub use backoff::Backoff;
 pub use batcher::Batcher;
 pub use bucket::TokenBucket;
 pub use error::{CloudError, ErrorClass};
 pub use gate::Gate;
+pub use valid_xml::ValidXml;

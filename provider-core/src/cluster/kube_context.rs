@@ -86,7 +86,7 @@ impl Wiring {
     fn nodes(&mut self) -> Arc<Store<Node>> {
         let store = Arc::new(Store::new(|_| None));
         let (fed, api) = (store.clone(), Api::all(self.client.clone()));
-        self.tasks.push(feed(api, Config::default(), &self.unsynced, move |change| fed.apply(change)));
+        self.tasks.push(feed(api, crate::watch_config(), &self.unsynced, move |change| fed.apply(change)));
         store
     }
 
@@ -107,7 +107,7 @@ impl Wiring {
     fn associated<K: Namespaced + Send + Sync + 'static>(&mut self, labels: Vec<String>) -> Associated<K> {
         let indexed = labels.clone();
         let store = Store::new(move |object: &K| association(object.namespace()?, object, &indexed).ok());
-        Associated { store: self.store(Config::default().labels(&labels.join(",")), store), labels }
+        Associated { store: self.store(crate::watch_config().labels(&labels.join(",")), store), labels }
     }
 }
 
@@ -124,10 +124,10 @@ impl KubeContext {
         let (deleter, deleting) = Deleter::new(writes.clone(), wanted.deletion, wanted.clock);
         let mut wiring = Wiring { client, namespace, unsynced: Unsynced::default(), tasks: vec![deleting.boxed()] };
         let pod_selection = match wanted.all_pods {
-            true => Some(Config::default()),
-            false => wanted.managed_pods.as_ref().map(|labels| Config::default().labels_from(labels)),
+            true => Some(crate::watch_config()),
+            false => wanted.managed_pods.as_ref().map(|labels| crate::watch_config().labels_from(labels)),
         };
-        let about_pods = Config::default().fields("involvedObject.kind=Pod");
+        let about_pods = crate::watch_config().fields("involvedObject.kind=Pod");
         let by_pod = Store::new(|event: &Event| Some(vec![event.involved_object.uid.clone()?]));
         let by_namespace = Store::new(|slice: &EndpointSlice| Some(vec![slice.namespace()?]));
         Self {
@@ -141,7 +141,7 @@ impl KubeContext {
             events: wanted.pod_events.then(|| wiring.store(about_pods, by_pod)),
             services: wanted.services.map(|labels| wiring.associated(labels)),
             ingresses: wanted.ingresses.map(|labels| wiring.associated(labels)),
-            endpoint_slices: wanted.endpoint_slices.then(|| wiring.store(Config::default(), by_namespace)),
+            endpoint_slices: wanted.endpoint_slices.then(|| wiring.store(crate::watch_config(), by_namespace)),
             sync_timeout: wanted.sync_timeout,
             unsynced: wiring.unsynced,
             stopped: CancellationToken::new(),

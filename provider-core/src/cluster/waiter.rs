@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::api::ListParams;
-use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 
 use crate::Interval;
@@ -163,7 +162,7 @@ impl NodeWaiter {
             {
                 return Err(WaitError::List(error.into()));
             }
-            let mut watch = Watch::selecting(self.api.clone(), watcher::Config::default().labels(&self.labels), |n| n);
+            let mut watch = Watch::selecting(self.api.clone(), crate::watch_config().labels(&self.labels), |n| n);
             while !(tally.census.is_listed && is_reached(&tally.census)) {
                 if tally.apply(watch.next().await, &self.filter) {
                     (self.observer)(&tally.census);

@@ -5,7 +5,7 @@
 //!
 //! | Resource | Verbs that [`Kubelet`] needs |
 //! |---|---|
-//! | nodes | get, list, watch, create, patch |
+//! | nodes | get, list, watch, create, patch; delete for a draining node |
 //! | nodes/status, pods/status | patch |
 //! | leases in `kube-node-lease`, events | create, patch |
 //! | pods | get, list, watch, delete |
@@ -22,23 +22,27 @@ mod resources;
 mod settings;
 mod status;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Client;
+use kube::{Api, Client};
 use prometheus_client::registry::Registry;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::inputs::{Environment, InputStore};
 use self::metrics::Metrics;
+pub use self::node::{NodeChange, ReleaseNodes};
+use self::node::{NodeState, Registration, Zone};
 use self::pods::{Context, PodStore};
 pub use self::settings::KubeletSettings;
 use crate::events::Recorder;
 use crate::requests::Lane;
-use crate::{Clock, PodLifecycle, VirtualNode};
+use crate::{Clock, PodLifecycle, VirtualNode, pass_on_panic};
 
 /// The kubelet of one or more virtual nodes.
 ///
@@ -55,6 +59,10 @@ pub struct Kubelet {
     provider: Arc<dyn PodLifecycle>,
     settings: KubeletSettings,
     nodes: BTreeMap<String, VirtualNode>,
+    zones: BTreeMap<String, BoxFuture<'static, Option<String>>>,
+    release: Option<String>,
+    registry_mirrors: BTreeMap<String, String>,
+    heartbeats: Option<(Handle, Client)>,
     address: Option<IpAddr>,
     clock: Clock,
     recorder: Option<Recorder>,
@@ -64,14 +72,52 @@ pub struct Kubelet {
 impl Kubelet {
     /// A kubelet with no node yet.
     pub fn new(client: Client, provider: Arc<dyn PodLifecycle>, settings: KubeletSettings) -> Self {
-        let handle = KubeletHandle { pods: Arc::default(), metrics: Metrics::new(), synced: watch::Sender::new(false) };
-        let (nodes, clock) = (BTreeMap::new(), Clock::default());
-        Self { client, provider, settings, nodes, address: None, clock, recorder: None, handle }
+        let (pods, listed, synced) = Default::default();
+        Self {
+            client,
+            provider,
+            settings,
+            nodes: BTreeMap::new(),
+            zones: BTreeMap::new(),
+            release: None,
+            registry_mirrors: BTreeMap::new(),
+            heartbeats: None,
+            address: None,
+            clock: Clock::default(),
+            recorder: None,
+            handle: KubeletHandle { pods, metrics: Metrics::new(), listed, synced },
+        }
     }
 
     /// Adds a node, in place of any earlier one of its name.
     pub fn node(mut self, node: VirtualNode) -> Self {
         self.nodes.insert(node.name.clone(), node);
+        self
+    }
+
+    /// Labels a node with the zone that `look_up` finds, if any. Until it has, the Node keeps the zone that it had.
+    pub fn zone(mut self, node: &str, look_up: impl Future<Output = Option<String>> + Send + 'static) -> Self {
+        self.zones.insert(node.to_owned(), Box::pin(look_up));
+        self
+    }
+
+    /// Marks the Nodes as this release's, so that no other serves them. See [`ReleaseNodes`].
+    pub fn release(mut self, release: impl Into<String>) -> Self {
+        self.release = Some(release.into());
+        self
+    }
+
+    /// Names the mirror of each registry, both as a host with an optional port, so that pull secrets for the mirror
+    /// are passed on too.
+    pub fn registry_mirrors(mut self, mirrors: BTreeMap<String, String>) -> Self {
+        self.registry_mirrors = mirrors;
+        self
+    }
+
+    /// Keeps the Nodes and their Leases on another runtime, with a client that was made there, so that no amount of
+    /// work on pods can make a node look dead.
+    pub fn heartbeats(mut self, runtime: Handle, client: Client) -> Self {
+        self.heartbeats = Some((runtime, client));
         self
     }
 
@@ -100,7 +146,8 @@ impl Kubelet {
 
     /// Runs until it is dropped, which leaves nodes and pods as they are. Every failure is logged and retried.
     pub async fn run(self) {
-        let Self { client, provider, settings, nodes, address, clock, recorder, handle } = self;
+        let Self { client, provider, settings, nodes, mut zones, address, clock, recorder, handle, .. } = self;
+        let environment = |node| Environment::new(node, &settings, self.registry_mirrors.clone());
         let recorder = recorder.unwrap_or_else(|| Recorder::new(client.clone(), "solopod", clock));
         let concurrency = settings.max_concurrent_requests.get().into();
         let lane = Lane::new(concurrency);
@@ -119,41 +166,64 @@ impl Kubelet {
                 settings.max_watched_objects.into(),
                 &handle.metrics,
             ),
-            environments: nodes.iter().map(|(name, node)| (name.clone(), Environment::new(node, &settings))).collect(),
+            environments: nodes.iter().map(|(name, node)| (name.clone(), environment(node))).collect(),
             store: handle.pods.clone(),
             metrics: handle.metrics.clone(),
         });
 
-        let mut tasks = JoinSet::new();
-        let mut listed = Vec::new();
+        let (heartbeats, heartbeat_client) = self.heartbeats.unwrap_or_else(|| (Handle::current(), client.clone()));
+        let (mut tasks, mut states) = (JoinSet::new(), Vec::new());
         for node in nodes.into_values() {
-            let (uid_sender, mut uid) = watch::channel(None);
-            let (listed_sender, is_listed) = watch::channel(false);
-            listed.push(is_listed);
-            let (name, context) = (node.name.clone(), context.clone());
-            tasks.spawn(node::renew_lease(client.clone(), name.clone(), uid.clone(), clock, handle.metrics.clone()));
-            tasks.spawn(node::keep_registered(client.clone(), node, address, clock, uid_sender));
-            tasks.spawn(async move {
-                // Until then the name might be that of a real node, whose pods are not ours to run.
-                if uid.wait_for(Option::is_some).await.is_ok() {
-                    pods::serve_node(context, name, uid, listed_sender).await;
-                }
-            });
+            let (name, (state_sender, state)) = (node.name.clone(), watch::channel(NodeState::Unknown));
+            let (zone_sender, zone) = watch::channel(Zone::Unknown);
+            let look_up = zones.remove(&name).unwrap_or_else(|| Box::pin(async { None }));
+            tasks.spawn(async move { drop(zone_sender.send(look_up.await.map_or(Zone::None, Zone::One))) });
+            if node.is_draining {
+                let (handle, node) = (handle.clone(), name.clone());
+                let is_empty =
+                    move || handle.has_listed(&node) && handle.pods(&node).iter().all(|it| pods::is_of_daemon_set(it));
+                tasks.spawn(node::delete_when_empty(Api::all(client.clone()), name.clone(), state.clone(), is_empty));
+            }
+            let (api, release) = (Api::all(heartbeat_client.clone()), self.release.clone());
+            tasks.spawn_on(
+                Registration { api, node, release, address, zone, clock }.maintain(state_sender),
+                &heartbeats,
+            );
+            let metrics = handle.metrics.clone();
+            let renew = node::renew_lease(heartbeat_client.clone(), name.clone(), state.clone(), clock, metrics);
+            tasks.spawn_on(renew, &heartbeats);
+            tasks.spawn(serve_once_registered(context.clone(), name.clone(), state.clone(), handle.clone()));
+            states.push((name, state));
         }
         tasks.spawn(pods::relay_notices(context.clone()));
         tasks.spawn(async move { context.inputs.run().await });
         tasks.spawn(async move { recorder.run().await });
-
-        for is_listed in &mut listed {
-            let _ = is_listed.wait_for(|is_listed| *is_listed).await;
-        }
-        handle.synced.send_replace(true);
-        while let Some(outcome) = tasks.join_next().await {
-            // A kubelet that lacks one of its loops must not go on looking healthy.
-            if let Some(panic) = outcome.err().and_then(|error| error.try_into_panic().ok()) {
-                std::panic::resume_unwind(panic);
+        tasks.spawn(async move {
+            let mut listed = handle.listed.subscribe();
+            for (name, mut state) in states {
+                tokio::select! {
+                    _ = listed.wait_for(|nodes| nodes.contains(&name)) => {}
+                    _ = state.wait_for(|state| *state == NodeState::Absent) => {}
+                }
             }
+            handle.synced.send_replace(true);
+        });
+        while let Some(ended) = tasks.join_next().await {
+            pass_on_panic(ended);
         }
+    }
+}
+
+async fn serve_once_registered(
+    context: Arc<Context>,
+    name: String,
+    mut state: watch::Receiver<NodeState>,
+    handle: KubeletHandle,
+) {
+    // Until then the name might be that of a real node, whose pods are not ours to run.
+    if state.wait_for(NodeState::is_registered).await.is_ok() {
+        let listed = || _ = handle.listed.send_if_modified(|nodes| nodes.insert(name.clone()));
+        pods::serve_node(context, name.clone(), state, listed).await;
     }
 }
 
@@ -162,11 +232,18 @@ impl Kubelet {
 pub struct KubeletHandle {
     pods: Arc<PodStore>,
     metrics: Metrics,
+    /// The nodes whose pods have been listed in full.
+    listed: watch::Sender<BTreeSet<String>>,
     synced: watch::Sender<bool>,
 }
 
 impl KubeletHandle {
-    /// Whether every node has been registered and its pods listed in full.
+    /// Whether the pods of `node` have been listed in full.
+    pub fn has_listed(&self, node: &str) -> bool {
+        self.listed.borrow().contains(node)
+    }
+
+    /// Whether every node has been registered and its pods listed in full, apart from those whose name is taken.
     pub fn is_synced(&self) -> bool {
         *self.synced.borrow()
     }

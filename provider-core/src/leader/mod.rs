@@ -44,8 +44,8 @@ const RETRY: Duration = Duration::from_millis(500);
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct LeaderSettings {
-    /// The Lease's name. Replicas that share it elect one leader.
-    pub lease_name: String,
+    /// The Lease's name. Replicas that share it elect one leader. The default is the release's name.
+    pub lease_name: Option<String>,
     /// How long a standby waits after the last renewal that it saw before it takes over.
     pub lease_duration: Interval,
     /// How long the leader goes on without a renewal. It must be shorter than `leaseDuration`.
@@ -57,7 +57,7 @@ pub struct LeaderSettings {
 impl Default for LeaderSettings {
     fn default() -> Self {
         Self {
-            lease_name: "solopod".to_owned(),
+            lease_name: None,
             lease_duration: Interval::from_secs(15),
             renew_deadline: Interval::from_secs(12),
             renew_period: Interval::from_secs(2),
@@ -71,9 +71,14 @@ impl Default for LeaderSettings {
 pub struct SettingsError(&'static str);
 
 impl LeaderSettings {
+    /// `lease_name`, or else the name of the default release.
+    pub fn lease(&self) -> &str {
+        self.lease_name.as_deref().unwrap_or("solopod")
+    }
+
     /// Checks the fields against each other.
     pub fn validate(&self) -> Result<(), SettingsError> {
-        if self.lease_name.is_empty() {
+        if self.lease().is_empty() {
             Err(SettingsError("leaseName must not be empty"))
         } else if self.renew_deadline >= self.lease_duration {
             Err(SettingsError("renewDeadline must be shorter than leaseDuration, or two replicas could lead at once"))
@@ -121,7 +126,7 @@ impl LeaderElection {
                 Err(error) => {
                     let problem = error_chain(&*error);
                     if problem != last_problem {
-                        tracing::warn!(lease = self.settings.lease_name, problem, "could not take the lease");
+                        tracing::warn!(lease = self.settings.lease(), problem, "could not take the lease");
                     }
                     last_problem = problem;
                     sleep(RETRY).await;
@@ -132,7 +137,7 @@ impl LeaderElection {
 
     /// Watches until the Lease is free, and takes it.
     async fn campaign(&self, seen: &mut Observation) -> Result<Term, BoxError> {
-        let mut versions = watch_object(self.leases.clone(), &self.settings.lease_name).boxed();
+        let mut versions = watch_object(self.leases.clone(), self.settings.lease()).boxed();
         let mut version = timeout(self.settings.lease_duration.0, versions.next()).await?;
         loop {
             seen.see(version.ok_or("the watch ended")??, Instant::now(), self.settings.lease_duration.0);
@@ -149,7 +154,7 @@ impl LeaderElection {
         let lease = record::taken(lease, &self.identity, self.settings.lease_duration.0, self.clock.now());
         let sent = Instant::now();
         let lease = timeout(self.request_limit(), self.write(lease)).await??;
-        tracing::info!(lease = self.settings.lease_name, identity = self.identity, "became the leader");
+        tracing::info!(lease = self.settings.lease(), identity = self.identity, "became the leader");
         Ok(Term::begin(self.clone(), lease, sent))
     }
 
@@ -162,11 +167,7 @@ impl LeaderElection {
         let mut first_end = None;
         loop {
             let now = Instant::now();
-            seen.see(
-                self.leases.get_opt(&self.settings.lease_name).await?,
-                Instant::now(),
-                self.settings.lease_duration.0,
-            );
+            seen.see(self.leases.get_opt(self.settings.lease()).await?, Instant::now(), self.settings.lease_duration.0);
             let Some(end) = seen.claim_end() else { return Ok(None) };
             if *first_end.get_or_insert(end) != end {
                 return Ok(seen.lease.as_ref().and_then(record::holder).map(str::to_owned));
@@ -181,8 +182,8 @@ impl LeaderElection {
 
     /// Replaces the version that `lease` came from, or creates the Lease if it came from none.
     async fn write(&self, mut lease: Lease) -> kube::Result<Lease> {
-        let name = &self.settings.lease_name;
-        lease.metadata.name = Some(name.clone());
+        let name = self.settings.lease();
+        lease.metadata.name = Some(name.to_owned());
         match lease.metadata.resource_version {
             Some(_) => self.leases.replace(name, &PostParams::default(), &lease).await,
             None => self.leases.create(&PostParams::default(), &lease).await,

@@ -87,7 +87,7 @@ async fn keep_renewing(election: LeaderElection, mut lease: Lease, fence: Fence,
         }
     };
     let why = fence.run(renewing).await.unwrap_or("it was not renewed in time");
-    tracing::warn!(lease = settings.lease_name, "lost the lease: {why}");
+    tracing::warn!(lease = settings.lease(), "lost the lease: {why}");
     fence.revoke();
 }
 
@@ -100,7 +100,7 @@ async fn update(election: &LeaderElection, mut own: Lease, change: impl Fn(&mut 
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
         outcome => return outcome.map(Some),
     }
-    match election.leases.get_opt(&election.settings.lease_name).await? {
+    match election.leases.get_opt(election.settings.lease()).await? {
         Some(current) if same_term(&current, &own) => own = current,
         Some(_) => return Ok(None),
         None => own.metadata = Default::default(),

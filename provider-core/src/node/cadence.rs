@@ -1,27 +1,20 @@
 //! When a node is next reconciled.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
-
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 
 use crate::cloud::Backoff;
 
 const LONGEST_FACTOR: u32 = 15;
 
-/// Pauses that grow while a node is clean. The jitter comes from the node's name, so a simulation can be replayed.
+/// Pauses that grow while a node is clean.
 pub(super) struct Cadence {
     first: Duration,
     backoff: Backoff,
-    rng: StdRng,
 }
 
 impl Cadence {
-    pub(super) fn new(node: &str, first: Duration) -> Self {
-        let mut hasher = DefaultHasher::new();
-        node.hash(&mut hasher);
-        Self { first, backoff: Self::after(first), rng: StdRng::seed_from_u64(hasher.finish()) }
+    pub(super) fn new(first: Duration) -> Self {
+        Self { first, backoff: Self::after(first) }
     }
 
     /// Starts over, and gives the first pause.
@@ -32,7 +25,7 @@ impl Cadence {
 
     /// The pause after a clean reconciliation.
     pub(super) fn relax(&mut self) -> Duration {
-        self.backoff.step().mul_f64(self.rng.random_range(0.8..=1.0))
+        self.backoff.step()
     }
 
     fn after(first: Duration) -> Backoff {
@@ -46,7 +39,7 @@ mod tests {
 
     #[test]
     fn pauses_grow_from_one_minute_to_fifteen_and_start_over() {
-        let mut cadence = Cadence::new("a", Duration::from_mins(1));
+        let mut cadence = Cadence::new(Duration::from_mins(1));
         for _ in 0..2 {
             assert_eq!(cadence.restart(), Duration::from_mins(1));
             for minutes in [2, 4, 8, 15, 15] {
@@ -54,12 +47,5 @@ mod tests {
                 assert!((minutes * 48..=minutes * 60).contains(&pause), "{pause}s for {minutes} minutes");
             }
         }
-    }
-
-    #[test]
-    fn nodes_drift_apart_the_same_way_in_every_run() {
-        let pause = |node| Cadence::new(node, Duration::from_mins(1)).relax();
-        assert_eq!(pause("a"), pause("a"));
-        assert_ne!(pause("a"), pause("b"));
     }
 }

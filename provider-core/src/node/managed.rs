@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use serde::Serialize;
 
 use super::{RequestingPods, ResourceError};
-use crate::{InstanceId, SecurityGroupId, SubnetId};
+use crate::{InstanceId, PodUid, SecurityGroupId, SubnetId};
 
 /// Looks up the instances and subnets of nodes. It is asked about all nodes at once, so it should merge calls.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
@@ -121,6 +121,13 @@ impl ManagedNode {
     /// Its unfinished pods that request a provider's resource, as of now.
     pub fn pods(&self) -> Vec<Arc<Pod>> {
         self.pods.on(&self.name)
+    }
+
+    /// Whether an unfinished pod of this UID requests a provider's resource on another node.
+    pub fn is_elsewhere(&self, pod: &PodUid) -> bool {
+        self.pods
+            .get(pod)
+            .is_some_and(|pod| pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) != Some(&self.name))
     }
 
     /// Has each of those pods allocated for again. Call it when capacity frees after [`ResourceError::Full`].

@@ -47,6 +47,11 @@ impl RequestingPods {
         self.0.cache.read().by_uid.get(uid).cloned()
     }
 
+    /// Those of all nodes.
+    pub fn all(&self) -> Vec<Arc<Pod>> {
+        self.0.cache.read().by_uid.values().cloned().collect()
+    }
+
     /// Has every pod allocated for again.
     pub fn retry_all(&self) {
         for (uid, pod) in &self.0.cache.read().by_uid {

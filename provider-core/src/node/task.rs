@@ -86,7 +86,7 @@ pub(super) struct NodeTask {
 
 impl NodeTask {
     pub(super) fn new(context: Arc<Context>, name: String, slot: Arc<Slot>) -> Self {
-        let cadence = Cadence::new(&name, context.settings.reconcile_interval);
+        let cadence = Cadence::new(context.settings.reconcile_interval);
         let reconcile_at = Instant::now();
         Self { context, name, slot, cadence, reconcile_at, deleted_at: None, leaving: None, has_advertised: false }
     }

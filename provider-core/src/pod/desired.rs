@@ -74,7 +74,7 @@ pub struct ResolvedContainer {
     pub spec: Container,
     /// Why it may not start now. If this is set, `spec` is not fully resolved.
     pub blocked: Option<Cause>,
-    /// The pull secrets that match its image, the most specific first.
+    /// The pull secrets that match its image or its registry's mirror, the most specific first.
     pub credentials: Vec<RegistryCredential>,
 }
 
@@ -96,6 +96,8 @@ pub struct RegistryCredential {
     pub username: String,
     /// The password or token.
     pub password: String,
+    /// The host and port of the mirror that it is for, unless it is for the image's own registry.
+    pub mirror: Option<String>,
 }
 
 impl fmt::Debug for RegistryCredential {

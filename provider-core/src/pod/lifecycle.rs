@@ -42,6 +42,14 @@ pub trait PodLifecycle: Send + Sync {
     /// Every pod that was taken on and not forgotten. Those that the API server no longer has are stopped.
     async fn list_pods(&self) -> Result<Vec<Arc<Pod>>, LifecycleError>;
 
+    /// Those of [`list_pods`](Self::list_pods) that have this name. A provider of many pods should keep an index.
+    async fn pods_named(&self, namespace: &str, name: &str) -> Result<Vec<Arc<Pod>>, LifecycleError> {
+        let mut pods = self.list_pods().await?;
+        pods.retain(|pod| pod.metadata.namespace.as_deref() == Some(namespace));
+        pods.retain(|pod| pod.metadata.name.as_deref() == Some(name));
+        Ok(pods)
+    }
+
     /// What is known of the pod now.
     async fn pod_status(&self, uid: &PodUid) -> Result<PodReport, LifecycleError>;
 

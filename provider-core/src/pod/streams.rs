@@ -109,6 +109,8 @@ pub struct ContainerUsage {
     pub read_at: Timestamp,
     /// The CPU time that it has used in all.
     pub cpu_nanos: u64,
+    /// The CPU time of its whole pod, ended containers included, if the provider knows that.
+    pub pod_cpu_nanos: Option<u64>,
     /// Its memory, less the file cache that can be dropped.
     pub memory_working_set_bytes: u64,
 }

@@ -39,6 +39,8 @@ impl Undecided {
 struct Entry {
     reference: ObjectReference,
     rule: Rule,
+    /// The resource version at which it got that rule.
+    version: Option<u128>,
     /// None until a listing of groups settles it.
     groups: Option<Result<BTreeSet<SecurityGroupId>, Problem>>,
 }
@@ -50,6 +52,7 @@ pub(super) struct Book {
     policies: Option<BTreeMap<Key, Entry>>,
     relisted_policies: Vec<DynamicObject>,
     accounts: BTreeMap<Key, Labels>,
+    has_listed_accounts: bool,
     relisted_accounts: BTreeMap<Key, Labels>,
     listed_groups: Option<Vec<SecurityGroup>>,
     /// Counts the policies that have come with a name or tag to look up.
@@ -58,6 +61,15 @@ pub(super) struct Book {
 
 fn key(metadata: &ObjectMeta) -> Key {
     (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone().unwrap_or_default())
+}
+
+fn version(text: &Option<String>) -> Option<u128> {
+    text.as_ref()?.parse().ok()
+}
+
+pub(super) fn account_of(pod: &Pod) -> &str {
+    let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref());
+    account.filter(|name| !name.is_empty()).unwrap_or("default")
 }
 
 impl Book {
@@ -110,13 +122,14 @@ impl Book {
         }
         let groups = resolve(&self.settings, &key.0, &rule, self.listed_groups.as_deref().unwrap_or_default());
         // The group may be newer than the listing, so only the next one can say that it is missing.
-        let groups = Some(groups).filter(|groups| groups.is_ok() || !rule.needs_lookup());
+        let groups = Some(groups).filter(|groups| groups.is_ok() || rule.problem.is_some() || !rule.needs_lookup());
         self.requests += u64::from(rule.needs_lookup());
-        policies.insert(key, Entry { reference, rule, groups });
+        policies.insert(key, Entry { reference, rule, version: version(&policy.metadata.resource_version), groups });
         true
     }
 
     pub fn account_event(&mut self, event: Event<impl Resource>) -> bool {
+        self.has_listed_accounts |= matches!(event, Event::InitDone);
         let (key, changed) = match event {
             Event::Init => {
                 self.relisted_accounts.clear();
@@ -136,7 +149,29 @@ impl Book {
             }
             Event::Delete(account) => (key(account.meta()), self.accounts.remove(&key(account.meta())).is_some()),
         };
-        changed && self.policies_in(&key.0).any(|(_, entry)| !entry.rule.accounts.selects_all())
+        changed && self.selects_by_account(&key.0)
+    }
+
+    pub fn selects_by_account(&self, namespace: &str) -> bool {
+        self.policies_in(namespace).any(|(_, entry)| !entry.rule.accounts.selects_all())
+    }
+
+    pub fn has_policies(&self, namespace: &str) -> bool {
+        self.policies_in(namespace).next().is_some()
+    }
+
+    /// Whether it knows a namespace's policies as they were `listed` at `listed_at`, or as they were later.
+    pub fn has_caught_up(&self, namespace: &str, listed: &[DynamicObject], listed_at: &Option<String>) -> bool {
+        let mut rules: BTreeMap<_, _> = listed.iter().map(|policy| (policy.name_any(), Rule::read(policy))).collect();
+        let is_current = |(name, entry): (&str, &Entry)| {
+            rules.remove(name).is_some_and(|rule| rule == entry.rule)
+                || entry.version.zip(version(listed_at)).is_some_and(|(known, listed)| known > listed)
+        };
+        self.is_synced() && self.policies_in(namespace).all(is_current) && rules.is_empty()
+    }
+
+    pub fn knows_account(&self, account: &impl Resource) -> bool {
+        self.accounts.get(&key(account.meta())) == Some(account.labels())
     }
 
     /// A number that grows with each new reason to list the groups; none if no policy needs them.
@@ -165,6 +200,8 @@ impl Book {
             }
         }
         if let Ok(listed) = listed {
+            // A broken policy keeps its problem, while what it still grants may change.
+            changed |= self.listed_groups.as_ref() != Some(&listed) && self.problems().next().is_some();
             self.listed_groups = Some(listed);
         }
         changed
@@ -190,6 +227,23 @@ impl Book {
         if all.len() > MAX_GROUPS { Err(Undecided::TooMany(all.len())) } else { Ok(all.into_iter().collect()) }
     }
 
+    /// The groups that the pod's policies give it in spite of their mistakes; none if that depends on what is not known.
+    pub fn still_granted(&self, pod: &Pod) -> Option<Vec<SecurityGroupId>> {
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let mut granted = BTreeSet::new();
+        // An account that has been deleted grants nothing.
+        let is_deleted = |it: &Result<_, _>| self.has_listed_accounts && matches!(it, Err(Undecided::NoAccount(_)));
+        for selecting in self.selecting(pod).filter(|it| !is_deleted(it)) {
+            let (_, Entry { rule, groups, .. }) = selecting.ok()?;
+            let is_looked_up = groups.is_some() && self.listed_groups.is_some();
+            if rule.needs_lookup() && !is_looked_up {
+                return None;
+            }
+            granted.extend(rule.choice.resolve(self.listed_groups.as_deref().unwrap_or_default()).0);
+        }
+        Some(granted.into_iter().filter(|group| self.settings.allows(namespace, group)).collect())
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = (&ObjectReference, &Problem)> {
         self.entries().filter_map(|entry| Some((&entry.reference, entry.groups.as_ref()?.as_ref().err()?)))
     }
@@ -210,8 +264,7 @@ impl Book {
     /// The policies that select `pod`, and the reasons why others might.
     fn selecting<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Result<(&'a str, &'a Entry), Undecided>> {
         let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
-        let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref());
-        let account = account.filter(|name| !name.is_empty()).unwrap_or("default");
+        let account = account_of(pod);
         let account_labels = self.accounts.get(&(namespace.to_owned(), account.to_owned()));
         let selecting = self.policies_in(namespace).filter_map(move |(name, entry)| {
             match entry.rule.selects(pod.labels(), account_labels) {
@@ -229,9 +282,7 @@ fn resolve(
     rule: &Rule,
     listed: &[SecurityGroup],
 ) -> Result<BTreeSet<SecurityGroupId>, Problem> {
-    let groups = rule.choice.as_ref().map_err(Problem::clone)?.resolve(listed)?;
-    match groups.iter().find(|group| !settings.allows(namespace, group)) {
-        Some(group) => Err(Problem::NotAllowed(group.clone())),
-        None => Ok(groups),
-    }
+    let (groups, unresolved) = rule.choice.resolve(listed);
+    let refused = groups.iter().find(|group| !settings.allows(namespace, group)).cloned().map(Problem::NotAllowed);
+    rule.problem.clone().or(unresolved).or(refused).map_or(Ok(groups), Err)
 }

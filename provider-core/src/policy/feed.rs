@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{GroupLookup, Policies, SecurityGroupPolicy};
 use crate::cloud::Backoff;
-use crate::error_chain;
+use crate::{error_chain, watch_config};
 
 /// The least time between two listings of groups, however fast policies are edited.
 const LOOKUP_SPACING: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub(super) async fn follow_policies(policies: &Policies, client: &Client) {
     let mut definition = pin!(definition.filter(|seen| std::future::ready(seen.is_ok())));
     let mut retry = DEFINITION_RETRY;
     loop {
-        let mut events = pin!(watcher(api.clone(), watcher::Config::default()).default_backoff());
+        let mut events = pin!(watcher(api.clone(), watch_config()).default_backoff());
         while let Some(event) = events.next().await {
             match event {
                 Ok(event) => policies.update(|book| book.policy_event(event)),
@@ -57,7 +57,7 @@ fn is_not_served(error: &watcher::Error) -> bool {
 
 pub(super) async fn follow_accounts(policies: &Policies, client: &Client) {
     let api = Api::<PartialObjectMeta<ServiceAccount>>::all(client.clone());
-    let mut events = pin!(watcher(api, watcher::Config::default()).default_backoff());
+    let mut events = pin!(watcher(api, watch_config()).default_backoff());
     while let Some(event) = events.next().await {
         match event {
             Ok(event) => policies.update(|book| book.account_event(event)),

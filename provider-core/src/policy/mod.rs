@@ -1,7 +1,8 @@
 //! Security group policies: which pods get which groups.
 //!
-//! [`Policies`] answers from memory, so a pod's start costs no API call. A pod gets the groups of all the policies that
-//! select it. If one of those cannot be applied, the answer is an error and never the other policies' groups.
+//! A pod gets the groups of all the policies that select it. If one of those cannot be applied, the answer is an error
+//! and never the other policies' groups. [`Policies`] answers from memory, and for a pod that is about to start it first
+//! checks with one request that it knows all of the namespace's policies.
 //!
 //! It lists and watches `securitygrouppolicies`, `serviceaccounts` and the policies' own `customresourcedefinitions`
 //! entry. A cluster without that definition has no policies until it is installed.
@@ -20,6 +21,7 @@
 //! ```
 
 mod book;
+mod catch_up;
 mod feed;
 mod lookup;
 mod resource;
@@ -36,6 +38,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
+use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
@@ -48,7 +51,7 @@ pub use self::lookup::{GroupLookup, SecurityGroup};
 pub use self::resource::{GroupIds, SecurityGroupPolicy, SecurityGroupPolicySpec};
 pub use self::settings::{AllowedGroups, PolicySettings};
 use crate::events::{Cause, EventKind, Recorder};
-use crate::{BoxError, GroupSource, SecurityGroupId};
+use crate::{BoxError, GroupSource, SecurityGroupId, SingleFlight};
 
 /// On a policy: more groups, by group name, with commas between the names.
 pub const NAMES_ANNOTATION: &str = "solopod.io/security-group-names";
@@ -59,6 +62,8 @@ pub const TAGS_ANNOTATION: &str = "solopod.io/security-group-tags";
 const MAX_GROUPS: usize = 16;
 /// How long an answer waits for a list or lookup that is under way.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a pod that is about to start waits for the watches, before it is told why.
+const CATCH_UP_LIMIT: Duration = Duration::from_secs(20);
 /// The API server forgets an event after an hour.
 const REMINDER_PERIOD: Duration = Duration::from_secs(1800);
 
@@ -69,6 +74,10 @@ pub struct Policies(Arc<Shared>);
 struct Shared {
     book: watch::Sender<Book>,
     changes: watch::Sender<()>,
+    /// Set once the cluster is followed.
+    client: Mutex<Option<Client>>,
+    /// By namespace, and by service account if it is about one.
+    catching_up: SingleFlight<(String, Option<String>), Result<(), String>>,
     known: Gauge,
     broken: Gauge,
 }
@@ -79,6 +88,8 @@ impl Policies {
         Self(Arc::new(Shared {
             book: watch::Sender::new(Book::new(settings)),
             changes: watch::Sender::new(()),
+            client: Mutex::default(),
+            catching_up: SingleFlight::default(),
             known: Gauge::default(),
             broken: Gauge::default(),
         }))
@@ -88,6 +99,7 @@ impl Policies {
     pub async fn run(&self, client: Client, lookup: Option<Arc<dyn GroupLookup>>) -> Infallible {
         let is_enabled = self.book().settings().enabled;
         if is_enabled {
+            *self.0.client.lock() = Some(client.clone());
             tokio::join!(
                 feed::follow_policies(self, &client),
                 feed::follow_accounts(self, &client),
@@ -108,7 +120,7 @@ impl Policies {
                 if told.get(&policy.uid) != Some(problem) {
                     let effect = match problem.is_ignored() {
                         true => "The policy is ignored",
-                        false => "New pods that the policy selects wait, and running ones keep their groups",
+                        false => "New pods that the policy selects wait, and running ones gain no group",
                     };
                     let cause = Cause::new(problem.reason(), format!("{effect}: {problem}"));
                     recorder.record(policy.clone(), EventKind::Warning, cause);
@@ -142,9 +154,19 @@ impl Policies {
         self.book().selects(pod).ok()
     }
 
-    /// Like [`selects`](Self::selects), but waits up to three seconds for what is not known.
+    /// Like [`selects`](Self::selects), but covers every policy that was written before the call. It waits up to three
+    /// seconds for that.
     pub async fn selects_soon(&self, pod: &Pod) -> Option<bool> {
-        self.patiently(|book| book.selects(pod)).await.ok()
+        let answer = async {
+            self.catch_up(pod).await.ok()?;
+            self.patiently(|book| book.selects(pod)).await.ok()
+        };
+        timeout(PATIENCE, answer).await.ok()?
+    }
+
+    /// Whether a namespace is known to have a policy.
+    pub fn exist_in(&self, namespace: &str) -> bool {
+        self.book().has_policies(namespace)
     }
 
     fn book(&self) -> watch::Ref<'_, Book> {
@@ -179,7 +201,16 @@ impl Policies {
 #[async_trait]
 impl GroupSource for Policies {
     async fn groups_for(&self, pod: &Pod) -> Result<Vec<SecurityGroupId>, BoxError> {
+        if pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending") {
+            let caught_up = timeout(CATCH_UP_LIMIT, self.catch_up(pod)).await;
+            let caught_up = caught_up.unwrap_or_else(|_| Err("their watch lags behind".to_owned()));
+            caught_up.map_err(|why| format!("cannot check for new security group policies: {why}"))?;
+        }
         Ok(self.patiently(|book| book.groups_for(pod)).await?)
+    }
+
+    fn still_granted(&self, pod: &Pod) -> Option<Vec<SecurityGroupId>> {
+        self.book().still_granted(pod)
     }
 
     fn changes(&self) -> watch::Receiver<()> {

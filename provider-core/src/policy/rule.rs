@@ -64,11 +64,13 @@ impl Problem {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Rule {
     pub pods: Selector,
     pub accounts: Selector,
-    pub choice: Result<Choice, Problem>,
+    /// As much of it as can be read.
+    pub choice: Choice,
+    pub problem: Option<Problem>,
 }
 
 /// The groups that a policy asks for.
@@ -81,7 +83,7 @@ pub(super) struct Choice {
 
 impl Rule {
     pub fn read(policy: &DynamicObject) -> Self {
-        let ignored = |problem| Self { pods: Selector::default(), accounts: Selector::default(), choice: Err(problem) };
+        let ignored = |problem| Self { problem: Some(problem), ..Self::default() };
         let spec = match Option::<SecurityGroupPolicySpec>::deserialize(&policy.data["spec"]) {
             Ok(spec) => spec.unwrap_or_default(),
             Err(error) => return ignored(Problem::Unreadable(error.to_string())),
@@ -93,20 +95,20 @@ impl Rule {
         let pods = selector("podSelector", spec.pod_selector, &mut broken);
         let accounts = selector("serviceAccountSelector", spec.service_account_selector, &mut broken);
         let ids = spec.security_groups.and_then(|groups| groups.group_ids).unwrap_or_default();
-        let choice = Choice::read(&ids, policy.metadata.annotations.iter().flatten());
-        Self { pods, accounts, choice: choice.and_then(|choice| broken.map_or(Ok(choice), Err)) }
+        let (choice, problem) = Choice::read(&ids, policy.metadata.annotations.iter().flatten());
+        Self { pods, accounts, choice, problem: problem.or(broken) }
     }
 
     /// None if that depends on a service account which is not known.
     pub fn selects(&self, pod: &Labels, account: Option<&Labels>) -> Option<bool> {
-        if self.choice.as_ref().is_err_and(Problem::is_ignored) || !self.pods.matches(pod) {
+        if self.problem.as_ref().is_some_and(Problem::is_ignored) || !self.pods.matches(pod) {
             return Some(false);
         }
         if self.accounts.selects_all() { Some(true) } else { account.map(|labels| self.accounts.matches(labels)) }
     }
 
     pub fn needs_lookup(&self) -> bool {
-        self.choice.as_ref().is_ok_and(|choice| !choice.names.is_empty() || !choice.tags.is_empty())
+        !self.choice.names.is_empty() || !self.choice.tags.is_empty()
     }
 }
 
@@ -131,41 +133,53 @@ fn selector(name: &'static str, selector: Option<LabelSelector>, broken: &mut Op
 }
 
 impl Choice {
-    fn read<'a>(ids: &[String], annotations: impl Iterator<Item = (&'a String, &'a String)>) -> Result<Self, Problem> {
-        let ids = ids.iter().map(|id| id.parse()).collect::<Result<_, _>>().map_err(Problem::Id)?;
-        let mut choice = Self { ids, ..Self::default() };
-        for (key, value) in annotations.filter(|(key, _)| key.starts_with(OWN_ANNOTATIONS)) {
-            match key.as_str() {
-                _ if value.len() > MAX_ANNOTATION_BYTES => return Err(Problem::LongAnnotation(key.clone())),
-                NAMES_ANNOTATION => {
-                    choice.names = value.split(',').map(|name| name.trim().to_owned()).collect();
-                    if choice.names.contains("") {
-                        return Err(Problem::Names);
-                    }
-                }
-                TAGS_ANNOTATION => {
-                    let tags = serde_json::from_str::<Labels>(value).ok();
-                    choice.tags = tags.filter(|tags| !tags.is_empty()).ok_or(Problem::Tags)?;
-                }
-                _ => return Err(Problem::UnknownAnnotation(key.clone())),
-            }
+    /// What can be read, and the first mistake in the rest.
+    fn read<'a>(
+        ids: &[String],
+        annotations: impl Iterator<Item = (&'a String, &'a String)>,
+    ) -> (Self, Option<Problem>) {
+        let (mut choice, mut problem) = (Self::default(), None);
+        for id in ids {
+            problem = problem.or(id.parse().map(|id| choice.ids.insert(id)).err().map(Problem::Id));
         }
-        if choice == Self::default() { Err(Problem::NoGroups) } else { Ok(choice) }
+        for (key, value) in annotations.filter(|(key, _)| key.starts_with(OWN_ANNOTATIONS)) {
+            problem = problem.or(choice.read_annotation(key, value).err());
+        }
+        let problem = problem.or((choice == Self::default()).then_some(Problem::NoGroups));
+        (choice, problem)
     }
 
-    /// Every name must be found, and so must a group with all of the tags.
-    pub fn resolve(&self, listed: &[SecurityGroup]) -> Result<BTreeSet<SecurityGroupId>, Problem> {
-        let mut ids = self.ids.clone();
+    fn read_annotation(&mut self, key: &str, value: &str) -> Result<(), Problem> {
+        match key {
+            _ if value.len() > MAX_ANNOTATION_BYTES => Err(Problem::LongAnnotation(key.to_owned())),
+            NAMES_ANNOTATION => {
+                self.names = value.split(',').map(|name| name.trim().to_owned()).collect();
+                if self.names.remove("") { Err(Problem::Names) } else { Ok(()) }
+            }
+            TAGS_ANNOTATION => {
+                self.tags = serde_json::from_str(value).unwrap_or_default();
+                if self.tags.is_empty() { Err(Problem::Tags) } else { Ok(()) }
+            }
+            _ => Err(Problem::UnknownAnnotation(key.to_owned())),
+        }
+    }
+
+    /// The groups that are found. It is a problem unless each name is, and a group with all of the tags.
+    pub fn resolve(&self, listed: &[SecurityGroup]) -> (BTreeSet<SecurityGroupId>, Option<Problem>) {
+        let (mut ids, mut problem) = (self.ids.clone(), None);
         for name in &self.names {
-            let group = listed.iter().find(|group| group.name.eq_ignore_ascii_case(name));
-            ids.insert(group.ok_or_else(|| Problem::NoSuchName(name.clone()))?.id.clone());
+            match listed.iter().find(|group| group.name.eq_ignore_ascii_case(name)) {
+                Some(group) => drop(ids.insert(group.id.clone())),
+                None => drop(problem.get_or_insert_with(|| Problem::NoSuchName(name.clone()))),
+            }
         }
         if !self.tags.is_empty() {
             let has_tags = |group: &&SecurityGroup| self.tags.iter().all(|(key, tag)| group.tags.get(key) == Some(tag));
             let mut tagged = listed.iter().filter(has_tags).map(|group| group.id.clone()).peekable();
-            tagged.peek().ok_or_else(|| Problem::NoSuchTags(self.tags.clone()))?;
+            problem = problem.or(tagged.peek().is_none().then(|| Problem::NoSuchTags(self.tags.clone())));
             ids.extend(tagged);
         }
-        if ids.len() > MAX_GROUPS { Err(Problem::TooMany(ids.len())) } else { Ok(ids) }
+        let problem = problem.or((ids.len() > MAX_GROUPS).then_some(Problem::TooMany(ids.len())));
+        (ids, problem)
     }
 }

@@ -175,6 +175,44 @@ fn names_and_tags_follow_the_listing_and_outlast_a_failed_one() {
     assert_eq!(reasons(&book), ["SecurityGroupNotFound"]);
 }
 
+#[test]
+fn a_broken_policy_still_grants_what_it_names_clearly_and_may_give() {
+    let granted = |book: &Book| book.still_granted(&pod("shop", json!({}))).map(|groups| format!("{groups:?}"));
+    let rules = json!([{ "namespaces": ["shop"], "groups": ["sg-1", "sg-3"] }]);
+    let mut book = Book::new(serde_json::from_value(json!({ "allowedGroups": rules })).unwrap());
+    assert_eq!(granted(&book), None);
+
+    book.replace_policies(&[giving("p", &["sg-1", "typo", "sg-2"], json!({ "podSelector": {} }))]);
+    assert_eq!(granted(&book).unwrap(), "[sg-1]");
+
+    book.replace_policies(&[choosing(json!({ NAMES_ANNOTATION: "web, typo" }))]);
+    book.groups_listed(book.lookup_request().unwrap(), Err("down".into()));
+    assert_eq!(granted(&book), None);
+    book.groups_listed(book.lookup_request().unwrap(), Ok(vec![group("sg-3", "web", json!({}))]));
+    assert_eq!(granted(&book).unwrap(), "[sg-3]");
+}
+
+#[test]
+fn the_book_has_caught_up_once_it_holds_what_was_listed_or_something_later() {
+    let at = |version: &str, id| {
+        let mut policy = giving("p", &[id], json!({ "podSelector": {} }));
+        policy.metadata.resource_version = Some(version.into());
+        vec![policy]
+    };
+    for (known, listed, has_caught_up) in [
+        (vec![], vec![], true),
+        (vec![], at("5", "sg-1"), false),
+        (at("5", "sg-1"), at("7", "sg-1"), true),
+        (at("5", "sg-1"), at("7", "sg-2"), false),
+        (at("5", "sg-1"), vec![], false),
+        (at("11", "sg-2"), at("7", "sg-1"), true),
+        (at("11", "sg-2"), vec![], true),
+    ] {
+        let found = book_of(&known).has_caught_up("shop", &listed, &Some("10".into()));
+        assert_eq!(found, has_caught_up, "{known:?} against {listed:?}");
+    }
+}
+
 #[derive(Default)]
 struct Counting(AtomicUsize);
 
@@ -207,4 +245,13 @@ async fn groups_are_listed_once_a_period_and_only_while_a_policy_needs_them() {
         () = feed::follow_groups(&policies, Some(&lookup)) => unreachable!(),
         () = test => {}
     }
+}
+
+#[test]
+fn a_deleted_account_grants_nothing() {
+    let by_account = json!({ "serviceAccountSelector": { "matchLabels": { "pays": "yes" } } });
+    let mut book = book_of(&[giving("a", &["sg-1"], by_account), giving("b", &["sg-2"], json!({ "podSelector": {} }))]);
+    assert_eq!(book.still_granted(&pod("shop", json!({}))), None);
+    book.account_event(Event::<ServiceAccount>::InitDone);
+    assert_eq!(format!("{:?}", book.still_granted(&pod("shop", json!({})))), "Some([sg-2])");
 }

@@ -121,7 +121,9 @@ impl Back {
     pub(super) fn of(slice: &EndpointSlice) -> Self {
         let ports = slice.ports.iter().flatten();
         let ports = ports.filter_map(|port| Port::new(port.name.as_deref(), port.protocol.as_deref(), port.port?));
-        let endpoints = slice.endpoints.iter().filter(|_| slice.address_type != "FQDN");
+        #[allow(clippy::useless_conversion, reason = "the fields are optional in some versions of Kubernetes")]
+        let endpoints: Option<Vec<Endpoint>> = slice.endpoints.clone().into();
+        let endpoints = endpoints.iter().flatten().filter(|_| slice.address_type != "FQDN");
         // Addresses after an endpoint's first have no defined meaning.
         let endpoints = endpoints.filter_map(|it| Some((it.addresses.first()?.parse().ok()?, Health::of(it)?)));
         Self { ports: ports.collect(), endpoints: endpoints.collect() }

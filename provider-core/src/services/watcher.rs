@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::RouteTable;
 use super::builder::TableBuilder;
-use crate::error_chain;
+use crate::{error_chain, watch_config};
 
 /// The least time between two tables, as each costs every pod an update. A lone change does not wait.
 const SPACING: Duration = Duration::from_millis(100);
@@ -25,8 +25,8 @@ const SPACING: Duration = Duration::from_millis(100);
 /// The future retries every error and never ends.
 pub fn watch(client: Client) -> (Receiver<Option<Arc<RouteTable>>>, impl Future<Output = ()> + Send) {
     let (sender, receiver) = channel(None);
-    let services = watcher(Api::all(client.clone()), watcher::Config::default()).default_backoff();
-    let slices = watcher(Api::all(client), watcher::Config::default()).default_backoff();
+    let services = watcher(Api::all(client.clone()), watch_config()).default_backoff();
+    let slices = watcher(Api::all(client), watch_config()).default_backoff();
     (receiver, publish(services, slices, sender))
 }
 

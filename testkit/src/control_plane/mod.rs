@@ -21,7 +21,6 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use futures::future::select_all;
-use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use kube::api::{ObjectMeta, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -227,10 +226,10 @@ impl ControlPlane {
     /// A token for an existing service account.
     pub async fn token(&self, namespace: &str, account: &str) -> Result<String, Error> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
-        let mut request = TokenRequest::default();
-        request.spec.expiration_seconds = Some(365 * 24 * 3600);
-        let reply = accounts.create_token_request(account, &PostParams::default(), &request).await?;
-        Ok(reply.status.map(|status| status.token).unwrap_or_default())
+        // As JSON, since the fields' types differ between the versions of Kubernetes that a program may pick.
+        let request = json!({"spec": {"audiences": [], "expirationSeconds": 365 * 24 * 3600}});
+        let reply: Value = accounts.create_subresource("token", account, &PostParams::default(), &request).await?;
+        Ok(reply["status"]["token"].as_str().unwrap_or_default().to_owned())
     }
 
     /// Writes a kubeconfig file that acts as an existing service account, and returns its path.

@@ -44,3 +44,11 @@ pub trait Hypervisor: Send + Sync + 'static {
         self.boot(machine).await
     }
 }
+
+impl Machine {
+    /// The port that its user data would start Solopod's agent with.
+    pub fn agent_port(&self) -> Option<u16> {
+        let (_, rest) = str::from_utf8(&self.user_data).ok()?.split_once("--port")?;
+        rest.split(|character: char| !character.is_ascii_digit()).find(|word| !word.is_empty())?.parse().ok()
+    }
+}

@@ -25,6 +25,8 @@ pub struct Settings {
     pub quotas: Quotas,
     /// Actions that fail with `UnauthorizedOperation`, in dry runs too.
     pub denied_actions: BTreeSet<String>,
+    /// Ids and instance types. A call that would change or launch one gets `UnauthorizedOperation`.
+    pub denied_resources: BTreeSet<String>,
     /// Pairs of instance type and zone that are not offered: launching one gives `Unsupported`.
     pub not_offered: BTreeSet<(String, String)>,
     /// Refuses trunk interfaces and associations, as EC2 does unless it has enabled them for the account.

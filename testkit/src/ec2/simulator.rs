@@ -83,6 +83,11 @@ impl Simulator {
         self.write(|cloud| change(&mut cloud.settings));
     }
 
+    /// Gives ECR the images of `registry`, which must be served at `address`.
+    pub fn serve_ecr_from(&self, registry: crate::registry::Registry, address: std::net::SocketAddr) {
+        self.write(|cloud| cloud.ecr = Some((registry, address)));
+    }
+
     /// Adds a fault. Where several would hit one call, the oldest does.
     pub fn inject(&self, fault: Fault) {
         self.write(|cloud| cloud.faults.add(fault));

@@ -31,7 +31,7 @@ pub use layer::{Compression, Layer};
 /// The registry's name in image references. Agents find it through a mirror.
 pub const HOST: &str = "sandbox.test";
 
-/// Its name as the simulated account's ECR registry. ECR's login opens the repositories below `private/` too.
+/// Its name as the simulated account's ECR registry.
 pub const ECR_HOST: &str = "123456789012.dkr.ecr.us-east-1.amazonaws.com";
 
 /// The user who may read the repositories below `private/`.
@@ -141,6 +141,16 @@ impl Registry {
     /// Spoils the next request for the blob with this digest.
     pub fn fail_once(&self, digest: &str, fault: Fault) {
         self.state.lock().faults.insert(digest.to_owned(), fault);
+    }
+
+    /// A manifest or an index, by tag or by digest.
+    pub(crate) fn manifest(&self, repository: &str, reference: &str) -> Option<Blob> {
+        self.state.lock().repositories.get(repository)?.manifests.get(reference).cloned()
+    }
+
+    /// A URL that opens one blob with no login, if this registry is served at `address`.
+    pub(crate) fn signed_url(address: SocketAddr, repository: &str, digest: &str) -> String {
+        format!("http://{address}/storage/{repository}/{digest}?{}", server::SIGNATURE)
     }
 
     /// Answers on the listener until the future is dropped.

@@ -23,7 +23,7 @@ use crate::ec2::account::ECR_PASSWORD;
 
 const DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 /// The query of a signed URL. It has escapes, which a client must pass on as they are.
-const SIGNATURE: &str = "credential=key%2Fregion&signature=a%2Bb~%3D";
+pub(super) const SIGNATURE: &str = "credential=key%2Fregion&signature=a%2Bb~%3D";
 
 pub(super) async fn serve(registry: Registry, listener: TcpListener) -> io::Result<()> {
     let router = Router::new()
@@ -112,8 +112,7 @@ async fn content(
     }
     repository.downloads += 1;
     if let Some(storage) = state.storage {
-        return Redirect::temporary(&format!("http://{storage}/storage/{name}/{reference}?{SIGNATURE}"))
-            .into_response();
+        return Redirect::temporary(&Registry::signed_url(storage, name, reference)).into_response();
     }
     match repository.blobs.get(reference) {
         Some(bytes) => blob(bytes.clone(), state.faults.remove(reference), text(&headers, header::RANGE)),

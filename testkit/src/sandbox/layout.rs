@@ -11,6 +11,8 @@ pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 0, 255, 1);
 /// The EC2 simulator, from inside the sandbox.
 pub const EC2: SocketAddrV4 = SocketAddrV4::new(HUB, 8773);
 pub const REGISTRY: SocketAddrV4 = SocketAddrV4::new(HUB, 5000);
+/// The same registry, where instances find it by its name.
+pub const NAMED_REGISTRY: SocketAddrV4 = SocketAddrV4::new(HUB, 80);
 pub const IMAGE_RELAY: SocketAddrV4 = SocketAddrV4::new(HUB, 3128);
 /// An address of its own, because the agent closes it to containers.
 pub const METADATA: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 0, 255, 2), 80);

@@ -23,6 +23,7 @@ pub struct Release {
 pub fn values(more: Value) -> Value {
     let mut values = json!({
         "image": {"repository": "registry.test/node-agent"},
+        "logArchive": {"existingClaim": "logs"},
         "config": {"cluster": "sandbox", "nodes": [{"name": NODE, "subnets": account::SUBNETS}]},
     });
     json_patch::merge(&mut values, &more);

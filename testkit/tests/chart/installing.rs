@@ -60,7 +60,7 @@ async fn a_release_keeps_its_certificate_and_never_touches_shared_definitions() 
     let warm = async || release.get("instanceclass/default").await["spec"]["warmPool"]["running"].take();
 
     let notes = release.install(&with_class(1)).await;
-    assert!(notes.contains("log archive is not shared") && notes.contains("clusterDns"), "{notes}");
+    assert!(notes.contains("clusterDns"), "{notes}");
     assert!(!notes.contains(OUTDATED), "{notes}");
     assert_eq!(warm().await, 1);
     let installed = lasting(&release).await;
@@ -74,7 +74,7 @@ async fn a_release_keeps_its_certificate_and_never_touches_shared_definitions() 
     let mut next = with_class(2);
     next["logArchive"] = json!({"storageClass": "efs"});
     let notes = release.upgrade(&next).await;
-    assert!(notes.contains(OUTDATED) && !notes.contains("log archive"), "{notes}");
+    assert!(notes.contains(OUTDATED), "{notes}");
     assert_eq!((warm().await, lasting(&release).await), (json!(2), installed.clone()));
 
     release.run("helm", &["rollback", NAME]).await.unwrap();

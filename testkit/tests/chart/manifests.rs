@@ -26,9 +26,10 @@ async fn from_node_agent(release: &Release, rendered: &Objects) -> Objects {
     Objects::parse(&output(command).await.unwrap())
 }
 
-/// Accounts, RBAC and webhook configurations, less what may differ: labels, the order of rules and the authority.
+/// Accounts, RBAC and admission rules, less what may differ: labels, the order of rules and the authority.
 fn rights_and_hooks(objects: &Objects) -> BTreeMap<String, Value> {
-    let is_compared = |kind: &str| ["ServiceAccount", "Role", "Webhook"].iter().any(|part| kind.contains(part));
+    let is_compared =
+        |kind: &str| ["ServiceAccount", "Role", "Webhook", "Admission"].iter().any(|part| kind.contains(part));
     let mut found = BTreeMap::new();
     for mut object in objects.0.iter().filter(|object| is_compared(text(&object["kind"]))).cloned() {
         json_patch::merge(&mut object, &json!({"metadata": {"labels": null}}));
@@ -36,8 +37,8 @@ fn rights_and_hooks(objects: &Objects) -> BTreeMap<String, Value> {
             rules.iter_mut().for_each(Value::sort_all_objects);
             rules.sort_by_key(Value::to_string);
         }
-        if let Some(Value::Object(client)) = object.pointer_mut("/webhooks/0/clientConfig") {
-            client.remove("caBundle");
+        for webhook in object.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
+            json_patch::merge(webhook, &json!({"clientConfig": {"caBundle": null}}));
         }
         found.insert(format!("{} {}", object["kind"], object["metadata"]["namespace"]), object);
     }

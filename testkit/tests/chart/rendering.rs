@@ -36,6 +36,7 @@ async fn mistakes_are_refused_by_name() {
         (json!({"config": {"nodes": [{"name": "a", "labels": {"type": "big"}}]}}), "nodes[0].labels.type"),
         (json!({"hostNetwork": true}), "nodes[0].port"),
         (json!({"config": {"logArchive": {"s3": "s3://logs"}}, "logArchive": {"storageClass": "efs"}}), "only one of"),
+        (json!({"logArchive": null}), "set config.logArchive.s3"),
     ] {
         let error = release.helm("template", &values(mistake), &[]).await.unwrap_err();
         assert!(error.contains(named), "{error}");
@@ -77,10 +78,13 @@ async fn the_log_archive_is_where_the_values_say() {
     let release = Release::offline();
     let claim = |name: &str| json!({"name": "logs", "persistentVolumeClaim": {"claimName": name}});
     for (more, volume, access) in [
-        (json!({}), Some(json!({"name": "logs", "emptyDir": {"sizeLimit": "10Gi"}})), None),
         (json!({"logArchive": {"existingClaim": "mine"}}), Some(claim("mine")), None),
-        (json!({"logArchive": {"storageClass": "efs"}}), Some(claim(&format!("{NAME}-logs"))), Some("ReadWriteMany")),
-        (json!({"config": {"logArchive": {"s3": "s3://logs"}}}), None, None),
+        (
+            json!({"logArchive": {"existingClaim": null, "storageClass": "efs"}}),
+            Some(claim(&format!("{NAME}-logs"))),
+            Some("ReadWriteMany"),
+        ),
+        (json!({"config": {"logArchive": {"s3": "s3://logs"}}, "logArchive": null}), None, None),
     ] {
         let rendered = release.render(&values(more), &[]).await;
         let volumes = list(&rendered.pod()["spec"]["volumes"]);
@@ -137,6 +141,6 @@ async fn the_complete_example_of_settings_is_accepted() {
     let example = std::fs::read_to_string(format!("{CHART}/../../docs/examples/config.yaml")).unwrap();
     let mut config: serde_json::Value = serde_saphyr::from_str(&example).unwrap();
     json_patch::merge(&mut config, &json!({"release": null, "namespace": null, "address": null}));
-    let rendered = Release::offline().render(&values(json!({"config": config})), &[]).await;
+    let rendered = Release::offline().render(&values(json!({"config": config, "logArchive": null})), &[]).await;
     assert_eq!(rendered.settings()["nodes"], config["nodes"]);
 }

@@ -120,7 +120,22 @@ async fn webhooks_are_trusted(release: &Release) {
     until_said(release, &forge, "denied the request").await;
 }
 
+/// The scheduler looks at nodes only for a pod whose claims are bound.
+async fn bind_the_log_claim(release: &Release) {
+    let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
+    let spec = json!({"accessModes": modes, "capacity": size, "hostPath": {"path": "/logs"}});
+    release
+        .apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "logs"}, "spec": spec}))
+        .await;
+    let metadata = json!({"name": "logs", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
+    let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": "logs"});
+    release
+        .apply(&json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}))
+        .await;
+}
+
 async fn controller_stays_unscheduled(release: &Release) {
+    bind_the_log_claim(release).await;
     let selector = format!("--selector=app.kubernetes.io/instance={NAME}");
     // New pods, so that the scheduler judges them with the virtual node in view.
     release.kubectl(&["delete", "pods", &selector]).await;

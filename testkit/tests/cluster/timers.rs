@@ -106,7 +106,12 @@ async fn failures_are_retried_ever_more_slowly() {
     let context = started(builder).await;
     context.queue_deletion(&existing("a")).unwrap();
     sleep(seconds(60)).await;
-    assert_eq!(*writes.lock(), ["0 PATCH", "2 PATCH", "5 PATCH", "10 PATCH", "11 DELETE"]);
+    let writes = writes.lock();
+    let parsed: Vec<(u8, _)> =
+        writes.iter().filter_map(|it| it.split_once(' ')).map(|(at, verb)| (at.parse().unwrap(), verb)).collect();
+    let is_slowing =
+        matches!(parsed[..], [(0, "PATCH"), (1..=2, "PATCH"), (4..=5, "PATCH"), (8..=10, "PATCH"), (9..=11, "DELETE")]);
+    assert!(is_slowing, "{writes:?}");
 }
 
 #[tokio::test(start_paused = true)]

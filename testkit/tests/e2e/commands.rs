@@ -166,9 +166,9 @@ async fn cleanup_needs_no_leader_and_a_yes(cluster: &Cluster, instance: &str) {
     let led = node_agent(cluster, &["cleanup", "--yes"]).await;
     assert_says(&led.stdout, &[instance, "/web", "trunk in subnet-"]);
     assert_says(&led.stderr, &["node-agent-0 is the active leader"]);
-    let file = settings_with(cluster, json!({"leaderElection": {"leaseName": "elsewhere"}}));
-    let astray = node_agent(cluster, &["cleanup", "--yes", "--config", file.path().to_str().unwrap()]).await;
-    assert_says(&astray.stderr, &["has no Lease solopod/elsewhere"]);
+    let elsewhere = testkit::control_plane::ControlPlane::shared().await.unwrap().kubeconfig();
+    let astray = node_agent(cluster, &["cleanup", "--yes", "--kubeconfig", elsewhere.to_str().unwrap()]).await;
+    assert_says(&astray.stderr, &["nothing was removed", "was made by another cluster"]);
 
     cluster.inject(Fault::SignalAgent { signal: AgentSignal::Stop, replica: 0 }).await.unwrap();
     let unconfirmed = node_agent(cluster, &["cleanup", "--cluster-is-gone"]).await;

@@ -15,3 +15,4 @@ mod security_groups;
 mod spine;
 mod spine_access;
 mod spine_sandbox;
+mod upgrade;

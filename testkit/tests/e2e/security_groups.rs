@@ -5,8 +5,9 @@ use std::time::Duration;
 use eni::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 use serde_json::{Value, json};
 use testkit::ec2::account;
+use testkit::sandbox::{AgentSignal, Fault};
 
-use crate::harness::{Cluster, pods};
+use crate::harness::{Cluster, Space, pods};
 
 #[tokio::test]
 async fn a_policy_gives_a_pod_a_branch_that_goes_after_the_pod() {
@@ -65,5 +66,31 @@ async fn a_policy_gives_a_pod_a_branch_that_goes_after_the_pod() {
     space.eventually("the branch to go", async || current().await.is_none().then_some(())).await;
     assert!(before_the_delete.elapsed() >= Duration::from_secs(30), "the branch did not cool down");
     assert_eq!(cluster.call_counts().await.unwrap()["CreateNetworkInterface"], 2 + 1);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn while_the_webhook_is_down_only_namespaces_with_a_policy_refuse_ordinary_pods() {
+    let cluster = Cluster::start(&["--workers", "1"]).await;
+    let (guarded, free) = (cluster.space().await, cluster.space().await);
+    let selects =
+        json!({"podSelector": {"matchLabels": {"app": "web"}}, "securityGroups": {"groupIds": [account::GROUP_WEB]}});
+    let policy = json!({"apiVersion": "vpcresources.k8s.aws/v1beta1", "kind": "SecurityGroupPolicy", "metadata": {"name": "web"}, "spec": selects});
+    guarded.apply(policy).await;
+    let ordinary = json!({"containers": [pods::container("main", pods::IDLE)]});
+    let admit = async |space: &Space, spec: &Value| {
+        let dry_run = kube::api::PostParams { dry_run: true, field_manager: None };
+        let pod = serde_json::from_value(pods::pod("p", spec.clone())).unwrap();
+        space.api("v1", "Pod").create(&dry_run, &pod).await.map(drop).map_err(|error| error.to_string())
+    };
+    admit(&guarded, &ordinary).await.unwrap();
+
+    cluster.inject(Fault::SignalAgent { signal: AgentSignal::Stop, replica: 0 }).await.unwrap();
+
+    let refusal = guarded.eventually("a refusal", async || admit(&guarded, &ordinary).await.err()).await;
+    assert!(refusal.contains("this namespace has a SecurityGroupPolicy"), "{refusal}");
+    let (on_host, on_instance) = (pods::with(ordinary.clone(), json!({"hostNetwork": true})), pods::spec(pods::IDLE));
+    tokio::try_join!(admit(&free, &ordinary), admit(&guarded, &on_host), admit(&guarded, &on_instance)).unwrap();
+    cluster.restart_agent(None, Duration::ZERO).await.unwrap();
     cluster.finish().await;
 }

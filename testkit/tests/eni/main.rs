@@ -4,6 +4,7 @@
 
 mod branches;
 mod crashes;
+mod drift;
 mod listings;
 mod nodes;
 #[path = "../../../provider-core/examples/own_resource_provider.rs"]

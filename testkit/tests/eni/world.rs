@@ -41,7 +41,9 @@ impl Groups {
 
 #[async_trait]
 impl GroupSource for Groups {
-    async fn groups_for(&self, _: &Pod) -> Result<Vec<SecurityGroupId>, BoxError> {
+    async fn groups_for(&self, pod: &Pod) -> Result<Vec<SecurityGroupId>, BoxError> {
+        let has_branch = pod.annotations().contains_key(POD_ENI_ANNOTATION);
+        assert!(has_branch || pod.status.is_some(), "a source catches up only for a pod that it sees to be Pending");
         Ok(self.1.lock().clone())
     }
 

@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use crate::agents::{self, Break, Machine};
 use crate::controller::Controllers;
-use crate::workers;
 use crate::workload::Workload;
 use crate::world::{Weather, World};
+use crate::{edits, workers};
 
 /// No fault lasts longer, apart from those that are for good.
 pub const LONGEST_SPELL: Duration = Duration::from_secs(40);
@@ -35,6 +35,7 @@ mishaps! {
     SoldOut, SubnetFull, QuotaReached,
     InstanceKilled, InstanceShutsDown, InstanceReboots, InstanceHangs, SpotInterruption,
     AgentRestart, AgentsLoseReplies, Partition, WorkerReplaced, PodBurst, PodFailedFromOutside,
+    SettingsEdited, TagEdited, GroupsEdited, CallsDenied,
 }
 
 pub struct Chaos {
@@ -132,6 +133,13 @@ impl Chaos {
             Mishap::WorkerReplaced => workers::replace(&self.world),
             Mishap::PodBurst => self.workload.burst(),
             Mishap::PodFailedFromOutside => self.workload.fail_pod(),
+            Mishap::SettingsEdited => {
+                edits::edit_settings(&self.world);
+                self.controllers.living().iter().for_each(|wire| wire.kill("for new settings"));
+            }
+            Mishap::TagEdited => edits::edit_tag(&self.world),
+            Mishap::GroupsEdited => edits::edit_groups(&self.world),
+            Mishap::CallsDenied => edits::deny(&self.world, length),
             Mishap::Partition => {
                 let share = dice.one_of([0.4, 1.0]);
                 for id in self.world.machines.find(|_| dice.chance(share)) {

@@ -30,6 +30,14 @@ pub const NODE: &str = "virtual";
 /// A fifth of the default, which saves many polls of EC2.
 pub const GIVE_UP_AFTER: Duration = Duration::from_secs(120);
 
+pub fn first_settings() -> FleetSettings {
+    let mut node = VirtualNode::new(NODE);
+    node.subnets = account::SUBNETS[..2].iter().map(|subnet| subnet.parse().unwrap()).collect();
+    let mut settings = FleetSettings::new(CLUSTER, vec![node]);
+    (settings.cluster_uid, settings.release) = (Some("a-uid".into()), Some("release".into()));
+    settings
+}
+
 pub struct Controllers {
     world: Arc<World>,
     archive: LogArchive,
@@ -67,14 +75,14 @@ impl Controllers {
 async fn run(wire: &Arc<Wire>, archive: LogArchive) {
     let (kube, ec2, clock) = (api::client(wire), cloud::client(wire), wire.world.clock);
     let agents = Arc::new(ModelAgents(wire.clone()));
-    let mut node = VirtualNode::new(NODE);
-    node.subnets = account::SUBNETS[..2].iter().map(|subnet| subnet.parse().unwrap()).collect();
+    let fleet_settings = wire.world.settings.lock().clone();
+    let node = fleet_settings.nodes[0].clone();
 
     let cluster = Arc::new(KubeCluster::new(kube.clone()));
     let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2)), agents.clone(), cluster, "a certificate").clock(clock);
     let policies = wire.world.has_policies.then(|| Arc::new(Policies(watch::Sender::new(()))));
     let parts = policies.iter().fold(parts, |parts, policies| parts.groups(policies.clone()));
-    let fleet = Fleet::new(FleetSettings::new(CLUSTER, vec![node.clone()]), parts).unwrap();
+    let fleet = Fleet::new(fleet_settings, parts).unwrap();
     let (routes, watch_routes) = services::watch(kube.clone());
     let mut settings = PodSettings::default();
     settings.give_up_after = Interval(GIVE_UP_AFTER);

@@ -7,6 +7,7 @@ mod api;
 mod chaos;
 mod cloud;
 mod controller;
+mod edits;
 mod entropy;
 mod journal;
 mod judge;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compute::fleet::FleetSettings;
 use parking_lot::Mutex;
 use provider_core::Clock;
 use rand::rngs::StdRng;
@@ -28,6 +29,8 @@ pub struct World {
     pub api: ApiServer,
     pub machines: Machines,
     pub weather: Mutex<Weather>,
+    /// What the next controller starts with.
+    pub settings: Mutex<FleetSettings>,
     pub history: Mutex<History>,
     /// A controller's call is about to have its effect, or has just had it.
     pub activity: Notify,
@@ -64,6 +67,7 @@ impl World {
             api: ApiServer::default(),
             machines: Machines::default(),
             weather: Mutex::default(),
+            settings: crate::controller::first_settings().into(),
             history: Mutex::default(),
             activity: Notify::new(),
             sabotage: plan.sabotage,

@@ -50,3 +50,15 @@ async fn a_pool_makes_room_for_a_pod_and_a_pod_at_the_cap_is_told_which() {
     rig.delete("a").await;
     second.instance().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cap_holds_through_a_restart_before_ec2_lists_the_instances() {
+    let rig = Rig::new(json!({"maxInstances": 2}));
+    rig.ec2.configure(|settings| settings.delays.visibility = 2 * MINUTE);
+    tokio::join!(rig.run("a"), rig.run("b"));
+    let rig = rig.restart().await;
+    let third = rig.submit(plain("c"));
+    third.waits_for("InstanceCapReached").await;
+    sleep(10 * MINUTE).await;
+    assert_eq!(rig.ec2.snapshot().instances.len(), 2);
+}

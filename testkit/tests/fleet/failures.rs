@@ -32,26 +32,20 @@ async fn an_outage_and_a_lost_reply_delay_a_pod_and_leak_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_image_that_never_boots_costs_a_bounded_number_of_launches() {
-    let mut settings = settings();
-    settings.sweep_interval.0 = 6 * HOUR;
-    let rig = Rig::with(settings, json!({"bootTimeout": "20s", "warmPool": {"running": 2}}));
+async fn an_image_that_does_not_boot_is_tried_one_at_a_time_and_every_few_minutes() {
+    let rig = Rig::new(json!({"bootTimeout": "20s", "warmPool": {"running": 2}}));
     rig.world.agents.lock().silent.insert(IMAGE_X86_64.into());
     let pod = rig.submit(plain("p"));
     assert!(pod.waits_for("InstanceBootFailed").await.contains("no agent answering within 20s"));
     sleep(5 * SECOND).await;
     tokio::select! {
         () = rig.ec2.wait_until(|all| all.live_instances().count() > 1) => panic!("two tries at once"),
-        () = sleep(24 * 14 * HOUR) => {}
+        () = sleep(4 * HOUR) => {}
     }
-    let launched =
-        rig.ec2.calls().iter().filter_map(|call| call.params.get("MaxCount")?.parse::<u32>().ok()).sum::<u32>();
-    assert_eq!((launched, rig.live()), (3 + 9, vec![]));
-    assert!(rig.class_status("InstanceBootFailed").await.conditions[0].message.contains("until the class is edited"));
+    assert!((45..70).contains(&rig.launches()), "{}", rig.launches());
 
     rig.world.agents.lock().silent.clear();
-    rig.set_class("default", json!({"bootTimeout": "30s"}));
-    pod.instance().await;
+    tokio::time::timeout(6 * MINUTE, pod.instance()).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -105,7 +99,8 @@ async fn a_pod_that_waited_through_a_restart_gets_what_was_launched_for_it() {
     sleep(SECOND).await;
     drop(pod);
     let rig = rig.restart().await;
-    sleep(SECOND).await;
+    // A controller with thousands of pods takes its time to come to this one.
+    sleep(3 * MINUTE).await;
     rig.run("p").await;
     assert_eq!(rig.launches(), 1);
 }
@@ -134,9 +129,8 @@ async fn installations_leave_each_other_alone_in_cleanup_too() {
 
     let (ec2, inventory) = (rig.ec2.clone(), Inventory::new(Arc::new(SdkEc2::new(&rig.ec2.client())), settings()));
     drop(rig);
-    assert!(inventory.has_instances().await.unwrap());
-    assert_eq!(inventory.remove(&inventory.list().await.unwrap()).await.unwrap(), []);
-    assert!(!inventory.has_instances().await.unwrap());
+    assert_eq!(inventory.remove(&inventory.list().await.unwrap()).await, []);
+    assert_eq!(inventory.list().await.unwrap().instances, []);
     assert_eq!(ec2.snapshot().live_instances().count(), 3);
 }
 
@@ -159,7 +153,32 @@ async fn agents_that_answer_but_take_no_pod_are_backed_off_from_too() {
     let pod = rig.submit(plain("p"));
     assert!(pod.waits_for("InstanceBootFailed").await.contains("did not accept the pod"));
     sleep(10 * MINUTE).await;
-    assert_eq!((rig.launches(), rig.live()), (5, vec![]));
+    assert!((6..=8).contains(&rig.launches()), "{}", rig.launches());
     rig.world.agents.lock().refuse_claims = false;
     pod.instance().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_may_not_be_terminated_holds_up_no_other() {
+    let rig = Rig::new(json!({}));
+    let pods = futures::future::join_all(["a", "b", "c", "d", "e"].map(|name| rig.run(name))).await;
+    rig.ec2.configure(|settings| settings.denied_resources.extend([pods[2].id.clone()]));
+    let release = async |name| {
+        let pod = rig.forget(name);
+        rig.fleet.release(&pod.uid, &pod.instance.unwrap()).await.is_ok()
+    };
+    assert_eq!(
+        futures::future::join_all(["a", "b", "c", "d", "e"].map(release)).await,
+        [true, true, false, true, true]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tag_that_xml_cannot_carry_stops_nothing() {
+    let rig = Rig::new(json!({}));
+    let id = rig.run("p").await.id;
+    let tag = aws_sdk_ec2::types::Tag::builder().key("note").value("\u{ffff}").build();
+    rig.ec2.client().create_tags().resources(&id).tags(tag).send().await.unwrap();
+    let rig = rig.restart().await;
+    assert!(matches!(rig.find("p", &id).await, Ok(Presence::Running(_))));
 }

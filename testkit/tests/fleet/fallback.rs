@@ -61,8 +61,9 @@ async fn a_quota_and_a_permission_are_named_and_asked_about_once_a_minute() {
     rig.ec2
         .configure(|settings| (settings.denied_actions, settings.quotas.on_demand_vcpus) = (BTreeSet::new(), Some(0)));
     assert!(pod.waits_for("QuotaExceeded").await.contains("Running On-Demand instances"));
+    let before = rig.launches();
     sleep(10 * MINUTE).await;
-    assert!(rig.launches() <= 13, "{}", rig.launches());
+    assert!(rig.launches() - before <= 11, "{}", rig.launches());
     rig.ec2.configure(|settings| settings.quotas.on_demand_vcpus = None);
     pod.instance().await;
     rig.class_status("Ready").await;
@@ -76,4 +77,14 @@ async fn an_image_that_does_not_exist_is_named() {
     rig.set_class("default", json!({}));
     pod.instance().await;
     assert_eq!(rig.launches(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_type_or_a_subnet_that_a_policy_denies_is_passed_over() {
+    let rig = Rig::new(json!({"instanceTypes": ["m6i.large", "m5.large"]}));
+    rig.ec2.configure(|settings| {
+        settings.denied_resources.extend(["m6i.large", SUBNETS[0], SUBNETS[1]].map(String::from))
+    });
+    let instance = tokio::time::timeout(MINUTE, rig.run("p")).await.unwrap();
+    assert_eq!((&*instance.instance_type, &*instance.zone), ("m5.large", ZONES[2]));
 }

@@ -91,10 +91,10 @@ async fn cleanup_reports_only_the_hosts_that_stay_even_after_a_lost_reply() {
     let ours = [(tags::VERSION, "1"), (tags::CLUSTER, "test"), (tags::NODE, "node")];
     let idle = ec2.add_host("m5.large", ZONES[0], &ours).unwrap().id;
     ec2.inject(Fault::lost_reply().on("ReleaseHosts").times(1));
-    assert_eq!(inventory.remove(&inventory.list().await.unwrap()).await.unwrap(), []);
+    assert_eq!(inventory.remove(&inventory.list().await.unwrap()).await, []);
     assert_eq!((ec2.snapshot().hosts[&idle].state, ec2.call_count("ReleaseHosts")), (HostState::Released, 2));
 
     let too_new = ec2.add_host("mac2.metal", ZONES[0], &ours).unwrap().id;
-    let kept = inventory.remove(&inventory.list().await.unwrap()).await.unwrap();
+    let kept = inventory.remove(&inventory.list().await.unwrap()).await;
     assert_eq!(kept.iter().map(|(id, _)| id.to_string()).collect::<Vec<_>>(), [too_new]);
 }

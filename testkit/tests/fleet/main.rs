@@ -9,5 +9,6 @@ mod failures;
 mod fallback;
 mod hosts;
 mod launches;
+mod ownership;
 mod pools;
 mod rig;

@@ -23,6 +23,8 @@ async fn pods_take_running_then_stopped_then_cold_and_the_pool_refills() {
     let start = Instant::now();
     assert_eq!((&rig.run("first").await.id, start.elapsed().as_millis()), (&members[0], 0));
     rig.ec2.configure(|settings| settings.outage = false);
+    // Here a start takes as long as a launch, and pods take whichever instance is ready first.
+    rig.ec2.inject(Fault::slow_reply(10 * SECOND).on("RunInstances"));
     let (second, third) = (rig.submit(plain("second")), rig.submit(plain("third")));
     let later = [second.instance().await.id, third.instance().await.id];
     assert!(later.contains(&members[1]));

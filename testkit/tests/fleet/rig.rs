@@ -1,7 +1,7 @@
 //! A fleet with a simulated EC2, and fakes for the agents and the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,10 @@ use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use provider_core::pod::{Cause, PodEvent};
-use provider_core::{BoxError, Clock, ComputeManager, GroupSource, InstanceId, Progress, SecurityGroupId, VirtualNode};
+use provider_core::{
+    BoxError, Clock, ComputeError, ComputeManager, GroupSource, InstanceId, Presence, Progress, SecurityGroupId,
+    VirtualNode,
+};
 use serde_json::{Value, json};
 use testkit::ec2::account::{GROUP_AGENT, IMAGE_X86_64, SUBNETS};
 use testkit::ec2::{Instance, InstanceState, Settings, Simulator};
@@ -41,6 +44,8 @@ pub struct World {
     /// The groups that policies give to all pods; `None` while they cannot be told.
     pub policy: watch::Sender<Option<Vec<&'static str>>>,
     policy_changes: watch::Sender<()>,
+    /// The events of running pods.
+    events: Mutex<Vec<Cause>>,
 }
 
 #[derive(Default)]
@@ -53,17 +58,17 @@ pub struct AgentStates {
 
 #[async_trait]
 impl Agents for World {
-    async fn enrol(&self, id: &InstanceId, ip: IpAddr) -> Result<Description, AgentError> {
+    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<Description, AgentError> {
         let mut agents = self.agents.lock();
         let is_up = self.ec2.instance(id.as_str()).is_some_and(|it| {
             let is_silent = agents.silent.contains(&it.id) || agents.silent.contains(&it.image_id);
-            it.state == InstanceState::Running && it.private_ip == ip && !is_silent
+            it.state == InstanceState::Running && it.private_ip == address.ip() && !is_silent
         });
         let description = is_up.then(|| agents.by_instance.entry(id.to_string()).or_default().clone());
         description.ok_or_else(|| AgentError::Unreachable("no route".into()))
     }
 
-    fn agent(&self, id: &InstanceId, _: IpAddr) -> Arc<dyn Agent> {
+    fn agent(&self, id: &InstanceId, _: SocketAddr) -> Arc<dyn Agent> {
         let mut agent = MockAgent::new();
         let (agents, name) = (self.agents.clone(), id.to_string());
         agent.expect_claim().returning(move |pod| {
@@ -176,6 +181,8 @@ impl Rig {
     pub fn join(world: Arc<World>, settings: FleetSettings) -> Self {
         let ec2 = world.ec2.clone();
         let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2.client())), world.clone(), world.clone(), "CA");
+        let listener = world.clone();
+        let parts = parts.events(move |_, event| listener.events.lock().push(event.cause));
         let fleet =
             Fleet::new(settings.clone(), parts.groups(world.clone()).clock(Clock::starting_at(ec2.now()))).unwrap();
         let runner = fleet.clone();
@@ -264,6 +271,17 @@ impl Rig {
 
     pub fn written_status(&self) -> Option<InstanceClassStatus> {
         self.world.statuses.lock().get("default").cloned()
+    }
+
+    /// Waits for an event of a running pod, and returns its message.
+    pub async fn event(&self, reason: &str) -> String {
+        let find = || self.world.events.lock().iter().find(|cause| cause.reason == reason).cloned();
+        until(reason, || find().is_some()).await;
+        find().unwrap().message
+    }
+
+    pub async fn find(&self, name: &str, id: &str) -> Result<Presence, ComputeError> {
+        self.fleet.find(plain(name).into(), &id.parse().unwrap(), false).await
     }
 
     pub fn launches(&self) -> u64 {

@@ -8,7 +8,7 @@ use reqwest::{Client, RequestBuilder, Response};
 use testkit::registry::{Blob, Compression, Format, Image, Layer, PASSWORD, USERNAME};
 use testkit::tools::{Process, find};
 
-use crate::machine::{Machine, contents, with_passwords};
+use crate::machine::{Machine, contents};
 
 /// `PASSWORD` under bcrypt, at the lowest cost.
 const PASSWORD_HASH: &str = "$2b$04$1H4myViyWQwL8gbRsZUEXu3PBD7GPn1.qkgAFk82j.k.Ga7LhcbHO";
@@ -97,13 +97,14 @@ async fn images_of_both_formats_come_from_a_real_registry_with_a_password() {
             ("team/app:single".to_owned(), &images[1].manifest().digest),
         ] {
             let machine = Machine::new(&[registry.address]);
-            let refusal = machine.refusal(&with_passwords(&name, &["wrong"])).await;
+            let refusal = machine.refusal(&machine.with_passwords(&name, &["wrong"])).await;
             assert!(refusal.contains("401 Unauthorized: authentication required"), "{refusal}");
-            let pulled = machine.store.ensure(&with_passwords(&name, &["wrong", PASSWORD])).await.unwrap();
+            let pulled = machine.store.ensure(&machine.with_passwords(&name, &["wrong", PASSWORD])).await.unwrap();
             assert_eq!(contents(&pulled, "says"), [tag, Image::ARCHITECTURE]);
             assert_eq!(pulled.id, format!("sandbox.test/team/app@{digest}"));
         }
     }
-    let refusal = Machine::new(&[registry.address]).refusal(&with_passwords("team/app:absent", &[PASSWORD])).await;
+    let machine = Machine::new(&[registry.address]);
+    let refusal = machine.refusal(&machine.with_passwords("team/app:absent", &[PASSWORD])).await;
     assert!(refusal.contains("not found"), "{refusal}");
 }

@@ -8,13 +8,25 @@ use vm_agent_proto::v1::{Credential, Image};
 pub struct Machine {
     pub store: ImageStore,
     pub folder: TempDir,
+    servers: Vec<SocketAddr>,
 }
 
 impl Machine {
     pub fn new(servers: &[SocketAddr]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mirrors = servers.iter().map(|server| format!("sandbox.test=http://{server}").parse().unwrap());
-        Self { store: ImageStore::open(folder.path(), mirrors.collect()).unwrap(), folder }
+        Self { store: ImageStore::open(folder.path(), mirrors.collect()).unwrap(), folder, servers: servers.to_vec() }
+    }
+
+    /// With logins for the first server.
+    pub fn with_passwords(&self, name: &str, passwords: &[&str]) -> Image {
+        let (username, mirror) = (testkit::registry::USERNAME, self.servers[0].to_string());
+        let login = |password: &&str| Credential {
+            username: username.into(),
+            password: (*password).into(),
+            mirror: mirror.clone(),
+        };
+        Image { credentials: passwords.iter().map(login).collect(), ..image(name) }
     }
 
     /// The reason and message of a pull that must fail.
@@ -26,12 +38,6 @@ impl Machine {
 
 pub fn image(name: &str) -> Image {
     Image { reference: format!("sandbox.test/{name}"), ..Image::default() }
-}
-
-pub fn with_passwords(name: &str, passwords: &[&str]) -> Image {
-    let credential =
-        |password: &&str| Credential { username: testkit::registry::USERNAME.into(), password: (*password).into() };
-    Image { credentials: passwords.iter().map(credential).collect(), ..image(name) }
 }
 
 /// A file's content in each layer that has it, from the lowest up.

@@ -6,7 +6,7 @@ use tokio::net::TcpListener;
 use vm_agent::image::ImageStore;
 use vm_agent_proto::v1::{self, PullPolicy};
 
-use crate::machine::{Machine, contents, image, with_passwords};
+use crate::machine::{Machine, contents, image};
 
 async fn serve(registry: &Registry) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -124,10 +124,17 @@ async fn credentials_are_tried_in_order() {
         registry.set_auth(auth);
         registry.push("private/app", "1", &app("secret"));
         for passwords in [&[][..], &["hunter2"]] {
-            let refusal = machine.refusal(&with_passwords("private/app:1", passwords)).await;
+            let refusal = machine.refusal(&machine.with_passwords("private/app:1", passwords)).await;
             assert!(refusal.contains("pull access denied") && !refusal.contains("hunter2"), "{refusal}");
         }
-        let pulled = machine.store.pull(&with_passwords("private/app:1", &["hunter2", PASSWORD])).await.unwrap();
+        let mut for_registry = machine.with_passwords("private/app:1", &[PASSWORD]);
+        for_registry.credentials[0].mirror.clear();
+        assert!(
+            machine.refusal(&for_registry).await.contains("pull access denied"),
+            "the mirror got the registry's login"
+        );
+        let pulled =
+            machine.store.pull(&machine.with_passwords("private/app:1", &["hunter2", PASSWORD])).await.unwrap();
         assert_eq!(contents(&pulled, "says"), ["secret"]);
     }
 }
@@ -140,7 +147,7 @@ async fn private_blobs_come_from_another_origin_without_credentials_and_resume_t
         registry.redirect_blobs(serve(&registry).await);
         registry.push("private/app", "1", &built);
         built.blobs().iter().for_each(|blob| registry.fail_once(&blob.digest, Fault::Cut));
-        let pulled = machine.store.pull(&with_passwords("private/app:1", &[PASSWORD])).await.unwrap();
+        let pulled = machine.store.pull(&machine.with_passwords("private/app:1", &[PASSWORD])).await.unwrap();
         assert!(contents(&pulled, "says") == [text], "{auth:?}");
         // Each try begins at the registry, since a signed URL runs out.
         assert_eq!(registry.downloads("private/app"), 4);

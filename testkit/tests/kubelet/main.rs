@@ -8,4 +8,5 @@ mod node;
 mod own_lifecycle;
 mod pods;
 mod puppet;
+mod release;
 mod rig;

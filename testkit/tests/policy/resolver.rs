@@ -69,3 +69,14 @@ async fn a_malformed_policy_gets_an_event_and_holds_its_pods_until_mended() {
     rig.give(GROUP_WEB).await;
     rig.gives(&[GROUP_WEB]).await;
 }
+
+#[tokio::test]
+async fn a_new_pod_never_outruns_a_policy_that_is_older() {
+    let rig = Rig::shared().await;
+    rig.policies.synced().await;
+    let pod = rig.pod("p", json!({ "status": { "phase": "Pending" } }));
+    for group in [testkit::ec2::account::GROUP_WEB, testkit::ec2::account::GROUP_DATABASE].repeat(25) {
+        rig.give(group).await;
+        assert_eq!(json!(rig.policies.groups_for(&pod).await.unwrap()), json!([group]));
+    }
+}

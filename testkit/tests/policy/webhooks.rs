@@ -27,10 +27,12 @@ async fn serve(rig: &mut Rig) -> AbortHandle {
 
     let ca = authority.certificate();
     let (mut mutating, mut validating) =
-        configurations(&rig.namespace, &endpoint, Some(ca.as_bytes()), &[WRITER.into()]);
+        configurations(&rig.namespace, "home", &endpoint, Some(ca.as_bytes()), &[WRITER.into()]);
     let here = json!({ "matchLabels": { "kubernetes.io/metadata.name": rig.namespace } });
     mutating.webhooks.as_mut().unwrap()[0].namespace_selector = serde_json::from_value(here.clone()).unwrap();
-    validating.webhooks.as_mut().unwrap()[0].namespace_selector = serde_json::from_value(here).unwrap();
+    for webhook in validating.webhooks.iter_mut().flatten() {
+        webhook.namespace_selector = serde_json::from_value(here.clone()).unwrap();
+    }
     Api::all(rig.client.clone()).create(&PostParams::default(), &mutating).await.unwrap();
     Api::all(rig.client.clone()).create(&PostParams::default(), &validating).await.unwrap();
     rig.give(GROUP_WEB).await;
@@ -115,12 +117,14 @@ async fn the_annotation_is_guarded_on_every_path_that_writes_it() {
 }
 
 #[tokio::test]
-async fn with_the_webhooks_down_only_forgeries_are_refused() {
+async fn with_the_webhooks_down_forgeries_are_still_refused() {
     let mut rig = Rig::shared().await;
     serve(&mut rig).await.abort();
     eventually("the server's end", async || admit(&rig, json!({})).await.unwrap().is_null().then_some(())).await;
     assert_eq!(admit(&rig, mirror()).await, Ok(Value::Null));
     assert!(admit(&rig, forged()).await.unwrap_err().contains("failed calling webhook"));
+    let marked = json!({ "metadata": { "annotations": { eni::webhooks::REVIEWED_ANNOTATION: "true" } } });
+    assert!(admit(&rig, marked).await.unwrap_err().contains("failed calling webhook"));
     rig.api::<Pod>().create(&PostParams::default(), &rig.pod("p", json!({}))).await.unwrap();
     writer(&rig).await.patch("p", &PatchParams::default(), &Patch::Merge(forged())).await.unwrap();
 }

@@ -197,8 +197,10 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
+        // A layer can have a hundred thousand files, and this may be the thread that answers probes and pings.
         // After a commit there is nothing to remove. What resists goes when the store is next opened.
-        fs::remove_dir_all(&self.0).ok();
+        let path = std::mem::take(&mut self.0);
+        std::thread::Builder::new().spawn(|| fs::remove_dir_all(path)).ok();
     }
 }
 

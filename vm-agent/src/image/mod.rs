@@ -10,6 +10,7 @@ mod mirror;
 mod pull;
 mod reference;
 mod registry;
+mod source;
 mod transport;
 
 use std::collections::HashMap;
@@ -121,7 +122,7 @@ impl ImageStore {
         if let Some(pulled) = &*outcome {
             return Ok(pulled.clone());
         }
-        let pulled = pull::pull(&self.shared, &reference, &image.credentials).await;
+        let pulled = pull::pull(&self.shared, &reference, image).await;
         let pulled = pulled.map_err(|source| Failure::Pull { reference: reference.to_string(), source })?;
         Ok(outcome.insert(Arc::new(pulled)).clone())
     }

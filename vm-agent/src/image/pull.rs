@@ -9,33 +9,34 @@ use tokio::sync::{OwnedMutexGuard, mpsc};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
-use vm_agent_proto::v1::Credential;
+use vm_agent_proto::v1::Image;
 
 use super::digest::Digest;
 use super::disk::{Draft, LayerKey, Record};
 use super::error::PullError;
 use super::layer::{self, Limits};
 use super::manifest::{self, ARCHITECTURE, Descriptor, Document, Manifest};
+use super::mirror::{self, Server};
 use super::reference::{Reference, Target};
 use super::registry::{Download, Repository};
-use super::{LocalImage, Shared, blocking, mirror};
+use super::source::Source;
+use super::{LocalImage, Shared, blocking};
 
 const MAX_INDEX_DEPTH: usize = 4;
 /// How many chunks may wait between the network and the disk, for each layer.
 const CHUNKS_IN_FLIGHT: usize = 16;
 
-/// Tries each server with each credential, and reports the first failure if none serves the image.
-pub(super) async fn pull(
-    shared: &Arc<Shared>,
-    reference: &Reference,
-    credentials: &[Credential],
-) -> Result<LocalImage, PullError> {
-    let credentials: Vec<_> = if credentials.is_empty() { vec![None] } else { credentials.iter().map(Some).collect() };
+/// Tries each server with each of its logins, and then what the controller has resolved. If none serves the image, it
+/// reports the controller's failure, or else the first.
+pub(super) async fn pull(shared: &Arc<Shared>, reference: &Reference, image: &Image) -> Result<LocalImage, PullError> {
+    let is_mirrored = shared.mirrors.iter().any(|mirror| mirror.serves(&reference.host));
     let mut first_error = None;
-    for server in mirror::servers(&shared.mirrors, &reference.host)? {
-        for credential in &credentials {
-            let repository = Repository::new(&shared.transport, &server, &reference.repository, *credential);
-            match pull_from(shared, &repository, reference).await {
+    for Server { url, credentials } in mirror::servers(&shared.mirrors, &reference.host, &image.credentials)? {
+        // A registry that the controller has to read has nothing for strangers.
+        let anonymous = (credentials.is_empty() && (is_mirrored || image.resolved.is_none())).then_some(None);
+        for credential in credentials.into_iter().map(Some).chain(anonymous) {
+            let source = Source::Registry(Repository::new(&shared.transport, &url, &reference.repository, credential));
+            match pull_from(shared, &source, reference).await {
                 Ok(image) => return Ok(image),
                 Err(error) => {
                     // Some registries tell the wrong user that there is no such image.
@@ -48,15 +49,14 @@ pub(super) async fn pull(
             }
         }
     }
+    if let Some(resolved) = &image.resolved {
+        return pull_from(shared, &Source::Resolved(&shared.transport, resolved), reference).await;
+    }
     Err(first_error.unwrap_or_else(|| PullError::Protocol("there is no server to ask".into())))
 }
 
-async fn pull_from(
-    shared: &Arc<Shared>,
-    repository: &Repository<'_>,
-    reference: &Reference,
-) -> Result<LocalImage, PullError> {
-    let body = repository.manifest(&reference.target).await?;
+async fn pull_from(shared: &Arc<Shared>, source: &Source<'_>, reference: &Reference) -> Result<LocalImage, PullError> {
+    let body = source.manifest(&reference.target).await?;
     let pinned = match reference.target {
         Target::Tag(_) => reference.pinned(Digest::of(&body)),
         Target::Digest(_) => reference.clone(),
@@ -64,9 +64,9 @@ async fn pull_from(
     let record = match shared.disk.record(&pinned) {
         Some(record) => record,
         None => {
-            let manifest = descend(repository, body).await?;
-            let config = async { manifest::parse_config(&repository.config(&manifest.config).await?) };
-            let (config, layers) = tokio::try_join!(config, fetch_layers(shared, repository, &manifest.layers))?;
+            let manifest = descend(source, body).await?;
+            let config = async { manifest::parse_config(&source.config(&manifest.config).await?) };
+            let (config, layers) = tokio::try_join!(config, fetch_layers(shared, source, &manifest.layers))?;
             let size = manifest.layers.iter().map(|layer| layer.size).sum();
             Record { id: pinned.to_string(), layers, config, size }
         }
@@ -75,11 +75,11 @@ async fn pull_from(
 }
 
 /// Follows indexes to the manifest for this machine.
-async fn descend(repository: &Repository<'_>, mut body: Vec<u8>) -> Result<Manifest, PullError> {
+async fn descend(source: &Source<'_>, mut body: Vec<u8>) -> Result<Manifest, PullError> {
     for _ in 0..=MAX_INDEX_DEPTH {
         match Document::parse(&body, ARCHITECTURE)? {
             Document::Manifest(manifest) => return Ok(manifest),
-            Document::Index(entry) => body = repository.manifest(&Target::Digest(entry)).await?,
+            Document::Index(entry) => body = source.manifest(&Target::Digest(entry)).await?,
         }
     }
     Err(PullError::Protocol(format!("its indexes are nested more than {MAX_INDEX_DEPTH} deep")))
@@ -95,7 +95,7 @@ struct Staged {
 /// Unpacks the layers side by side, and puts them in place from the lowest up.
 async fn fetch_layers(
     shared: &Arc<Shared>,
-    repository: &Repository<'_>,
+    source: &Source<'_>,
     layers: &[Descriptor],
 ) -> Result<Vec<LayerKey>, PullError> {
     if layers.is_empty() {
@@ -103,7 +103,7 @@ async fn fetch_layers(
     }
     let keys = LayerKey::chain(layers.iter().map(|layer| &layer.digest));
     let mut stages: FuturesOrdered<_> =
-        layers.iter().zip(&keys).map(|(layer, key)| stage(shared, repository, layer, key)).collect();
+        layers.iter().zip(&keys).map(|(layer, key)| stage(shared, source, layer, key)).collect();
     let mut lower = Vec::new();
     for key in &keys {
         let folder = shared.disk.layer(key);
@@ -125,7 +125,7 @@ async fn fetch_layers(
 /// `None` if the layer is on disk already.
 async fn stage(
     shared: &Shared,
-    repository: &Repository<'_>,
+    source: &Source<'_>,
     layer: &Descriptor,
     key: &LayerKey,
 ) -> Result<Option<Staged>, PullError> {
@@ -139,9 +139,9 @@ async fn stage(
     let reader = SyncIoBridge::new(StreamReader::new(ReceiverStream::new(receiver).map(io::Result::Ok)));
     // The thread owns the draft, so that a cancelled pull removes it only after the last write.
     let unpacking = blocking(move || Ok((layer::unpack(reader, draft.path(), Limits::default())?, draft)));
-    let download = repository.download(layer, chunks).await?;
+    let download = source.download(layer, chunks).await?;
     let (unpacked, draft) =
-        unpacking.await.map_err(|source| PullError::Unpack { digest: layer.digest.clone(), source })?;
+        unpacking.await.map_err(|error| PullError::Unpack { digest: layer.digest.clone(), source: error })?;
     if download != Download::Verified {
         return Err(PullError::Mismatch(layer.digest.clone()));
     }

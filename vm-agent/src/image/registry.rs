@@ -52,22 +52,29 @@ impl<'a> Repository<'a> {
         }
     }
 
-    pub(super) async fn config(&self, config: &Descriptor) -> Result<Vec<u8>, PullError> {
-        let url = self.url("blobs", &config.digest.to_string());
-        let body = self.document(&url, "*/*", "configuration", manifest::MAX_CONFIG_BYTES).await?;
+    pub(super) fn blob_url(&self, blob: &Descriptor) -> Url {
+        self.url("blobs", &blob.digest.to_string())
+    }
+
+    pub(super) async fn config(&self, url: &Url, config: &Descriptor) -> Result<Vec<u8>, PullError> {
+        let body = self.document(url, "*/*", "configuration", manifest::MAX_CONFIG_BYTES).await?;
         if config.digest.matches(&body) { Ok(body) } else { Err(PullError::Mismatch(config.digest.clone())) }
     }
 
     /// Streams a blob into `chunks`, resuming where a connection broke, and checks it at the end.
     /// If the receiver gives up, the download does too, and the receiver's error is the one to report.
-    pub(super) async fn download(&self, blob: &Descriptor, chunks: mpsc::Sender<Bytes>) -> Result<Download, PullError> {
-        let url = self.url("blobs", &blob.digest.to_string());
+    pub(super) async fn download(
+        &self,
+        url: &Url,
+        blob: &Descriptor,
+        chunks: mpsc::Sender<Bytes>,
+    ) -> Result<Download, PullError> {
         let (mut hasher, mut received, mut retries) = (blob.digest.hasher(), 0, Retries::default());
         while received < blob.size {
             let before = received;
             let attempt = async {
                 let range = (received > 0).then(|| (RANGE, format!("bytes={received}-")));
-                let mut response = self.get(&url, range).await?;
+                let mut response = self.get(url, range).await?;
                 // A server may ignore the range and start again.
                 let mut position = if response.status() == StatusCode::PARTIAL_CONTENT { received } else { 0 };
                 while let Some(chunk) = response.chunk().await.map_err(|it| transport::broken(response.url(), it))? {
@@ -254,7 +261,8 @@ mod tests {
         let redirect = move || std::future::ready(Redirect::temporary(target.as_str()));
         let vanity = serve(Router::new().route("/v2/app/manifests/1", get(redirect))).await;
 
-        let (transport, credential) = (Transport::default(), Credential { username: "u".into(), password: "p".into() });
+        let (transport, credential) =
+            (Transport::default(), Credential { username: "u".into(), password: "p".into(), ..Credential::default() });
         let repository = Repository::new(&transport, &vanity, "app", Some(&credential));
         assert_eq!(repository.manifest(&Target::Tag("1".into())).await.unwrap(), b"content");
     }

@@ -11,6 +11,7 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use super::error::{PullError, excerpt};
+use crate::time::{MILLISECOND, Nanos, SECOND, jittered, now};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may stay silent, before or within its answer.
@@ -21,7 +22,7 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_ERROR_BYTES: u64 = 16 << 10;
 
 /// The pauses between the tries of one request. Longer outages are for the pod's own back-off.
-const PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(500), Duration::from_secs(2)];
+const PAUSES: [Nanos; 3] = [100 * MILLISECOND, 500 * MILLISECOND, 2 * SECOND];
 /// A server that asks for a longer pause is not tried again, so that the next mirror or credential has its turn.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -40,6 +41,7 @@ impl Retries {
             return Err(error);
         };
         self.0 += 1;
+        let pause = Duration::from_nanos(jittered(pause, now()).unsigned_abs());
         tokio::time::sleep(pause.max(asked)).await;
         Ok(())
     }

@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 128 << 10;
 /// No less than what a record's time, stream and framing take on the wire.
 const RECORD_OVERHEAD: usize = 24;
 
-/// Reads the log in `dir` as `request.follow`, `tail_lines` and `since` ask. A missing folder is an empty log.
+/// Reads the log in `dir` as `request` asks. A missing folder is an empty log.
 ///
 /// A follower stops when `ended` has completed and all is read. One that falls behind the rotation skips the
 /// files that were deleted.
@@ -26,13 +26,14 @@ pub fn read(
     request: &LogRequest,
     ended: impl Future<Output = ()> + Send + 'static,
 ) -> BoxStream<'static, io::Result<LogBatch>> {
-    let (tail_lines, since) = (request.tail_lines, request.since);
+    let (tail_lines, since, join_lines) = (request.tail_lines, request.since, request.join_lines);
     let ended = request.follow.then(|| ended.boxed());
     let batches = async move {
         // The watch comes first, so that no write falls between it and the first read.
         let follow = ended.map(|ended| Follow { changes: Changes::watch(&dir), ended });
         let bounded = follow.is_none();
         let reader = blocking(move || Reader::open(dir, tail_lines, since, bounded)).await?;
+        let reader = Reader { join_lines, ..reader };
         Ok::<_, io::Error>(stream::try_unfold((reader, follow), next_batch))
     };
     futures::TryStreamExt::try_flatten(stream::once(batches)).boxed()
@@ -81,6 +82,7 @@ struct Reader {
     entries: VecDeque<Entry>,
     lines_to_skip: u64,
     since: i64,
+    join_lines: bool,
     /// The file and offset at which the log ended when it was opened. Without it a busy log would never end.
     end: Option<(u64, u64)>,
 }
@@ -96,7 +98,7 @@ impl Reader {
             .last()
             .filter(|_| bounded)
             .map(|&last| (last, format::file_path(&dir, last).metadata().map_or(u64::MAX, |metadata| metadata.len())));
-        Ok(Self { dir, cursor, entries: VecDeque::new(), lines_to_skip, since, end })
+        Ok(Self { dir, cursor, entries: VecDeque::new(), lines_to_skip, since, join_lines: false, end })
     }
 
     /// Empty when all that has been written is read.
@@ -110,7 +112,8 @@ impl Reader {
                 }
                 continue;
             };
-            let newline = entry.data.iter().position(|&byte| byte == b'\n');
+            let splits = !self.join_lines || self.lines_to_skip > 0;
+            let newline = splits.then(|| entry.data.iter().position(|&byte| byte == b'\n')).flatten();
             let data = entry.data.split_to(newline.map_or(entry.data.len(), |newline| newline + 1));
             if self.lines_to_skip > 0 {
                 self.lines_to_skip -= u64::from(newline.is_some());

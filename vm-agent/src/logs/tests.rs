@@ -136,3 +136,11 @@ async fn last_lines_are_bounded_both_ways() {
     assert_eq!(last_lines(dir.path().into(), 2, 3).await, "ee\n");
     assert_eq!(last_lines(dir.path().join("missing"), 2, 3).await, "");
 }
+
+#[tokio::test]
+async fn lines_of_one_write_share_a_record_on_request() {
+    let dir = write_log(&[(false, b"a\nb\nc\n".to_vec()), (true, b"d\n".to_vec())], Limits::default());
+    let request = LogRequest { join_lines: true, tail_lines: Some(3), ..LogRequest::default() };
+    let read: Vec<_> = records(dir.path(), request).await.into_iter().map(|record| record.data).collect();
+    assert_eq!(read, ["b\nc\n", "d\n"]);
+}

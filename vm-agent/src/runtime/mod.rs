@@ -46,6 +46,11 @@ pub trait Runtime: Send + Sync {
         Vec::new()
     }
 
+    /// The CPU time of all the pod's runs, ended ones included, if the runtime keeps count of that.
+    async fn pod_cpu_nanos(&self) -> Option<u64> {
+        None
+    }
+
     /// Finds a run that an earlier agent started, ended or not; `None` if its command never ran.
     /// A run that a reboot cut short has ended with [`Exit::lost`].
     /// A start is not synced to disk, so after a power cut `None` does not prove that nothing ran.

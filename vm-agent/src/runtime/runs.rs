@@ -23,6 +23,8 @@ use crate::state::files::create_passable_folder;
 
 /// How long a killed run's monitor gets to clean up before the agent does so itself.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
+/// How long a start that an earlier agent began may still take.
+const START_TIME: Duration = Duration::from_secs(30);
 
 /// What differs between the runtimes. Its calls block.
 pub(super) trait Backend: Send + Sync + 'static {
@@ -35,6 +37,7 @@ pub(super) trait Backend: Send + Sync + 'static {
     /// Does what a monitor does after the exit, for one that could not. Repeatable.
     fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()>;
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage>;
+    fn pod_cpu_nanos(&self) -> Option<u64>;
     fn release_pod(&self) -> Result<(), Error>;
 }
 
@@ -90,10 +93,12 @@ impl Runs {
     }
 
     async fn find(&self, id: &RunId, files: &RunFiles) -> Result<Option<Arc<dyn Run>>, Error> {
+        let read = || files::read_record(&files.start_record()).map_err(Error::io(format!("read the run {id}")));
         // A monitor answers only once it has started the command, so this waits out a start that is under way.
-        run::watch(files).await;
-        let record = files::read_record(&files.start_record()).map_err(Error::io(format!("read the run {id}")))?;
-        Ok(record.map(|record| self.follow(id, files, record)))
+        if read()?.is_none() && tokio::time::timeout(START_TIME, run::watch(files)).await.is_err() {
+            tracing::warn!(run = %id, "its monitor has neither started it nor answered, so the start counts as failed");
+        }
+        Ok(read()?.map(|record| self.follow(id, files, record)))
     }
 
     fn follow(&self, id: &RunId, files: &RunFiles, record: StartRecord) -> Arc<dyn Run> {
@@ -219,6 +224,10 @@ impl Runtime for Runs {
 
     async fn unapplied(&self, pod: Arc<PodSpec>, container: Container) -> Vec<String> {
         self.clone().blocking(move |backend| Ok(backend.unapplied(&pod, &container))).await.unwrap_or_default()
+    }
+
+    async fn pod_cpu_nanos(&self) -> Option<u64> {
+        self.clone().blocking(|backend| Ok(backend.pod_cpu_nanos())).await.ok()?
     }
 
     async fn adopt(&self, id: &RunId) -> Result<Option<Arc<dyn Run>>, Error> {

@@ -47,9 +47,7 @@ pub(super) async fn open(files: &RunFiles, start: SessionStart) -> Result<Sessio
         descriptors = received.await.map_err(broken)?;
     }
     match wire::read(&mut stream).await.map_err(broken)? {
-        Frame::Message(Message::Failed(message)) if message == Error::NotRunning.to_string() => {
-            return Err(Error::NotRunning);
-        }
+        Frame::Message(Message::NotRunning) => return Err(Error::NotRunning),
         Frame::Message(Message::Failed(message)) => return Err(Error::Session(message)),
         _ => {}
     }

@@ -43,6 +43,8 @@ pub(super) enum Message {
     },
     Accepted,
     Failed(String),
+    /// In place of `Failed`, if the run has ended.
+    NotRunning,
     Exited(Exit),
     /// The container's stdin stays open for others, so this attachment is over.
     Detached,

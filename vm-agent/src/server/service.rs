@@ -86,6 +86,7 @@ impl v1::agent_server::Agent for Service {
             pod_uid: self.supervisor.view().status.pod_uid.clone(),
             pulled_images: self.pulled.lock().iter().cloned().collect(),
             certificate_expires_at: self.identity.expires_at(),
+            protocol_revision: vm_agent_proto::PROTOCOL_REVISION,
         }))
     }
 
@@ -193,6 +194,7 @@ impl v1::agent_server::Agent for Service {
             })
         });
         let containers = join_all(readings.collect::<Vec<_>>()).await.into_iter().flatten().collect();
-        Ok(Response::new(v1::Usage { time: time::now(), containers }))
+        let cpu_nanos = self.host.runtime.pod_cpu_nanos().await;
+        Ok(Response::new(v1::Usage { time: time::now(), containers, cpu_nanos }))
     }
 }

@@ -25,6 +25,12 @@ async fn ends_are_recorded(bench: Bench) {
         assert!(matches!(run.session(exec_of("true")).await, Err(Error::NotRunning)));
     }
 
+    let mut request = bench.request("gpu", "true");
+    request.container.resources = Some(vm_agent_proto::v1::Resources { gpus: 1, ..Default::default() });
+    assert!(
+        matches!(bench.try_start(request).await, Err(Error::Create(message)) if message.contains("asks for a GPU"))
+    );
+
     let mut request = bench.request("bad", "");
     request.container.command = vec!["no-such-program".into()];
     assert!(
@@ -45,6 +51,10 @@ async fn runs_are_found_again(bench: Bench) {
     let first = bench.start_ready(bench.request("a", "trap 'echo bye; exit 7' TERM; echo hi; sleep 1000 & wait")).await;
     let identity = (first.container_id().to_owned(), first.started_at());
     drop(first);
+    let monitor = rustix::process::Pid::from_raw(processes("__monitor a.0")[0]).unwrap();
+    rustix::process::kill_process(monitor, rustix::process::Signal::STOP).unwrap();
+    assert!(bench.runtime().adopt(&id("a")).await.unwrap().is_some(), "a frozen monitor holds nothing up");
+    rustix::process::kill_process(monitor, rustix::process::Signal::CONT).unwrap();
     for run in [bench.runtime().adopt(&id("a")).await.unwrap().unwrap(), bench.start(bench.request("a", "twice")).await]
     {
         assert_eq!((run.container_id().to_owned(), run.started_at()), identity);

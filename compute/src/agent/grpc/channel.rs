@@ -1,10 +1,10 @@
 //! gRPC clients on our own connections, and their errors.
 
-use std::io;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, future};
 use hyper::Uri;
+use provider_core::BoxError;
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 use tonic::{Code, Response, Status, Streaming};
@@ -28,7 +28,9 @@ pub(super) fn lazy(traffic: Traffic, connect: impl FnMut() -> Connecting + Send 
 /// A client that keeps to one connection.
 pub(super) fn over(stream: TlsStream<TcpStream>) -> Client {
     let mut stream = Some(stream);
-    lazy(Traffic::Control, move || future::ready(stream.take().ok_or(io::ErrorKind::ConnectionReset.into())).boxed())
+    lazy(Traffic::Control, move || {
+        future::ready(stream.take().ok_or_else(|| "the connection was closed".into())).boxed()
+    })
 }
 
 pub(super) async fn quick<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, AgentError> {
@@ -40,9 +42,17 @@ pub(super) fn replies<T: Send + 'static>(stream: Streaming<T>) -> Replies<T> {
     stream.map_err(classify).boxed()
 }
 
+/// A failure to connect, in a form that [`classify`] turns back into the same.
+pub(super) fn cause(error: AgentError) -> BoxError {
+    if let AgentError::Unreachable(cause) = error { cause } else { error.into() }
+}
+
 pub(super) fn classify(status: Status) -> AgentError {
     // Only a status that arose on our side has a source.
     if let Some(cause) = std::error::Error::source(&status) {
+        if matches!(cause.downcast_ref(), Some(AgentError::UnknownAuthority)) {
+            return AgentError::UnknownAuthority;
+        }
         return AgentError::Unreachable(clip(&provider_core::error_chain(cause)).into());
     }
     match status.code() {

@@ -1,6 +1,5 @@
 //! One enrolled agent.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +8,8 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
-use provider_core::{Clock, InstanceId, PodUid, error_chain};
+use provider_core::cloud::Backoff;
+use provider_core::{BoxError, Clock, InstanceId, PodUid, error_chain};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1;
@@ -20,7 +20,7 @@ use super::transport::Traffic;
 use crate::agent::enrolment::renewal_time;
 use crate::agent::{Agent, AgentError, Replies};
 
-const RENEWAL_RETRY: Duration = Duration::from_secs(5);
+const RENEWAL_RETRY: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(1));
 
 pub(super) struct GrpcAgent {
     peer: Arc<Peer>,
@@ -59,8 +59,8 @@ impl Peer {
         channel::lazy(traffic, move || {
             let peer = peer.clone();
             async move {
-                let dialled = peer.shared.dialler.dial(&peer.id, peer.address).await?;
-                let refusal = |why: &str| io::Error::other(format!("the agent at {} {why} {}", peer.address, peer.id));
+                let dialled = peer.shared.dialler.dial(&peer.id, peer.address).await.map_err(channel::cause)?;
+                let refusal = |why: &str| BoxError::from(format!("the agent at {} {why} {}", peer.address, peer.id));
                 let end = dialled.certified_until.ok_or_else(|| refusal("has no certificate for"))?;
                 peer.certified_until.send_replace(Some(end));
                 if end < Timestamp::now() {
@@ -73,7 +73,7 @@ impl Peer {
     }
 
     async fn keep_certified(self: Arc<Self>) {
-        let mut seen = self.certified_until.subscribe();
+        let (mut seen, mut backoff) = (self.certified_until.subscribe(), RENEWAL_RETRY);
         loop {
             let lifetime = self.shared.settings.certificate_lifetime;
             let due = seen.borrow_and_update().map_or(Timestamp::MAX, |end| renewal_time(end, lifetime));
@@ -82,12 +82,15 @@ impl Peer {
             }
             // Boxed, or thousands of these idle tasks would each be the size of an enrolment.
             match self.shared.enrol(&self.id, self.address).boxed().await {
-                Ok((_, end)) => drop(self.certified_until.send_replace(Some(end))),
+                Ok((_, end)) => {
+                    self.certified_until.send_replace(Some(end));
+                    backoff = RENEWAL_RETRY;
+                }
                 Err(error) => {
-                    tracing::debug!(instance = %self.id, error = error_chain(&error), "certificate not renewed")
+                    tracing::warn!(instance = %self.id, error = error_chain(&error), "cannot renew the agent's certificate")
                 }
             }
-            tokio::time::sleep(RENEWAL_RETRY).await;
+            backoff.wait().await;
         }
     }
 }
@@ -98,8 +101,8 @@ impl Agent for GrpcAgent {
         let mut images = Vec::new();
         for reference in references {
             let mut image = v1::Image { reference, ..v1::Image::default() };
-            if let Some(logins) = &self.peer.shared.settings.logins {
-                logins.add_to(&mut image).await.map_err(|error| AgentError::Failed(error_chain(&error)))?;
+            if let Some(ecr) = &self.peer.shared.settings.ecr {
+                image.resolved = ecr.resolve(&image.reference).await;
             }
             images.push(image);
         }

@@ -4,7 +4,7 @@ mod channel;
 mod handle;
 mod transport;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use self::channel::quick;
 use self::handle::GrpcAgent;
 use super::dial::Dialler;
 use super::enrolment::{Enrolled, Proof, Verdict, judge};
-use super::{Agent, AgentError, Agents, Authority, AuthorityError, EcrLogins};
+use super::{Agent, AgentError, Agents, Authority, AuthorityError, EcrImages};
 
 /// Reaches agents over the network.
 #[derive(Clone)]
@@ -27,9 +27,8 @@ pub struct GrpcAgents(Arc<Shared>);
 /// Settings for [`GrpcAgents`].
 pub struct GrpcAgentsBuilder {
     authority: Authority,
-    port: u16,
     certificate_lifetime: Duration,
-    logins: Option<Arc<EcrLogins>>,
+    ecr: Option<Arc<EcrImages>>,
     may_act: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -40,32 +39,31 @@ struct Shared {
 }
 
 impl GrpcAgents {
-    /// Begins with the default port and certificates that last 30 days.
+    /// Begins with certificates that last 30 days. `authority` is the one that new instances trust.
     pub fn builder(authority: Authority) -> GrpcAgentsBuilder {
         GrpcAgentsBuilder {
             authority,
-            port: vm_agent_proto::DEFAULT_PORT,
             certificate_lifetime: Duration::from_secs(30 * 24 * 3600),
-            logins: None,
+            ecr: None,
             may_act: Box::new(|| true),
         }
+    }
+
+    /// Also reaches the agents that were launched with another authority. Repeatable.
+    pub fn add_authority(&self, authority: Authority) -> Result<(), AuthorityError> {
+        self.0.dialler.add(authority).map_err(AuthorityError::Tls)
     }
 }
 
 impl GrpcAgentsBuilder {
-    /// The port on which agents listen.
-    pub fn port(self, port: u16) -> Self {
-        Self { port, ..self }
-    }
-
     /// How long an agent's certificate lasts. It is renewed at half time.
     pub fn certificate_lifetime(self, certificate_lifetime: Duration) -> Self {
         Self { certificate_lifetime, ..self }
     }
 
-    /// Logs in to ECR for images that are pulled ahead of a claim.
-    pub fn ecr_logins(self, logins: Option<Arc<EcrLogins>>) -> Self {
-        Self { logins, ..self }
+    /// Reads ECR for images that are pulled ahead of a claim.
+    pub fn ecr_images(self, ecr: Option<Arc<EcrImages>>) -> Self {
+        Self { ecr, ..self }
     }
 
     /// Changes no agent while `may_act` is false, as it is for a leader whose lease has lapsed.
@@ -75,19 +73,19 @@ impl GrpcAgentsBuilder {
 
     /// Makes the controller's certificate.
     pub fn build(self) -> Result<GrpcAgents, AuthorityError> {
-        let dialler = Dialler::new(&self.authority).map_err(AuthorityError::Tls)?;
+        let dialler = Dialler::new(self.authority.clone()).map_err(AuthorityError::Tls)?;
         Ok(GrpcAgents(Arc::new(Shared { settings: self, dialler, enrolled: Mutex::default() })))
     }
 }
 
 #[async_trait]
 impl Agents for GrpcAgents {
-    async fn enrol(&self, id: &InstanceId, ip: IpAddr) -> Result<v1::Description, AgentError> {
-        Ok(self.0.enrol(id, SocketAddr::new(ip, self.0.settings.port)).await?.0)
+    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
+        Ok(self.0.enrol(id, address).await?.0)
     }
 
-    fn agent(&self, id: &InstanceId, ip: IpAddr) -> Arc<dyn Agent> {
-        Arc::new(GrpcAgent::new(self.0.clone(), id.clone(), SocketAddr::new(ip, self.0.settings.port)))
+    fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent> {
+        Arc::new(GrpcAgent::new(self.0.clone(), id.clone(), address))
     }
 }
 
@@ -95,7 +93,7 @@ impl Shared {
     /// Returns what the agent says of itself, and when its certificate now runs out.
     async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<(v1::Description, Timestamp), AgentError> {
         let (clock, lifetime) = (Clock::default(), self.settings.certificate_lifetime);
-        let dialled = self.dialler.dial(id, address).await.map_err(|error| AgentError::Unreachable(error.into()))?;
+        let dialled = self.dialler.dial(id, address).await?;
         let mut client = channel::over(dialled.stream);
         let description = quick(client.describe(v1::Empty {})).await?;
         let proof = Proof {
@@ -104,13 +102,13 @@ impl Shared {
         };
         let remaining = match judge(id, &description, &proof, lifetime) {
             Verdict::Refuse(why) => return Err(AgentError::Unreachable(why.into())),
+            Verdict::OtherRevision => return Err(AgentError::OtherRevision(description.protocol_revision)),
             Verdict::Current => proof.remaining.unwrap_or_default(),
             Verdict::Certify => {
                 let request = quick(client.get_signing_request(v1::Empty {})).await?;
-                let certificate =
-                    self.settings.authority.certify_agent(id, &request.der, lifetime).map_err(|error| {
-                        AgentError::Failed(format!("the agent's signing request is no good: {}", error_chain(&error)))
-                    })?;
+                let certificate = dialled.authority.certify_agent(id, &request.der, lifetime).map_err(|error| {
+                    AgentError::Failed(format!("the agent's signing request is no good: {}", error_chain(&error)))
+                })?;
                 self.check_fence()?;
                 quick(client.install_certificate(v1::Certificate { der: certificate.to_vec().into() })).await?;
                 lifetime

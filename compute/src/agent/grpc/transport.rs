@@ -1,6 +1,5 @@
 //! HTTP/2 to one agent. tonic's own channel would add a task and a queue of 11 KiB for each pod.
 
-use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
@@ -25,7 +24,7 @@ const CONTROL_WINDOW: u32 = 64 << 10;
 const BULK_WINDOW: u32 = 2 << 20;
 const BULK_FRAME: u32 = 256 << 10;
 
-pub(super) type Connecting = BoxFuture<'static, io::Result<TlsStream<TcpStream>>>;
+pub(super) type Connecting = BoxFuture<'static, Result<TlsStream<TcpStream>, BoxError>>;
 
 /// What a connection carries, which sets how much an agent can make us buffer.
 #[derive(Clone, Copy)]

@@ -13,17 +13,15 @@ use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::Tag;
 use futures::TryFutureExt;
 use provider_core::cloud::iam::judge;
-use provider_core::cloud::{CloudError, ErrorClass};
+use provider_core::cloud::{CloudError, ErrorClass, Gate};
 use provider_core::{Finding, Verdict};
 
 use super::cloud::Cloud;
-use super::tags::{self, Marks};
-use super::{Classes, FleetSettings};
+use super::ownership::Ownership;
+use super::{Classes, FleetSettings, tags};
 use crate::class::InstanceClassSpec;
 use crate::ec2::{Instance, SdkEc2, action};
 
-/// The one action that a checkup calls and a fleet does not.
-pub(super) const DESCRIBE_GROUPS: &str = "DescribeSecurityGroups";
 const REPORT_IT: &str = "EC2 refused a call that should be valid; check that the endpoint is EC2's";
 
 /// Tries an installation's settings and classes against EC2, with calls that only read and with dry runs.
@@ -38,14 +36,14 @@ impl Checkup {
     /// It checks the permissions of the credentials in `aws`.
     pub fn new(aws: &SdkConfig, settings: FleetSettings) -> Self {
         let sdk = SdkEc2::new(&aws_sdk_ec2::Client::new(aws));
-        Self { settings, aws: aws.clone(), cloud: Cloud::new(Arc::new(sdk.clone())), sdk }
+        Self { settings, aws: aws.clone(), cloud: Cloud::new(Arc::new(sdk.clone()), Gate::default()), sdk }
     }
 
     /// Checks permissions, subnets, groups, each class with its images, and the agent's downloads.
     pub async fn run(&self, classes: &Classes) -> Vec<Finding> {
         let specs: Vec<_> = classes.values().flatten().map(|class| &class.spec).collect();
         let (instances, types) =
-            tokio::join!(self.cloud.cluster_instances(&self.settings), self.cloud.instance_types());
+            tokio::join!(self.cloud.cluster_instances(&self.settings, false), self.cloud.instance_types());
         let mut all = vec![
             judge(permission(action::DESCRIBE_INSTANCES), &instances, REPORT_IT),
             judge(permission(action::DESCRIBE_INSTANCE_TYPES), &types, REPORT_IT),
@@ -53,8 +51,10 @@ impl Checkup {
         if types.as_ref().is_err_and(|error| error.class == ErrorClass::Unavailable) {
             all.push(Finding::skipped("the rest of EC2", "EC2 does not answer"));
         } else {
-            let is_ours = |it: &&Instance| !it.state.is_final() && Marks::read(&it.tags, &self.settings).is_some();
-            all.extend(self.changes(instances.iter().flatten().find(is_ours), &specs).await);
+            let is_ours = |it: &&Instance| {
+                !it.state.is_final() && Ownership::of(&it.tags, &it.client_token, &self.settings).marks().is_some()
+            };
+            all.extend(self.changes(instances.iter().flat_map(|all| all.values()).find(is_ours), &specs).await);
             all.extend(self.hosts(&specs).await);
             all.extend(self.network(&specs).await);
             all.extend(self.classes(classes, types.as_deref().ok()).await);

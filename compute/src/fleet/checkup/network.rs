@@ -6,8 +6,9 @@ use aws_sdk_ec2::types::{IpPermission, SecurityGroup, Subnet};
 use provider_core::cloud::iam::judge;
 use provider_core::{Finding, SecurityGroupId, SubnetId};
 
-use super::{Checkup, DESCRIBE_GROUPS, REPORT_IT, permission};
+use super::{Checkup, REPORT_IT, permission};
 use crate::class::InstanceClassSpec;
+use crate::ec2::action::DESCRIBE_GROUPS;
 use crate::ec2::{action, filter};
 use crate::fleet::AgentSettings;
 use crate::fleet::cloud::MAX_FILTER_VALUES;

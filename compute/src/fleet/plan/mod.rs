@@ -17,6 +17,7 @@ use tokio::time::Instant;
 pub(super) use planner::plan;
 
 use super::shortages::Shortages;
+use super::tags::Marks;
 use crate::class::{Need, Pool, Template};
 use crate::ec2::{Host, Market};
 
@@ -54,6 +55,8 @@ pub(super) struct Spare {
     pub stage: Stage,
     /// It was launched or started for a waiting pod, not for a pool.
     pub for_pods: bool,
+    /// It was found in EC2, not launched by this process.
+    pub is_adopted: bool,
     /// The images that it has pulled, or has given up on.
     pub images: Vec<String>,
     /// How old it was at `seen_at`.
@@ -87,6 +90,13 @@ pub(super) struct Allocation {
     pub template: Arc<Template>,
     pub instance_type: String,
     pub zone: String,
+}
+
+impl Allocation {
+    pub fn marks(&self) -> Marks {
+        let Marks { node, class, .. } = self.template.marks.clone();
+        Marks { node, class, ..Marks::default() }
+    }
 }
 
 /// A dedicated host that is ours, or nobody's.
@@ -183,7 +193,7 @@ impl Need {
             && self.markets.contains(&offer.market)
             && self.subnets.contains(&offer.subnet)
             && (self.pooled_types.contains(&offer.instance_type)
-                || self.types.iter().any(|candidate| candidate.name == offer.instance_type))
+                || self.types.iter().chain(&self.other_families).any(|candidate| candidate.name == offer.instance_type))
     }
 
     fn class(&self) -> &str {

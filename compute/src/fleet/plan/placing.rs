@@ -8,7 +8,7 @@ use provider_core::pod::Cause;
 use super::planner::Planner;
 use super::{Allocation, KnownHost, Launch, Offer, Snapshot, Step};
 use crate::class::{DedicatedHosts, Need};
-use crate::ec2::HostState;
+use crate::ec2::{HostState, InstanceType};
 use crate::fleet::shortages::Shortage;
 use crate::fleet::state::zone_of;
 
@@ -22,22 +22,41 @@ impl Snapshot<'_> {
 
     /// The offers that are not known to fail, best first; or why there is none.
     pub(super) fn offers(&self, need: &Need, load: &Load) -> Result<Vec<Offer>, Cause> {
+        let usual = self.offers_among(&need.types, need, load);
+        // A policy may deny a whole family, and a shortage passes. So only a refusal is worth a much larger type.
+        let is_refused = |candidate: &InstanceType| {
+            let refused = |market, subnet| Shortage::refused(&need.template, &candidate.name, market, Some(subnet));
+            let mut all =
+                need.markets.iter().flat_map(|&market| need.subnets.iter().map(move |it| refused(market, it)));
+            all.any(|shortage| self.shortages.get(&shortage).is_some())
+        };
+        match usual {
+            Err(cause) if !need.other_families.is_empty() && need.types.iter().all(is_refused) => {
+                self.offers_among(&need.other_families, need, load).or(Err(cause))
+            }
+            usual => usual,
+        }
+    }
+
+    fn offers_among(&self, types: &[InstanceType], need: &Need, load: &Load) -> Result<Vec<Offer>, Cause> {
         let mut subnets: Vec<_> = need.subnets.iter().collect();
         subnets.sort_by_key(|subnet| load.get(*subnet).copied().unwrap_or(0));
         let (mut offers, mut cause) = (Vec::new(), None);
         for &market in need.markets {
             let mut first_cause = None;
-            for candidate in &need.types {
-                // A larger type would only be refused again.
-                if let Some(refusal) = self.shortages.get(&Shortage::refused(&need.template, &candidate.name, market)) {
+            for candidate in types {
+                let refusal =
+                    |subnet| self.shortages.get(&Shortage::refused(&need.template, &candidate.name, market, subnet));
+                if let Some(refusal) = refusal(None) {
                     first_cause = Some(refusal);
                     break;
                 }
                 for &subnet in &subnets {
                     let offer = Offer { instance_type: candidate.name.clone(), market, subnet: subnet.clone() };
-                    match (self.shortages.get(&Shortage::Subnet(subnet.clone())), self.shortage(&offer)) {
-                        // The operator can mend a subnet, so that is the cause to tell.
-                        (Some(full), _) => first_cause = Some(full),
+                    let mendable = self.shortages.get(&Shortage::Subnet(subnet.clone())).or(refusal(Some(subnet)));
+                    match (mendable, self.shortage(&offer)) {
+                        // The operator can mend a subnet or a refusal, so that is the cause to tell.
+                        (Some(mendable), _) => first_cause = Some(mendable),
                         (None, Some(sold_out)) => first_cause = first_cause.or(Some(sold_out)),
                         (None, None) => offers.push(offer),
                     }
@@ -91,6 +110,9 @@ impl Planner<'_> {
             return (0, Some(cause));
         }
         let shape = need.template.shape();
+        if self.world.shortages.pauses(shape) {
+            return (0, None);
+        }
         let Some(failure) = self.world.shortages.boot_failure(shape) else { return (count, None) };
         // One instance at a time tries a shape that has failed to boot.
         let allowed = u32::from(failure.allows_try(self.world.now) && !self.booting.contains_key(shape)).min(count);

@@ -81,6 +81,7 @@ impl World {
             offer,
             stage: Stage::Booting,
             for_pods: false,
+            is_adopted: false,
             images: Vec::new(),
             age: Duration::ZERO,
             seen_at: now,

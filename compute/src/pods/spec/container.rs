@@ -58,8 +58,13 @@ fn image(resolved: &ResolvedContainer) -> v1::Image {
     v1::Image {
         reference: resolved.spec.image.clone().unwrap_or_default(),
         pull_policy: policy.into(),
+        resolved: None,
         credentials: logins
-            .map(|login| v1::Credential { username: login.username, password: login.password })
+            .map(|login| v1::Credential {
+                username: login.username,
+                password: login.password,
+                mirror: login.mirror.unwrap_or_default(),
+            })
             .collect(),
     }
 }

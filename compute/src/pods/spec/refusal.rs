@@ -2,8 +2,25 @@
 
 use k8s_openapi::api::core::v1::{AppArmorProfile, Container, Pod, PodSpec, SELinuxOptions, Volume};
 use provider_core::pod::Cause;
+use serde_json::Value;
 
 const SUPPORTED_VOLUMES: [&str; 6] = ["emptyDir", "configMap", "secret", "downwardAPI", "projected", "hostPath"];
+/// Fields that came after Kubernetes 1.34, each with the key of the object or list that holds it. They go by name, as
+/// a program may be built with types that lack them.
+const NEWER_FIELDS: [(&str, &str); 12] = [
+    ("clusterTrustBundle", "user"),
+    ("configMap", "defaultUser"),
+    ("downwardAPI", "defaultUser"),
+    ("emptyDir", "mode"),
+    ("grpc", "mode"),
+    ("httpGet", "protocol"),
+    ("items", "user"),
+    ("podCertificate", "user"),
+    ("projected", "defaultUser"),
+    ("secret", "defaultUser"),
+    ("serviceAccountToken", "user"),
+    ("volumeMounts", "bindMountOptions"),
+];
 
 /// Why the pod cannot run here, if it cannot.
 pub(in crate::pods) fn refusal(pod: &Pod, agent_port: u16) -> Option<Cause> {
@@ -13,6 +30,20 @@ pub(in crate::pods) fn refusal(pod: &Pod, agent_port: u16) -> Option<Cause> {
         .or_else(|| spec.volumes.iter().flatten().find_map(of_volume))
         .or_else(|| containers().find_map(of_container))
         .or_else(|| containers().find_map(|container| of_ports(container, agent_port)))
+        .or_else(|| newer_field("spec", &serde_json::to_value(spec).ok()?).map(unsupported))
+}
+
+/// The first of [`NEWER_FIELDS`] below `value` that asks for more than was done before the field existed.
+fn newer_field(key: &str, value: &Value) -> Option<String> {
+    match value {
+        Value::Array(items) => items.iter().find_map(|item| newer_field(key, item)),
+        Value::Object(fields) => fields.iter().find_map(|(field, value)| {
+            let is_as_before = matches!(value.as_str(), Some("HTTP1" | "Plaintext"));
+            let is_asked = NEWER_FIELDS.contains(&(key, field)) && !is_as_before;
+            if is_asked { Some(format!("{key}.{field}")) } else { newer_field(field, value) }
+        }),
+        _ => None,
+    }
 }
 
 fn unsupported(what: String) -> Cause {
@@ -42,7 +73,7 @@ fn of_volume(volume: &Volume) -> Option<Cause> {
         return Some(unsupported(format!("volume {:?}: emptyDir medium {medium}", volume.name)));
     }
     // By its field's name, so that a kind that Kubernetes adds is refused too.
-    let serde_json::Value::Object(fields) = serde_json::to_value(volume).ok()? else { return None };
+    let Value::Object(fields) = serde_json::to_value(volume).ok()? else { return None };
     let kind = fields.keys().map(String::as_str).find(|key| *key != "name").unwrap_or("its kind");
     (!SUPPORTED_VOLUMES.contains(&kind)).then(|| unsupported(format!("volume {:?}: {kind}", volume.name)))
 }

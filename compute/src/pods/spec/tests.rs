@@ -100,3 +100,12 @@ fn what_charts_commonly_write_is_admitted() {
     });
     assert_eq!(refused(spec), None);
 }
+
+#[test]
+fn a_field_from_after_kubernetes_1_34_is_refused_and_not_dropped() {
+    let volume = json!({ "volumes": [{ "name": "v", "secret": { "secretName": "s", "defaultUser": 7 } }] });
+    assert!(refused(volume).unwrap().contains("secret.defaultUser"));
+    let probed = |protocol| json!({ "containers": [{ "name": "c", "livenessProbe": { "httpGet": { "port": 80, "protocol": protocol } } }] });
+    assert!(refused(probed("HTTP2")).unwrap().contains("httpGet.protocol"));
+    assert_eq!(refused(probed("HTTP1")), None);
+}

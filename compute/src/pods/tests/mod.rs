@@ -5,7 +5,7 @@ use provider_core::pod::Placement;
 use serde_json::{Value, json};
 use vm_agent_proto::v1::{self, container_state::State};
 
-use self::world::{World, pass, placed_on, uid};
+use self::world::{Log, World, pass, placed_on, uid};
 use super::*;
 
 fn run_once() -> Value {
@@ -232,4 +232,61 @@ async fn a_flood_of_statuses_is_heard_five_times_a_second() {
 
     let heard = std::iter::from_fn(|| notices.try_recv().ok()).count();
     assert!((50..=160).contains(&heard), "{heard}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_that_passes_a_limit_loses_its_start_and_never_its_end() {
+    let world = World::new();
+    let machine = world.start(run_once()).await;
+    *machine.log.lock() = Log::Slow(10_000);
+    machine.say(State::Terminated(v1::Terminated::default()), true);
+    world.show(succeeded()).await;
+    pass(3600).await;
+
+    let kept = log(&world).await.unwrap();
+    assert!(kept.ends_with(b"9998\n9999\n") && !kept.starts_with(b"0\n"));
+    assert!(world.report().await.annotations[wind_up::ARCHIVE_FAILURE_ANNOTATION].contains("only the last"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn dead_agents_cost_no_other_pod_its_log() {
+    let world = World::new();
+    for pod in (0..64).map(|number| format!("dead-{number}")).chain(["u".to_owned()]) {
+        let id = world.cloud.add(&pod);
+        let machine = world.cloud.machine(&id);
+        *machine.log.lock() = if pod == "u" { Log::Short } else { Log::Unreachable };
+        machine.say(State::Terminated(v1::Terminated::default()), true);
+        world.show(placed_on(&id, json!({ "metadata": { "uid": pod }, "status": succeeded()["status"] }))).await;
+    }
+    pass(1).await;
+
+    assert_eq!((world.cloud.released(), log(&world).await.unwrap()), (vec!["i-65".to_owned()], b"out\n".to_vec()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_outlives_a_panic_of_its_task() {
+    let world = World::new();
+    let machine = world.start(json!({})).await;
+    let world = world.restarted();
+    *world.cloud.panics.lock() = true;
+    world.show(placed_on("i-1", json!({}))).await;
+    pass(5).await;
+
+    world.pods.delete_pod(&uid(), Duration::from_secs(30)).await.unwrap();
+    pass(60).await;
+    assert_eq!(
+        (*world.cloud.panics.lock(), machine.stops.lock().len(), world.cloud.released()),
+        (false, 1, vec!["i-1".into()])
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_that_trusts_another_ca_is_never_given_up() {
+    let world = World::new();
+    *world.start(json!({})).await.trusts_another_ca.lock() = true;
+    let world = world.restarted();
+    world.show(placed_on("i-1", json!({}))).await;
+    pass(7200).await;
+
+    assert!(world.report().await.unreachable.is_some() && world.cloud.released().is_empty());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, future, stream};
+use futures::{FutureExt, StreamExt, stream};
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use tokio_stream::wrappers::WatchStream;
 use vm_agent_proto::v1::{self, container_state::State};
 
 use crate::InstancePods;
-use crate::agent::{Agent, AgentError, MockAgent, MockAgents};
+use crate::agent::{Agent, AgentError, MockAgent, MockAgents, Replies};
 use crate::archive::LogArchive;
 use crate::pods::fixtures::{desired, instance, pod};
 
@@ -25,6 +25,8 @@ use crate::pods::fixtures::{desired, instance, pod};
 pub struct Cloud {
     pub machines: Mutex<BTreeMap<String, Arc<Machine>>>,
     pub released: Mutex<BTreeSet<String>>,
+    /// Whether the next look-up of an instance panics.
+    pub panics: Mutex<bool>,
 }
 
 pub struct Machine {
@@ -33,6 +35,33 @@ pub struct Machine {
     pub applied: Mutex<Vec<v1::PodSpec>>,
     pub stops: Mutex<Vec<Duration>>,
     pub has_ended: Mutex<bool>,
+    pub trusts_another_ca: Mutex<bool>,
+    pub log: Mutex<Log>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Log {
+    #[default]
+    Short,
+    Unreachable,
+    /// This many numbered lines, each of which takes a second to send.
+    Slow(u64),
+}
+
+impl Log {
+    fn read(self, request: &v1::LogRequest) -> Result<Replies<v1::LogBatch>, AgentError> {
+        let batch = |line: String| {
+            Ok(v1::LogBatch { records: vec![v1::LogRecord { data: line.into(), ..Default::default() }] })
+        };
+        match self {
+            Self::Short => Ok(stream::iter([batch("out\n".into())]).boxed()),
+            Self::Unreachable => Err(AgentError::Unreachable("silence".into())),
+            Self::Slow(lines) => {
+                let numbers = stream::iter(lines - request.tail_lines.unwrap_or(lines)..lines);
+                Ok(numbers.then(move |number| pass(1).map(move |()| batch(format!("{number}\n")))).boxed())
+            }
+        }
+    }
 }
 
 impl Cloud {
@@ -40,7 +69,8 @@ impl Cloud {
         let mut machines = self.machines.lock();
         let id = format!("i-{}", machines.len() + 1);
         let status = watch::Sender::new(Some(v1::PodStatus { pod_uid: pod.into(), ..Default::default() }));
-        let machine = Machine { status, applied: Mutex::default(), stops: Mutex::default(), has_ended: false.into() };
+        let (applied, stops, has_ended, trusts_another_ca, log) = Default::default();
+        let machine = Machine { status, applied, stops, has_ended, trusts_another_ca, log };
         machines.insert(id.clone(), Arc::new(machine));
         id
     }
@@ -61,6 +91,7 @@ impl ComputeManager for Cloud {
     }
 
     async fn find(&self, _: Arc<Pod>, id: &InstanceId, _: bool) -> Result<Presence, ComputeError> {
+        assert!(!std::mem::take(&mut *self.panics.lock()), "on purpose");
         let has_ended = *self.machine(id.as_str()).has_ended.lock();
         Ok(if has_ended { Presence::Ended("terminated".into()) } else { Presence::Running(instance(id.as_str())) })
     }
@@ -92,8 +123,11 @@ impl Machine {
 
     fn agent(self: Arc<Self>) -> Arc<dyn Agent> {
         let silence = || AgentError::Unreachable("silence".into());
-        let (mut agent, for_apply, for_stop) = (MockAgent::new(), self.clone(), self.clone());
+        let (mut agent, for_apply, for_stop, for_log) = (MockAgent::new(), self.clone(), self.clone(), self.clone());
         agent.expect_watch_status().returning(move || {
+            if *self.trusts_another_ca.lock() {
+                return Err(AgentError::UnknownAuthority);
+            }
             Ok(WatchStream::new(self.status.subscribe()).map(move |status| status.ok_or_else(silence)).boxed())
         });
         agent.expect_apply().returning(move |spec| {
@@ -105,10 +139,7 @@ impl Machine {
             Ok(())
         });
         agent.expect_sync_services().returning(|_| Ok(()));
-        agent.expect_read_log().returning(|_| {
-            let records = vec![v1::LogRecord { data: "out\n".into(), ..Default::default() }];
-            Ok(stream::once(future::ok(v1::LogBatch { records })).boxed())
-        });
+        agent.expect_read_log().returning(move |request| for_log.log.lock().read(&request));
         Arc::new(agent)
     }
 }

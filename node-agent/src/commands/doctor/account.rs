@@ -59,14 +59,24 @@ async fn identity(aws: &SdkConfig) -> Result<String> {
 }
 
 async fn ecr(aws: &SdkConfig) -> Finding {
-    const ACTION: &str = "GetAuthorizationToken";
-    let client = aws_sdk_ecr::Client::new(aws);
-    let call = async { client.get_authorization_token().send().await.map_err(|it| CloudError::from_sdk(ACTION, &it)) };
+    const ACTION: &str = "BatchGetImage";
+    let image = aws_sdk_ecr::types::ImageIdentifier::builder().image_tag("none").build();
+    let call = aws_sdk_ecr::Client::new(aws).batch_get_image().repository_name("solopod-doctor").image_ids(image);
+    let call = async {
+        match call.send().await {
+            // ECR checks the permission first.
+            Err(error) if error.as_service_error().is_some_and(|it| it.is_repository_not_found_exception()) => Ok(()),
+            outcome => outcome.map(drop).map_err(|it| CloudError::from_sdk(ACTION, &it)),
+        }
+    };
     match Gate::default().send(ACTION, call).await {
-        Ok(_) => Finding::passed(format!("ecr:{ACTION}"), "allowed"),
+        Ok(()) => Finding::passed(format!("ecr:{ACTION}"), "allowed"),
+        Err(error) if error.class == ErrorClass::Denied => {
+            let remedy = "nothing, if the policy names only your repositories; else allow it, or set ecrLogin to false";
+            Finding::doubtful(format!("ecr:{ACTION}"), error, remedy)
+        }
         Err(error) => {
-            let mend = if error.class == ErrorClass::Denied { "allow it" } else { "check the route to ECR" };
-            Finding::failed(format!("ecr:{ACTION}"), error, format!("{mend}, or set ecrLogin to false"))
+            Finding::failed(format!("ecr:{ACTION}"), error, "check the route to ECR, or set ecrLogin to false")
         }
     }
 }

@@ -3,13 +3,15 @@
 mod report;
 mod tables;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use clap::Args;
-use compute::fleet::KubeCluster;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
-use provider_core::{Clock, error_chain};
+use compute::fleet::{FleetSettings, KubeCluster};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, Client};
+use provider_core::pod::recorded_placement;
+use provider_core::{Clock, InstanceId, error_chain};
 
 pub use self::report::is_ready;
 use self::report::{Report, Sources};
@@ -17,8 +19,6 @@ use super::output::OutputArgs;
 use super::target::{self, TargetArgs};
 use crate::connect;
 use crate::settings::Settings;
-
-const PAGE_SIZE: u32 = 500;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -36,48 +36,46 @@ pub struct StatusArgs {
 pub async fn run(args: StatusArgs) -> Result<()> {
     let settings = args.target.settings().await?;
     let client = args.target.client().await?;
-    let (leader, instances, in_cluster) =
-        tokio::join!(target::leader(&client, &settings), instances(&settings), in_cluster(&client, &settings));
-    let mut sources = Sources { leader: leader?, ..in_cluster? };
-    match instances {
-        Ok(instances) => sources.instances = instances,
-        Err(error) => eprintln!("note: what only EC2 knows is left out: {}", error_chain(&*error)),
-    }
+    let (leader, sources) = tokio::join!(target::leader(&client, &settings), gather(&client, &settings));
+    let sources = Sources { leader: leader?, ..sources? };
     args.output.print(&Report::new(&settings, &sources), |report| tables::render(report, Clock::default().now()))
 }
 
-async fn instances(settings: &Settings) -> Result<Vec<compute::ec2::Instance>> {
-    if settings.nodes.is_empty() {
-        return Ok(Vec::new());
+async fn gather(client: &Client, settings: &Settings) -> Result<Sources> {
+    let fleet = match target::fleet(client, settings).await {
+        Ok(fleet) => fleet,
+        // An installation without virtual nodes has no right to ask.
+        Err(_) if settings.nodes.is_empty() => return Ok(Sources::default()),
+        Err(error) => return Err(error),
+    };
+    let mut sources = Sources { taken_nodes: fleet.taken_nodes.clone(), ..Sources::default() };
+    if fleet.nodes.is_empty() {
+        return Ok(sources);
     }
-    let aws = connect::aws(settings.region.as_deref()).await?;
-    Ok(target::instances(&aws, settings).list().await?.instances)
+    sources.classes = KubeCluster::new(client.clone()).list_classes().await.context("cannot list InstanceClasses")?;
+    sources.pods = target::pods_on(client, "").await?;
+    sources.pods.retain(report::wants_a_virtual_node);
+    for node in &fleet.nodes {
+        let registered = Api::<Node>::all(client.clone()).get_opt(&node.name).await.context("cannot read a Node")?;
+        sources.nodes.push((node.clone(), registered));
+        sources.pods.extend(target::pods_on(client, &node.name).await?);
+    }
+    if let Err(error) = add_instances(&mut sources, settings, fleet).await {
+        eprintln!("note: what only EC2 knows is left out: {}", error_chain(&*error));
+    }
+    Ok(sources)
 }
 
-async fn in_cluster(client: &Client, settings: &Settings) -> Result<Sources> {
-    if settings.nodes.is_empty() {
-        return Ok(Sources::default());
+async fn add_instances(sources: &mut Sources, settings: &Settings, fleet: FleetSettings) -> Result<()> {
+    let inventory = target::instances(&connect::aws(settings.region.as_deref()).await?, fleet);
+    let owned = inventory.list().await?;
+    let mut recorded: BTreeSet<InstanceId> =
+        sources.pods.iter().filter_map(|pod| recorded_placement(pod)?.parse().ok()).collect();
+    for instance in &owned.instances {
+        recorded.remove(&instance.id);
     }
-    let nodes = target::registered_nodes(client, settings).await?;
-    let classes = KubeCluster::new(client.clone()).list_classes().await.context("cannot list InstanceClasses")?;
-    let mut pods = pods_on(client, "").await?;
-    pods.retain(report::wants_a_virtual_node);
-    for node in nodes.iter().flatten() {
-        pods.extend(pods_on(client, &node.name_any()).await?);
-    }
-    Ok(Sources { nodes, classes, pods, ..Sources::default() })
-}
-
-async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    let api = Api::<Pod>::all(client.clone());
-    let mut params = ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE_SIZE);
-    let mut pods = Vec::new();
-    loop {
-        let page = api.list(&params).await.context("cannot list pods")?;
-        pods.extend(page.items);
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params = params.continue_token(&token),
-            None => return Ok(pods),
-        }
-    }
+    sources.unrecognised = inventory.describe(&Vec::from_iter(recorded)).await?;
+    (sources.instances, sources.hosts, sources.of_other_cluster) =
+        (owned.instances, owned.hosts, owned.of_other_cluster);
+    Ok(())
 }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use compute::class::{InstanceClass, annotations};
-use compute::ec2::{Instance, InstanceState, Market};
+use compute::ec2::{Host, Instance, InstanceState, Market};
 use compute::fleet::{Classes, tags};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use provider_core::pod::{is_terminal, recorded_placement};
-use provider_core::{Architecture, InstanceId, OperatingSystem};
+use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode};
 use serde::Serialize;
 
 use crate::settings::Settings;
@@ -17,11 +17,17 @@ use crate::settings::Settings;
 #[derive(Default)]
 pub struct Sources {
     pub leader: Option<String>,
-    /// One for each node of the settings.
-    pub nodes: Vec<Option<Node>>,
+    /// Each node that the release serves, with its Node.
+    pub nodes: Vec<(VirtualNode, Option<Node>)>,
+    /// The nodes of the settings whose names are someone else's.
+    pub taken_nodes: Vec<String>,
     pub classes: Classes,
     pub pods: Vec<Pod>,
     pub instances: Vec<Instance>,
+    pub hosts: Vec<Host>,
+    /// Instances that pods name, but that neither their tags nor their client tokens show to be ours.
+    pub unrecognised: Vec<Instance>,
+    pub of_other_cluster: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -35,6 +41,14 @@ pub struct Report {
     /// The instances that no pod has: the pools, and launches under way.
     pub spare_instances: Vec<SpareRow>,
     pub pods: Vec<PodRow>,
+    /// Nodes and instances whose ownership needs a look.
+    pub problems: Vec<ProblemRow>,
+}
+
+#[derive(Serialize)]
+pub struct ProblemRow {
+    pub subject: String,
+    pub problem: &'static str,
 }
 
 #[derive(Serialize)]
@@ -45,6 +59,8 @@ pub struct NodeRow {
     /// None if it is not registered.
     pub ready: Option<bool>,
     pub pods: usize,
+    /// It has left the settings, and is served until it is empty.
+    pub draining: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -107,12 +123,13 @@ impl Why {
 
 impl Report {
     pub fn new(settings: &Settings, sources: &Sources) -> Self {
-        let by_id: BTreeMap<_, _> = sources.instances.iter().map(|it| (it.id.as_str(), it)).collect();
+        let by_id: BTreeMap<_, _> =
+            sources.instances.iter().chain(&sources.unrecognised).map(|it| (it.id.as_str(), it)).collect();
         let mut pods: Vec<_> = sources.pods.iter().map(|pod| pod_row(pod, settings, &by_id)).collect();
         pods.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
         let taken: BTreeSet<_> = sources.pods.iter().filter_map(recorded_placement).collect();
-        let nodes = settings.nodes.iter().zip(&sources.nodes).map(|(node, registered)| {
-            let name = registered.as_ref().map_or_else(|| node.name.clone(), ResourceExt::name_any);
+        let nodes = sources.nodes.iter().map(|(node, registered)| {
+            let name = node.name.clone();
             let pods = sources.pods.iter().filter(|pod| node_of(pod) == Some(&name) && !is_terminal(pod)).count();
             NodeRow {
                 name,
@@ -120,6 +137,7 @@ impl Report {
                 architecture: node.architecture,
                 ready: registered.as_ref().map(is_ready),
                 pods,
+                draining: node.is_draining,
             }
         });
         Self {
@@ -134,8 +152,31 @@ impl Report {
                 .map(|it| spare_row(it))
                 .collect(),
             pods,
+            problems: problems(settings, sources),
         }
     }
+}
+
+fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
+    let instances = sources.instances.iter().map(|it| (it.id.to_string(), &it.tags));
+    let owned = instances.chain(sources.hosts.iter().map(|it| (it.id.to_string(), &it.tags)));
+    let mistagged = owned.filter(|(_, tags)| tags.get(tags::CLUSTER) != Some(&settings.cluster)).map(|(id, _)| id);
+    let kinds = [
+        (
+            sources.taken_nodes.clone(),
+            "a Node of this name belongs to a machine or another release, so it is not served",
+        ),
+        (
+            sources.unrecognised.iter().map(|it| it.id.to_string()).collect(),
+            "a pod names it, but its tags do not say that it is ours",
+        ),
+        (mistagged.collect(), "it is ours, but IAM goes by its tag solopod.io/cluster, which is wrong"),
+        (sources.of_other_cluster.clone(), "another cluster of the same name made it, so it is left alone"),
+    ];
+    kinds
+        .into_iter()
+        .flat_map(|(all, problem)| all.into_iter().map(move |subject| ProblemRow { subject, problem }))
+        .collect()
 }
 
 pub fn is_ready(node: &Node) -> bool {

@@ -7,13 +7,13 @@ use super::report::{Report, Why};
 use crate::commands::output::{or_dash, table};
 
 pub fn render(report: &Report, now: Timestamp) -> Result<String> {
-    let Report { cluster, installation, leader, nodes, classes, spare_instances, pods } = report;
+    let Report { cluster, installation, leader, nodes, classes, spare_instances, pods, problems } = report;
     let age = |time: Option<Timestamp>| or_dash(time.map(|time| age(now.duration_since(time).as_secs())));
     let ready = |ready: Option<bool>| or_dash(ready.map(|ready| if ready { "yes" } else { "no" }));
     let nodes = nodes.iter().map(|it| {
         [
             it.name.clone(),
-            ready(it.ready),
+            ready(it.ready) + if it.draining { ", draining" } else { "" },
             format!("{}/{}", it.os.as_str(), it.architecture.as_str()),
             it.pods.to_string(),
         ]
@@ -46,6 +46,7 @@ pub fn render(report: &Report, now: Timestamp) -> Result<String> {
         table(["CLASS", "READY", "IN USE", "PENDING", "WARM", "STOPPED", "POOL PER NODE", "REASON"], classes)?,
         table(["SPARE INSTANCE", "CLASS", "NODE", "STATE", "TYPE", "MARKET", "AGE"], spares)?,
         table(["POD", "NODE", "CLASS", "PHASE", "INSTANCE", "TYPE", "MARKET", "AGE", "REASON"], pods)?,
+        table(["RESOURCE", "PROBLEM"], problems.iter().map(|it| [it.subject.clone(), it.problem.to_owned()]))?,
     ];
     let head = format!("{installation} of cluster {cluster}; leader: {}\n", leader.as_deref().unwrap_or("none"));
     let filled = sections.into_iter().filter(|section| section.lines().count() > 1);

@@ -59,7 +59,7 @@ impl NodePods {
     }
 
     pub async fn find(&self, path: &PodPath) -> Result<KnownPod, Refusal> {
-        let mut candidates = self.lifecycle.list_pods().await?;
+        let mut candidates = self.lifecycle.pods_named(&path.namespace, &path.name).await?;
         candidates.retain(|pod| self.is_at(pod, path));
         let pod = match candidates.len() {
             1 => candidates.pop(),

@@ -41,14 +41,20 @@ pub(super) struct Environment {
     allocatable: Resources,
     cluster_dns: Vec<IpAddr>,
     cluster_domain: String,
+    registry_mirrors: BTreeMap<String, String>,
 }
 
 impl Environment {
-    pub(super) fn new(node: &VirtualNode, settings: &KubeletSettings) -> Arc<Self> {
+    pub(super) fn new(
+        node: &VirtualNode,
+        settings: &KubeletSettings,
+        registry_mirrors: BTreeMap<String, String>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             allocatable: capacity(node),
             cluster_dns: settings.cluster_dns.clone(),
             cluster_domain: settings.cluster_domain.clone(),
+            registry_mirrors,
         })
     }
 }

@@ -48,9 +48,19 @@ impl Keyring {
         true
     }
 
-    pub(super) fn matching(&self, image: &str) -> Vec<RegistryCredential> {
+    /// The logins for the image's registry, and then those for the mirror that `mirrors` names for it.
+    pub(super) fn matching(&self, image: &str, mirrors: &BTreeMap<String, String>) -> Vec<RegistryCredential> {
         let image = Location::of_image(image);
-        let mut found: Vec<_> = self.0.iter().filter(|(key, _)| key.covers(&image)).collect();
+        let mut logins = self.covering(&image);
+        for (_, mirror) in mirrors.iter().filter(|(registry, _)| Location::new(registry, "").covers(&image)) {
+            let for_mirror = self.covering(&Location::new(mirror, &image.path)).into_iter();
+            logins.extend(for_mirror.map(|login| RegistryCredential { mirror: Some(mirror.clone()), ..login }));
+        }
+        logins
+    }
+
+    fn covering(&self, image: &Location) -> Vec<RegistryCredential> {
+        let mut found: Vec<_> = self.0.iter().filter(|(key, _)| key.covers(image)).collect();
         found.sort_by_key(|(key, _)| (std::cmp::Reverse(key.path.len()), key.host.contains('*')));
         found.into_iter().take(MAX_CREDENTIALS).map(|(_, credential)| credential.clone()).collect()
     }
@@ -59,13 +69,14 @@ impl Keyring {
 impl Entry {
     fn login(self) -> Option<RegistryCredential> {
         let Some(auth) = self.auth.filter(|auth| !auth.is_empty()) else {
-            return Some(RegistryCredential { username: self.username?, password: self.password.unwrap_or_default() });
+            let (username, password) = (self.username?, self.password.unwrap_or_default());
+            return Some(RegistryCredential { username, password, mirror: None });
         };
         // The `base64` command breaks long lines.
         let auth = auth.replace(['\r', '\n'], "");
         let pair = String::from_utf8(STANDARD_NO_PAD.decode(auth.trim().trim_end_matches('=')).ok()?).ok()?;
         let (username, password) = pair.split_once(':')?;
-        Some(RegistryCredential { username: username.into(), password: password.into() })
+        Some(RegistryCredential { username: username.into(), password: password.into(), mirror: None })
     }
 }
 
@@ -92,8 +103,10 @@ impl Location {
     }
 
     fn of_image(image: &str) -> Self {
+        // A repository's name has no capitals, so a first part with one is a host too.
+        let is_host = |first: &str| first == "localhost" || first.contains(|c| matches!(c, '.' | ':' | 'A'..='Z'));
         match image.split_once('/') {
-            Some((first, path)) if first.contains(['.', ':']) || first == "localhost" => Self::new(first, path),
+            Some((first, path)) if is_host(first) => Self::new(first, path),
             Some(_) => Self::new(DOCKER_HUB, image),
             None => Self::new(DOCKER_HUB, &format!("library/{image}")),
         }

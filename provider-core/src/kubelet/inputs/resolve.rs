@@ -50,7 +50,8 @@ pub(super) fn resolve(
     for (kind, mut spec) in containers {
         let blocked = pod_hold.cloned().or_else(|| scope.resolve_container(&mut spec, &mut warnings).err());
         let image = spec.image.as_deref().unwrap_or_default();
-        let credentials = keyring.as_ref().map(|keyring| keyring.matching(image)).unwrap_or_default();
+        let credentials =
+            keyring.as_ref().map(|it| it.matching(image, &environment.registry_mirrors)).unwrap_or_default();
         resolved.push(ResolvedContainer { kind, spec, blocked, credentials });
     }
 

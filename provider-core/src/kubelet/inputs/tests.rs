@@ -46,7 +46,8 @@ impl Case {
 
     fn resolve(&self) -> (PodInputs, Vec<String>) {
         let pod: Pod = serde_json::from_value(self.pod.clone()).unwrap();
-        let environment = Environment::new(&VirtualNode::new("n"), &self.settings);
+        let mirrors = [("mirrored.test".to_owned(), "cache.test:5000".to_owned())].into();
+        let environment = Environment::new(&VirtualNode::new("n"), &self.settings, mirrors);
         let (inputs, warnings) = resolve::resolve(&pod, pod.spec.as_ref().unwrap(), &self.sources, &environment);
         (inputs, warnings.into_iter().map(|event| format!("{}: {}", event.cause.reason, event.cause.message)).collect())
     }
@@ -312,7 +313,8 @@ fn each_dns_policy_has_its_resolver() {
 fn a_login_goes_only_to_its_own_registry() {
     let keys = ["https://index.docker.io/v1/", "reg.test", "reg.test/team", "*.test", "http://reg.test:5000/v2/"];
     let auths: serde_json::Map<_, _> = keys.iter().map(|key| (key.to_string(), json!({ "username": key }))).collect();
-    let cases: [(&str, &[&str]); 7] = [
+    let cases: [(&str, &[&str]); 8] = [
+        ("Myhost/app", &[]),
         ("busybox:1", &[keys[0]]),
         ("docker.io/me/app", &[keys[0]]),
         ("reg.test/team/app", &[keys[2], keys[1], keys[3]]),
@@ -333,6 +335,16 @@ fn a_login_goes_only_to_its_own_registry() {
         assert!(logins.iter().all(|login| login.username != "user" || login.password == "p:w"));
         assert!(warnings[0].contains("pull secrets (junk)"));
     }
+}
+
+#[test]
+fn a_login_says_whether_it_is_for_the_registry_or_its_mirror() {
+    let auths = ["mirrored.test", "cache.test:5000", "cache.test"].map(|host| (host, json!({ "username": host })));
+    let config = json!({ "auths": BTreeMap::from(auths) }).to_string();
+    let case = Case::new(json!({ "image": "mirrored.test/app" }), json!({ "imagePullSecrets": [{ "name": "s" }] }));
+    let (inputs, _) = case.having(Kind::Secret, "s", &[(".dockerconfigjson", &config)]).resolve();
+    let logins = inputs.containers[0].credentials.iter().map(|login| (&*login.username, login.mirror.as_deref()));
+    assert_eq!(logins.collect::<Vec<_>>(), [("mirrored.test", None), ("cache.test:5000", Some("cache.test:5000"))]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
@@ -84,9 +85,11 @@ impl Tokens {
     }
 
     /// A token, and how long it is good for.
+    #[allow(clippy::useless_conversion, reason = "the fields are optional in some versions of Kubernetes")]
+    #[allow(clippy::needless_update, reason = "later versions of Kubernetes have more fields")]
     async fn request(&self, subject: &Subject) -> kube::Result<Option<(Bytes, Duration)>> {
         let spec = TokenRequestSpec {
-            audiences: subject.key.audience.iter().cloned().collect(),
+            audiences: subject.key.audience.iter().cloned().collect::<Vec<_>>().into(),
             expiration_seconds: subject.key.seconds,
             bound_object_ref: Some(BoundObjectReference {
                 api_version: Some("v1".into()),
@@ -94,11 +97,16 @@ impl Tokens {
                 name: Some(subject.pod_name.clone()),
                 uid: subject.pod_uid.clone(),
             }),
+            ..TokenRequestSpec::default()
         };
         let api = Api::<ServiceAccount>::namespaced(self.client.clone(), &subject.namespace);
-        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let request = TokenRequest { spec: spec.into(), ..TokenRequest::default() };
         let reply = api.create_token_request(&subject.account, &PostParams::default(), &request).await?;
-        Ok(reply.status.map(|status| (status.token.into(), self.clock.until(status.expiration_timestamp.0))))
+        Ok(reply.status.and_then(|status| {
+            let (token, end): (Option<String>, Option<Time>) =
+                (status.token.into(), status.expiration_timestamp.into());
+            Some((token?.into(), self.clock.until(end?.0)))
+        }))
     }
 }
 

@@ -9,25 +9,26 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::REQUEST_TIMEOUT;
+use super::{NodeState, REQUEST_TIMEOUT};
 use crate::kubelet::metrics::Metrics;
 use crate::requests::{RETRY, RequestError, within};
 use crate::{Clock, error_chain};
 
+pub(super) const NAMESPACE: &str = "kube-node-lease";
 const DURATION_SECONDS: i32 = 40;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Renews the Lease while the node has a UID. Its requests wait in no queue.
+/// Renews the Lease while the node is registered. Its requests wait in no queue.
 pub(in crate::kubelet) async fn renew_lease(
     client: Client,
     node: String,
-    mut uid: watch::Receiver<Option<String>>,
+    mut state: watch::Receiver<NodeState>,
     clock: Clock,
     metrics: Metrics,
 ) {
-    let api = Api::<Lease>::namespaced(client, "kube-node-lease");
+    let api = Api::<Lease>::namespaced(client, NAMESPACE);
     let mut backoff = RETRY;
-    while let Some(owner) = uid.wait_for(Option::is_some).await.ok().and_then(|uid| uid.clone()) {
+    while let Some(owner) = state.wait_for(NodeState::is_registered).await.ok().and_then(|state| state.uid()) {
         let delay = match renew(&api, &node, owner, clock).await {
             Ok(()) => {
                 backoff = RETRY;
@@ -41,7 +42,7 @@ pub(in crate::kubelet) async fn renew_lease(
         };
         tokio::select! {
             biased;
-            Ok(()) = uid.changed() => {}
+            Ok(()) = state.changed() => {}
             () = sleep(delay) => {}
         }
     }

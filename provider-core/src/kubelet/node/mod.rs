@@ -1,87 +1,161 @@
 //! A virtual node's Node object and its Lease.
 
 mod lease;
+mod ownership;
 mod plan;
+mod release;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, Client};
+use kube::Api;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 pub(super) use self::lease::renew_lease;
-use crate::requests::{Change, RETRY, RequestError, Watch, within};
+use self::ownership::Owner;
+pub use self::release::{NodeChange, ReleaseNodes};
+use crate::requests::{Change, RETRY, RequestError, Watch, delete_exactly, within};
 use crate::{Clock, VirtualNode, error_chain};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The least time between two passes, lest two writers that disagree flood the API server.
 const PASS_INTERVAL: Duration = Duration::from_millis(250);
+/// Long enough for a pod that was scheduled just before the cordon to be seen.
+const DRAIN_CHECK: Duration = Duration::from_secs(5);
+
+/// How far a node's registration has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum NodeState {
+    Unknown,
+    /// With this UID.
+    Registered(String),
+    /// Its name is someone else's, or it has been drained and deleted.
+    Absent,
+}
+
+impl NodeState {
+    pub(super) fn is_registered(&self) -> bool {
+        matches!(self, Self::Registered(_))
+    }
+
+    fn uid(&self) -> Option<String> {
+        if let Self::Registered(uid) = self { Some(uid.clone()) } else { None }
+    }
+}
+
+/// The zone that all of a node's pods are in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Zone {
+    Unknown,
+    One(String),
+    None,
+}
 
 #[derive(Debug, thiserror::Error)]
 enum RegistrationError {
     #[error(transparent)]
     Request(#[from] RequestError),
     #[error("a Node of this name belongs to {0}; give the virtual node another name, or delete that Node")]
-    Foreign(String),
+    Taken(Owner),
 }
 
-/// Keeps the Node as it should be, and tells its UID through `uid`: none while the name is another node's.
-pub(super) async fn keep_registered(
-    client: Client,
-    node: VirtualNode,
-    address: Option<IpAddr>,
-    clock: Clock,
-    uid: watch::Sender<Option<String>>,
-) {
-    let api = Api::<Node>::all(client);
-    let mut changes = Watch::named(api.clone(), &node.name, drop);
-    let mut backoff = RETRY;
-    loop {
-        match register(&api, &node, address, clock).await {
-            Ok(current) => {
-                uid.send_if_modified(|uid| std::mem::replace(uid, current.clone()) != current);
-                backoff = RETRY;
-            }
-            Err(error) => {
-                if matches!(error, RegistrationError::Foreign(_)) {
-                    uid.send_if_modified(|uid| uid.take().is_some());
+/// What a Node should say.
+pub(super) struct Registration {
+    pub(super) api: Api<Node>,
+    pub(super) node: VirtualNode,
+    pub(super) release: Option<String>,
+    pub(super) address: Option<IpAddr>,
+    pub(super) zone: watch::Receiver<Zone>,
+    pub(super) clock: Clock,
+}
+
+impl Registration {
+    /// Keeps the Node as it should be, and tells how that goes through `state`.
+    pub(super) async fn maintain(mut self, state: watch::Sender<NodeState>) {
+        let tell = |new: NodeState| state.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
+        let mut changes = Watch::named(self.api.clone(), &self.node.name, drop);
+        let mut backoff = RETRY;
+        loop {
+            match self.register().await {
+                Ok(uid) => {
+                    tell(uid.map_or(NodeState::Absent, NodeState::Registered));
+                    backoff = RETRY;
                 }
-                tracing::warn!(node = node.name, error = error_chain(&error), "cannot register the node");
-                backoff.wait().await;
-                continue;
+                Err(error) => {
+                    if matches!(error, RegistrationError::Taken(_)) {
+                        tell(NodeState::Absent);
+                    }
+                    tracing::warn!(node = self.node.name, error = error_chain(&error), "cannot register the node");
+                    backoff.wait().await;
+                    continue;
+                }
+            }
+            sleep(PASS_INTERVAL).await;
+            tokio::select! {
+                biased;
+                Ok(()) = self.zone.changed() => {}
+                change = timeout(plan::HEARTBEAT, changes.next()) => if let Ok(Change::Failed(error)) = change {
+                    tracing::debug!(node = self.node.name, error, "the watch of the node failed");
+                },
             }
         }
-        sleep(PASS_INTERVAL).await;
-        if let Ok(Change::Failed(error)) = tokio::time::timeout(plan::HEARTBEAT, changes.next()).await {
-            tracing::debug!(node = node.name, error, "the watch of the node failed");
+    }
+
+    /// Returns the Node's UID; none for a draining node that is gone.
+    async fn register(&self) -> Result<Option<String>, RegistrationError> {
+        let Self { api, node, address, clock, .. } = self;
+        let (name, release) = (&node.name, self.release.as_deref());
+        let found = within(REQUEST_TIMEOUT, api.get_opt(name)).await?;
+        let labelled = plan::with_zone(node, &self.zone.borrow(), found.as_ref());
+        let mut current = match found {
+            Some(current) => current,
+            None if node.is_draining => return Ok(None),
+            None => {
+                let mut new = plan::new_node(&labelled, *address, clock.now());
+                let annotations = new.metadata.annotations.get_or_insert_default();
+                annotations.extend(release.map(|release| (ownership::RELEASE.to_owned(), release.to_owned())));
+                let created = within(REQUEST_TIMEOUT, api.create(&PostParams::default(), &new)).await?;
+                tracing::info!(node = name, "registered the node");
+                created
+            }
+        };
+        if let Some(owner) = ownership::other_owner(&current, release) {
+            return Err(RegistrationError::Taken(owner));
         }
+        let params = PatchParams::default();
+        if let Some(patch) = ownership::patch(node, release, &current) {
+            current = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
+        }
+        if let Some(patch) = plan::spec_patch(&labelled, &current) {
+            current = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
+        }
+        if let Some(patch) = plan::status_patch(node, *address, &current, clock.now()) {
+            within(REQUEST_TIMEOUT, api.patch_status(name, &params, &Patch::Merge(patch))).await?;
+        }
+        Ok(current.metadata.uid)
     }
 }
 
-async fn register(
-    api: &Api<Node>,
-    node: &VirtualNode,
-    address: Option<IpAddr>,
-    clock: Clock,
-) -> Result<Option<String>, RegistrationError> {
-    let Some(mut current) = within(REQUEST_TIMEOUT, api.get_opt(&node.name)).await? else {
-        let new = plan::new_node(node, address, clock.now());
-        let created = within(REQUEST_TIMEOUT, api.create(&PostParams::default(), &new)).await?;
-        tracing::info!(node = node.name, "registered the node");
-        return Ok(created.metadata.uid);
-    };
-    if let Some(owner) = plan::foreign_owner(&current) {
-        return Err(RegistrationError::Foreign(owner));
+/// Deletes a draining node's Node once `is_empty` has held twice in a row.
+pub(super) async fn delete_when_empty(
+    api: Api<Node>,
+    name: String,
+    state: watch::Receiver<NodeState>,
+    is_empty: impl Fn() -> bool,
+) {
+    let mut was_empty = false;
+    loop {
+        sleep(DRAIN_CHECK).await;
+        let uid = state.borrow().uid().filter(|_| is_empty());
+        if !std::mem::replace(&mut was_empty, uid.is_some()) || uid.is_none() {
+            continue;
+        }
+        match within(REQUEST_TIMEOUT, delete_exactly(&api, &name, uid, DeleteParams::default())).await {
+            Ok(_) => return tracing::info!(node = name, "deleted the node, which has left the settings and is empty"),
+            Err(error) => tracing::warn!(node = name, error = error_chain(&error), "cannot delete the drained node"),
+        }
     }
-    let params = PatchParams::default();
-    if let Some(patch) = plan::spec_patch(node, &current) {
-        current = within(REQUEST_TIMEOUT, api.patch(&node.name, &params, &Patch::Merge(patch))).await?;
-    }
-    if let Some(patch) = plan::status_patch(node, address, &current, clock.now()) {
-        within(REQUEST_TIMEOUT, api.patch_status(&node.name, &params, &Patch::Merge(patch))).await?;
-    }
-    Ok(current.metadata.uid)
 }

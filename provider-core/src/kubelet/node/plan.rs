@@ -14,17 +14,19 @@ use kube::api::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::Zone;
 use crate::VirtualNode;
 use crate::kubelet::resources::{capacity, includes};
 
 /// How often the status is written when nothing has changed.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(300);
 
-const PROVIDER_SCHEME: &str = "solopod://";
+pub(super) const PROVIDER_SCHEME: &str = "solopod://";
 const TAINT_KEY: &str = "virtual-kubelet.io/provider";
 /// Annotations that list the keys which came from the settings, to tell them from those that others added.
 const LABEL_KEYS: &str = "solopod.io/configured-labels";
 const CAPACITY_KEYS: &str = "solopod.io/configured-capacity";
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const MAX_LABEL_VALUE: usize = 63;
 const CONDITIONS: [(&str, &str, &str, &str); 4] = [
     ("MemoryPressure", "False", "KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
@@ -48,16 +50,22 @@ pub(super) fn new_node(node: &VirtualNode, address: Option<IpAddr>, now: Timesta
     }
 }
 
-/// What runs the Node, if that is not a virtual kubelet.
-pub(super) fn foreign_owner(current: &Node) -> Option<String> {
-    let provider = current.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).filter(|id| !id.is_empty());
-    match provider {
-        Some(id) => (!id.starts_with(PROVIDER_SCHEME)).then(|| id.to_owned()),
-        None => {
-            let machine = &current.status.as_ref()?.node_info.as_ref()?.machine_id;
-            (!machine.is_empty()).then(|| format!("the machine {machine}"))
-        }
+/// `node` with the label of its zone, unless the settings give that. Until the zone has been looked up, the label
+/// that an earlier look-up left on the Node stays.
+pub(super) fn with_zone(node: &VirtualNode, zone: &Zone, current: Option<&Node>) -> VirtualNode {
+    let was_set_by_us = |current: &&Node| {
+        current.annotations().get(LABEL_KEYS).is_some_and(|keys| keys.split(',').any(|key| key == ZONE_LABEL))
+    };
+    let zone = match zone {
+        Zone::Unknown => current.filter(was_set_by_us).and_then(|current| current.labels().get(ZONE_LABEL)),
+        Zone::One(zone) => Some(zone),
+        Zone::None => None,
+    };
+    let mut node = node.clone();
+    if let Some(zone) = zone {
+        node.labels.entry(ZONE_LABEL.to_owned()).or_insert_with(|| zone.clone());
     }
+    node
 }
 
 /// A merge patch for the labels, the taint and the provider id.
@@ -248,12 +256,12 @@ mod tests {
     }
 
     #[test]
-    fn a_real_node_is_recognised() {
-        let own = new_node(&VirtualNode::new("n"), None, NOW);
-        assert_eq!(foreign_owner(&own), None);
-        let cloud = patched(&own, &json!({ "spec": { "providerID": "aws:///a/i-1" } }));
-        assert_eq!(foreign_owner(&cloud).unwrap(), "aws:///a/i-1");
-        let bare = patched(&own, &json!({ "spec": null, "status": { "nodeInfo": { "machineID": "abc" } } }));
-        assert_eq!(foreign_owner(&bare).unwrap(), "the machine abc");
+    fn the_zone_label_goes_only_once_the_node_is_known_to_have_no_zone() {
+        let node = VirtualNode::new("n");
+        let current = new_node(&with_zone(&node, &Zone::One("a".into()), None), None, NOW);
+        assert_eq!(current.labels()[ZONE_LABEL], "a");
+        let patch = |zone| spec_patch(&with_zone(&node, &zone, Some(&current)), &current);
+        assert_eq!(patch(Zone::Unknown), None);
+        assert!(!patched(&current, &patch(Zone::None).unwrap()).labels().contains_key(ZONE_LABEL));
     }
 }

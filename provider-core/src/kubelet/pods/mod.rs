@@ -17,12 +17,14 @@ use tokio::time::{Instant, sleep_until};
 pub(super) use self::store::PodStore;
 use self::store::{Slot, node_of, slim};
 use self::worker::Worker;
+pub(super) use self::worker::is_of_daemon_set;
 use super::inputs::{Environment, InputStore};
 use super::metrics::Metrics;
+use super::node::NodeState;
 use crate::events::{self, Recorder};
 use crate::pod::{LifecycleError, PodEvent, PodNotice};
 use crate::requests::{Change, Lane, RETRY, Watch};
-use crate::{Clock, PodLifecycle, PodUid, error_chain};
+use crate::{Clock, PodLifecycle, PodUid, error_chain, pass_on_panic};
 
 /// What all workers share.
 pub(super) struct Context {
@@ -82,17 +84,17 @@ pub(super) async fn relay_notices(context: Arc<Context>) {
     }
 }
 
-/// Watches the pods of one node, and sets `listed` once it has seen them all.
+/// Watches the pods of one node, and calls `listed` once it has seen them all.
 ///
-/// While `node_uid` is none it takes on no pod. It still follows those that it has, so that their machines are freed.
+/// While the node is not registered it takes on no pod. It still follows those that it has, so that their machines are freed.
 pub(super) async fn serve_node(
     context: Arc<Context>,
     name: String,
-    mut node_uid: watch::Receiver<Option<String>>,
-    listed: watch::Sender<bool>,
+    mut state: watch::Receiver<NodeState>,
+    listed: impl Fn(),
 ) {
     let Some(environment) = context.environments.get(&name).cloned() else { return };
-    let is_ours = node_uid.borrow_and_update().is_some();
+    let is_ours = state.borrow_and_update().is_registered();
     let mut node = NodePods { context, name, environment, is_ours, workers: JoinSet::new() };
     let mut changes = node.watch();
     let mut sweep_at = None;
@@ -100,9 +102,9 @@ pub(super) async fn serve_node(
     loop {
         tokio::select! {
             biased;
-            Some(_) = node.workers.join_next() => {}
-            Ok(()) = node_uid.changed() => {
-                node.is_ours = node_uid.borrow_and_update().is_some();
+            Some(ended) = node.workers.join_next() => pass_on_panic(ended),
+            Ok(()) = state.changed() => {
+                node.is_ours = state.borrow_and_update().is_registered();
                 if node.is_ours {
                     // A new listing brings the pods that were passed over.
                     changes = node.watch();
@@ -117,7 +119,7 @@ pub(super) async fn serve_node(
             change = changes.next() => match change {
                 Change::Listed(pods) => {
                     node.replace_all(pods);
-                    listed.send_replace(true);
+                    listed();
                     sweep_at = node.is_ours.then(Instant::now);
                 }
                 Change::Applied(pod) => drop(node.take(pod, Slot::offer)),
@@ -144,7 +146,7 @@ struct NodePods {
     context: Arc<Context>,
     name: String,
     environment: Arc<Environment>,
-    /// False while a real node has the name.
+    /// False while the name is someone else's.
     is_ours: bool,
     workers: JoinSet<()>,
 }

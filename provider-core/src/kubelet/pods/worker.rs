@@ -309,7 +309,7 @@ fn can_wait(pod: &Pod, report: &PodReport, next: &PodStatus) -> bool {
         && report.placement.as_ref().is_none_or(|placement| recorded_placement(pod) == Some(&placement.id))
 }
 
-fn is_of_daemon_set(pod: &Pod) -> bool {
+pub(in crate::kubelet) fn is_of_daemon_set(pod: &Pod) -> bool {
     // One that was adopted after it started belongs to the provider all the same.
     let has_started = pod.status.as_ref().is_some_and(|status| status.start_time.is_some());
     !has_started

@@ -179,6 +179,7 @@ fn add_mounts(next: &mut ContainerStatus, mounts: &Option<Vec<VolumeMount>>) {
             mount_path: mount.mount_path.clone(),
             read_only,
             recursive_read_only: read_only.map(|_| if is_recursive { "Enabled" } else { "Disabled" }.into()),
+            ..VolumeMountStatus::default()
         }
     };
     if next.volume_mounts.is_none() {

@@ -1,5 +1,6 @@
 //! The API: from a request's parameters to its reply.
 
+mod ecr;
 mod hosts;
 mod instance_types;
 mod instances;
@@ -67,7 +68,7 @@ pub(super) struct Outcome {
 /// `target` is the `X-Amz-Target` header, by which JSON services name their action.
 pub(super) fn handle(cloud: &mut Cloud, target: Option<&str>, form: &[u8]) -> Outcome {
     let mut form: Form =
-        if target.is_some() { Form::new() } else { form_urlencoded::parse(form).into_owned().collect() };
+        if target.is_some() { ecr::form(form) } else { form_urlencoded::parse(form).into_owned().collect() };
     let params = Params::new(&form);
     let action = target.and_then(|target| target.rsplit('.').next()).or(params.get("Action")).unwrap_or("").to_owned();
     let service = Service::of(target, &action);
@@ -75,7 +76,7 @@ pub(super) fn handle(cloud: &mut Cloud, target: Option<&str>, form: &[u8]) -> Ou
     let writes_foreign = writes_foreign(cloud, &action, &params);
 
     let (response, delay) = with_faults(cloud, &action, |cloud| {
-        admit(cloud, &action)?;
+        admit(cloud, &action, &params)?;
         service.call(cloud, &action, &params, &request_id)
     });
     let error = match &response {
@@ -111,12 +112,13 @@ fn with_faults(
     }
 }
 
-fn admit(cloud: &mut Cloud, action: &str) -> ApiResult {
+fn admit(cloud: &mut Cloud, action: &str, params: &Params) -> ApiResult {
     if cloud.settings.outage {
         return Err(ApiError::new("Unavailable", "The service is unavailable. Please try again shortly."));
     }
     cloud.take_request_token(action)?;
-    if cloud.settings.denied_actions.contains(action) {
+    let names_denied = params.form.values().any(|value| cloud.settings.denied_resources.contains(value));
+    if cloud.settings.denied_actions.contains(action) || (names_denied && !action.starts_with("Describe")) {
         let message = format!("You are not authorized to perform this operation: no policy allows {action}.");
         return Err(ApiError::new("UnauthorizedOperation", message));
     }

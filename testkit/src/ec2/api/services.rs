@@ -1,12 +1,9 @@
 //! The three services on the endpoint, and the envelopes of their replies.
 
-use std::time::Duration;
-
-use base64::prelude::*;
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::json;
 
-use super::{call_ec2, unknown_action};
+use super::{call_ec2, ecr};
 use crate::ec2::account;
 use crate::ec2::cloud::Cloud;
 use crate::ec2::wire::{ApiError, ApiResult, Params, Xml};
@@ -41,8 +38,7 @@ impl Service {
                 }))
             }
             Self::Sts => Ok(caller_identity(request_id)),
-            Self::Ecr if action == "GetAuthorizationToken" => Ok(authorization_token(cloud)),
-            Self::Ecr => Err(unknown_action(action)),
+            Self::Ecr => Ok(ecr::call(cloud, action, params)?.to_string()),
         }
     }
 
@@ -89,13 +85,4 @@ fn caller_identity(request_id: &str) -> String {
         });
         xml.element("ResponseMetadata", |xml| xml.text("RequestId", request_id));
     })
-}
-
-fn authorization_token(cloud: &Cloud) -> String {
-    let data = json!({
-        "authorizationToken": BASE64_STANDARD.encode(format!("AWS:{}", account::ECR_PASSWORD)),
-        "expiresAt": (cloud.wall_time() + Duration::from_hours(12)).as_second(),
-        "proxyEndpoint": format!("https://{}.dkr.ecr.{}.amazonaws.com", account::ID, account::REGION),
-    });
-    json!({"authorizationData": [data]}).to_string()
 }

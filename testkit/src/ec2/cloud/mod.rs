@@ -48,6 +48,8 @@ pub(super) struct Cloud {
     pub log: CallLog,
     /// Set for the length of a call whose instances must never run.
     pub doom_launches: bool,
+    /// What ECR holds, and where its layers are served.
+    pub ecr: Option<(crate::registry::Registry, std::net::SocketAddr)>,
     /// New resources that the API does not show yet.
     hidden: BTreeSet<String>,
     /// Pending instances that will never run.
@@ -82,6 +84,7 @@ impl Cloud {
             faults: Faults::new(StdRng::seed_from_u64(!settings.seed)),
             log: CallLog::default(),
             doom_launches: false,
+            ecr: None,
             hidden: BTreeSet::new(),
             doomed: BTreeSet::new(),
             addresses: all.subnets.values().map(|subnet| (subnet.id.clone(), AddressPool::new(subnet))).collect(),

@@ -89,7 +89,7 @@ async fn start(Orders { folder, options, overlay }: Orders, ports: HostPorts, se
     let network = Network::create()?;
     let machines = Arc::new(Machines::new(folder.clone(), network.clone(), options.public_images)?);
     let hypervisor: Arc<dyn Hypervisor> = match options.no_op_agents {
-        true => Arc::new(NoOpAgents::new(folder.clone(), &network, settings.agent_port()?)?),
+        true => Arc::new(NoOpAgents::new(folder.clone(), &network)?),
         false => machines.clone(),
     };
     let (plane, ec2) = tokio::try_join!(start_control_plane(&folder), async {
@@ -144,7 +144,10 @@ async fn start_cloud(
     services.spawn(ec2.serve(TcpListener::bind(layout::EC2).await?).err_into());
     services.spawn(ec2.serve_metadata(TcpListener::bind(layout::METADATA).await?).err_into());
     let registry = tokio::task::spawn_blocking(Registry::with_standard_images).await??;
-    services.spawn(registry.serve(TcpListener::bind(layout::REGISTRY).await?).err_into());
+    ec2.serve_ecr_from(registry.clone(), layout::REGISTRY.into());
+    for address in [layout::REGISTRY, layout::NAMED_REGISTRY] {
+        services.spawn(registry.clone().serve(TcpListener::bind(address).await?).err_into());
+    }
     if options.public_images {
         let socket = folder.image_relay_socket();
         let connect = move || tokio::net::UnixStream::connect(socket.clone());

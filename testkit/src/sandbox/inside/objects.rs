@@ -31,10 +31,15 @@ pub fn node_agent_manifests(folder: &Folder) -> Result<String> {
 pub async fn install(plane: &ControlPlane, namespace: &str, manifests: &str) -> Result<()> {
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}});
     let [service, endpoints] = dns::manifests();
-    let all = format!("---\n{namespace}\n---\n{service}\n---\n{endpoints}\n---\n{manifests}");
+    // The API server takes half a minute to enforce an admission policy that is older than the kind that it reads.
+    let (policies, rest): (Vec<_>, Vec<_>) =
+        manifests.split("---\n").partition(|object| object.contains("\nkind: ValidatingAdmissionPolicy"));
+    let all = format!("---\n{namespace}\n---\n{service}\n---\n{endpoints}\n---\n{}", rest.join("---\n"));
     // The API server checks the fields; the client's own check would first download every schema.
-    kubectl(plane, "apply --server-side --validate=false --filename=-", &all).await?;
-    kubectl(plane, "wait --for=condition=Established --timeout=120s crd --all", "").await
+    let apply = "apply --server-side --validate=false --filename=-";
+    kubectl(plane, apply, &all).await?;
+    kubectl(plane, "wait --for=condition=Established --timeout=120s crd --all", "").await?;
+    if policies.is_empty() { Ok(()) } else { kubectl(plane, apply, &policies.join("---\n")).await }
 }
 
 async fn kubectl(plane: &ControlPlane, arguments: &str, input: &str) -> Result<()> {

@@ -140,6 +140,7 @@ impl Launcher {
         let mut command = node_agent()?;
         command.arg("run").arg("--config").arg(&self.settings).arg("--kubeconfig").arg(&self.kubeconfig);
         command.env("HOSTNAME", &self.name).env("POD_NAME", &self.name);
+        command.env("TMPDIR", self.settings.with_extension("tmp"));
         super::on_own_thread(|| {
             move_into_link_name_space(self.network_namespace.as_fd(), None)?;
             super::unshare(UnshareFlags::NEWUTS)?;

@@ -9,7 +9,7 @@ use vm_agent_proto::DEFAULT_PORT;
 use super::class;
 use crate::ec2::account;
 use crate::registry;
-use crate::sandbox::layout::{CLUSTER_DNS, Folder, REGISTRY, replica_address};
+use crate::sandbox::layout::{CLUSTER_DNS, Folder, replica_address};
 
 /// Kubernetes's name for this machine's architecture, which is that of every instance too.
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -39,10 +39,6 @@ impl Settings {
         Ok(reachable.context("in the sandbox, the setting `metricsAddress` must be 0.0.0.0:PORT")?.port())
     }
 
-    pub fn agent_port(&self) -> Result<u16> {
-        serde_json::from_value(self.all["agent"]["port"].clone()).context("the setting `agent.port` must be a port")
-    }
-
     /// Leaves out the nodes that are named after an interface, whose names only `node-agent` knows.
     pub fn node_names(&self) -> Vec<&str> {
         let names = self.all["nodes"].as_array().into_iter().flatten().filter_map(|node| node["name"].as_str());
@@ -51,7 +47,8 @@ impl Settings {
 }
 
 fn defaults(folder: &Folder, replica: u8) -> Value {
-    let mirror = format!("http://{REGISTRY}");
+    // Under its own name, as an agent sends a registry's logins to no other host.
+    let mirror = format!("http://{}", registry::HOST);
     json!({
         "cluster": "sandbox",
         "region": account::REGION,
@@ -61,7 +58,7 @@ fn defaults(folder: &Folder, replica: u8) -> Value {
         ],
         "address": replica_address(replica),
         "kubelet": {"clusterDns": [CLUSTER_DNS]},
-        "agent": {"port": DEFAULT_PORT, "securityGroup": account::GROUP_AGENT, "registryMirrors": {registry::HOST: mirror, registry::ECR_HOST: mirror}},
+        "agent": {"port": DEFAULT_PORT, "securityGroup": account::GROUP_AGENT, "registryMirrors": {registry::HOST: mirror}},
         "defaultClass": class::NAME,
         "logArchive": {"folder": folder.log_archive()},
         "metricsAddress": "0.0.0.0:9090",

@@ -1,5 +1,6 @@
 //! Faults, with real processes.
 
+mod edits;
 mod failover;
 mod instances;
 mod outages;
@@ -23,12 +24,12 @@ fn always(script: &str) -> Value {
 }
 
 /// A pod that says `up` once in each run.
-fn steady() -> Value {
+pub fn steady() -> Value {
     always(&format!("echo up; {IDLE}"))
 }
 
 /// Fails unless a [`steady`] pod is still in the run that `before` shows, and can be reached.
-async fn assert_undisturbed(space: &Space, before: &Value) {
+pub async fn assert_undisturbed(space: &Space, before: &Value) {
     let name = before["metadata"]["name"].as_str().unwrap();
     let after = space.ready(name).await;
     assert_eq!((instance(&after), first(&after)), (instance(before), first(before)));

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use serde_json::{Value, json};
 use testkit::ec2::InstanceState;
-use testkit::sandbox::{AgentSignal, Fault, Switch};
+use testkit::sandbox::{Fault, Switch};
 
 use super::{assert_undisturbed, cluster_with, node_lease_renewals, on_machine, steady};
 use crate::harness::Cluster;
@@ -52,20 +50,23 @@ async fn an_ec2_outage_delays_launches_and_nothing_else() {
 }
 
 #[tokio::test]
-async fn a_full_log_archive_is_named_and_costs_no_instance() {
+async fn a_log_waits_on_the_controllers_disk_while_the_archive_takes_none() {
     let cluster = Cluster::start(&[]).await;
     let space = cluster.space().await;
     let settings: Value = serde_json::from_slice(&std::fs::read(cluster.settings(0)).unwrap()).unwrap();
-    on_machine(&space, "node-agent-0", &format!("mount -t tmpfs -o size=4k full {}", settings["logArchive"]["folder"]))
-        .await;
+    let folder = &settings["logArchive"]["folder"];
+    on_machine(&space, "node-agent-0", &format!("mount -t tmpfs -o size=4k full {folder}")).await;
 
     space.apply(pod("wordy", spec("seq 10000"))).await;
 
     space.terminated(&instance(&space.ended("wordy", "Succeeded").await)).await;
-    assert_eq!(space.warning("wordy", "No space left").await["reason"], "LogArchiveFailed");
-    space.pod_where("wordy", "note the failure", |pod| pod["metadata"].to_string().contains("No space left")).await;
-    let refusal = space.try_kubectl(&["logs", "wordy"], b"").await.stderr;
-    assert!(refusal.contains("was not kept") && refusal.contains("No space left"), "{refusal}");
+    assert_eq!(space.logs("wordy").await.lines().count(), 10000);
+    on_machine(&space, "node-agent-0", &format!("umount -l {folder}")).await;
+    let is_archived = async || {
+        (!on_machine(&space, "node-agent-0", &format!("find {folder} -name latest")).await.is_empty()).then_some(())
+    };
+    space.eventually("the log to reach the archive", is_archived).await;
+    assert_eq!(space.logs("wordy").await.lines().count(), 10000);
     cluster.finish().await;
 }
 
@@ -85,26 +86,5 @@ async fn certificates_renew_under_a_pod_and_in_a_stopped_pool() {
 
     assert_undisturbed(&space, &running).await;
     assert_eq!(instance(&space.start("woken", steady()).await), stopped.id);
-    cluster.finish().await;
-}
-
-#[tokio::test]
-async fn a_lost_ca_is_not_made_again_while_instances_trust_it() {
-    let cluster = Cluster::start(&[]).await;
-    let space = cluster.space().await;
-    let running = space.start("running", steady()).await;
-    let secrets = Api::<Secret>::namespaced(space.client.clone(), "solopod");
-    let mut backup = secrets.get("solopod-ca").await.unwrap();
-    secrets.delete("solopod-ca", &Default::default()).await.unwrap();
-
-    cluster.inject(Fault::SignalAgent { signal: AgentSignal::Kill, replica: 0 }).await.unwrap();
-
-    let log = cluster.logs().join("node-agent-0.log");
-    let refused = async || std::fs::read_to_string(&log).unwrap().contains("restore it from a backup").then_some(());
-    space.eventually("node-agent to refuse", refused).await;
-    (backup.metadata.resource_version, backup.metadata.uid) = (None, None);
-    secrets.create(&Default::default(), &backup).await.unwrap();
-    space.start("later", steady()).await;
-    assert_undisturbed(&space, &running).await;
     cluster.finish().await;
 }

@@ -16,7 +16,7 @@ pub async fn assert_allows_all_calls(sandbox: &Sandbox, flags: &[&str]) {
         let needed = match action.as_str() {
             // Anyone may call it.
             "GetCallerIdentity" => continue,
-            "GetAuthorizationToken" => format!("ecr:{action}"),
+            "BatchGetImage" | "GetDownloadUrlForLayer" => format!("ecr:{action}"),
             _ => format!("ec2:{action}"),
         };
         assert!(allowed.contains(&needed.as_str()), "{needed} was called, but iam-policy allows only {allowed:?}");

@@ -8,7 +8,7 @@ pub mod pods;
 mod space;
 
 use std::ops::Deref;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -47,9 +47,14 @@ pub struct Cluster {
 impl Cluster {
     /// Takes the flags of `sandbox run`.
     pub async fn start(flags: &[&str]) -> Self {
+        Self::start_from(SANDBOX.into(), flags).await
+    }
+
+    /// With the `node-agent` and `vm-agent` that lie beside this copy of `sandbox`.
+    pub async fn start_from(program: PathBuf, flags: &[&str]) -> Self {
         let _turn = turn().await;
         let flags: Vec<String> = flags.iter().map(ToString::to_string).collect();
-        let start = move || OwnedSandbox::start(Path::new(SANDBOX), &flags.iter().map(|f| &**f).collect::<Vec<_>>());
+        let start = move || OwnedSandbox::start(&program, &flags.iter().map(|f| &**f).collect::<Vec<_>>());
         Self { sandbox: spawn_blocking(start).await.unwrap().unwrap(), _turn }
     }
 

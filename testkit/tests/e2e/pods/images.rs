@@ -1,11 +1,12 @@
 //! What a container takes from its image, and who may pull it.
 
 use serde_json::{Value, json};
+use testkit::ec2::account::ECR_PASSWORD;
 use testkit::registry::{ECR_HOST, HOST, PASSWORD, USERNAME};
 
 use super::support::*;
 use crate::harness::Space;
-use crate::harness::pods::{container, pod, with};
+use crate::harness::pods::{IDLE, container, instance, pod, with};
 
 fn image(name: &str) -> Value {
     json!({"image": format!("{HOST}/{name}")})
@@ -93,8 +94,24 @@ async fn a_private_image_is_pulled_once_its_secret_is_right() {
 }
 
 #[tokio::test]
-async fn an_image_in_ecr_needs_no_secret() {
+async fn an_image_in_ecr_needs_no_secret_and_its_instance_gets_no_login() {
     let space = Space::new().await;
-    let main = with(container("main", "echo $PRIVATE"), json!({"image": format!("{ECR_HOST}/private/busybox:1")}));
-    assert_eq!(space.output("ecr", spec_of([main], json!({}))).await, "true\n");
+    let from_ecr = |name: &str, script: &str, image: &str| {
+        with(container(name, script), json!({"image": format!("{ECR_HOST}/{image}")}))
+    };
+    let containers = [from_ecr("main", IDLE, "private/busybox:1"), from_ecr("indexed", IDLE, "multi:1")];
+    let running = space.start("ecr", spec_of(containers, json!({}))).await;
+    assert_eq!(space.exec("ecr", "echo $PRIVATE").await, "true\n");
+    let search = async |text| {
+        space
+            .sandbox
+            .exec(&instance(&running), &["grep", "-rlsF", "-Dskip", text, "/run/solopod"])
+            .await
+            .unwrap()
+            .stdout
+    };
+    assert_eq!((search(ECR_HOST).await.is_empty(), search(ECR_PASSWORD).await), (false, String::new()));
+
+    space.apply(pod("typo", spec_of([from_ecr("main", "true", "private/busybox:none")], json!({})))).await;
+    assert_holds(&space.held_up("typo", "main", "ImagePullBackOff").await, "Requested image not found");
 }

@@ -41,11 +41,11 @@ async fn a_pod_that_writes_past_a_storage_limit_is_evicted() {
 }
 
 #[tokio::test]
-async fn a_gpu_that_the_instance_cannot_hand_over_is_warned_of() {
+async fn a_pod_waits_for_a_gpu_that_the_instance_cannot_hand_over() {
     let space = Space::new().await;
     let main = shell("main", "true", json!({"resources": {"limits": {"nvidia.com/gpu": 1}}}));
     space.apply(pod("gpu", spec_of([main], json!({})))).await;
-    assert_eq!(space.warning("gpu", "no CDI spec").await["reason"], "NotApplied");
+    assert_holds(&space.held_up("gpu", "main", "CreateContainerError").await, "no CDI spec");
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! A controller's calls to the model agents. They go to an address, and whoever has it now answers.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,27 +24,28 @@ pub struct ModelAgents(pub Arc<Wire>);
 struct Handle {
     wire: Arc<Wire>,
     id: InstanceId,
-    ip: IpAddr,
+    address: SocketAddr,
 }
 
 #[async_trait]
 impl Agents for ModelAgents {
-    async fn enrol(&self, id: &InstanceId, ip: IpAddr) -> Result<v1::Description, AgentError> {
-        let enrolment = Handle { wire: self.0.clone(), id: id.clone(), ip }.reach(Traffic::Routine, |wire, machine| {
-            machine.is_certified = true;
-            let pod_uid = machine.pod_uid.clone().filter(|_| !wire.world.suffers(Sabotage::AgentsForgetClaims));
-            Ok(v1::Description {
-                instance_id: machine.id.clone(),
-                pod_uid: pod_uid.unwrap_or_default(),
-                pulled_images: machine.pulled_images.clone(),
-                ..Default::default()
-            })
-        });
+    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
+        let enrolment =
+            Handle { wire: self.0.clone(), id: id.clone(), address }.reach(Traffic::Routine, |wire, machine| {
+                machine.is_certified = true;
+                let pod_uid = machine.pod_uid.clone().filter(|_| !wire.world.suffers(Sabotage::AgentsForgetClaims));
+                Ok(v1::Description {
+                    instance_id: machine.id.clone(),
+                    pod_uid: pod_uid.unwrap_or_default(),
+                    pulled_images: machine.pulled_images.clone(),
+                    ..Default::default()
+                })
+            });
         enrolment.await
     }
 
-    fn agent(&self, id: &InstanceId, ip: IpAddr) -> Arc<dyn Agent> {
-        Arc::new(Handle { wire: self.0.clone(), id: id.clone(), ip })
+    fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent> {
+        Arc::new(Handle { wire: self.0.clone(), id: id.clone(), address })
     }
 }
 
@@ -61,10 +62,12 @@ impl Handle {
         let wire = self.wire.clone();
         let effect = async move {
             let (world, now) = (&self.wire.world, Instant::now());
-            let answer = world.machines.at(self.ip).and_then(|id| {
+            let answer = world.machines.at(self.address.ip()).and_then(|id| {
                 change(world, &id, |machine| match () {
                     () if machine.network_back_at > now => None,
-                    () if machine.agent_back_at > now => Some(Err(unreachable("connection refused"))),
+                    () if machine.agent_back_at > now || machine.address != self.address => {
+                        Some(Err(unreachable("connection refused")))
+                    }
                     () if machine.id != self.id.as_str() => Some(Err(unreachable("another instance answers"))),
                     () => Some(act(&self.wire, machine)),
                 })

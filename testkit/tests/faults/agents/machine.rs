@@ -1,6 +1,6 @@
 //! One instance and its agent, as a state machine on tokio's clock. A pod has one container here.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use compute::agent::AgentError;
@@ -34,7 +34,8 @@ pub enum Break {
 
 pub struct Machine {
     pub id: String,
-    pub ip: IpAddr,
+    /// Where its agent listens.
+    pub address: SocketAddr,
     pub is_on: bool,
     /// The agent's process is not there before this time.
     pub agent_back_at: Instant,
@@ -65,11 +66,11 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(id: String, ip: IpAddr) -> Self {
+    pub fn new(id: String, address: SocketAddr) -> Self {
         let now = Instant::now();
         Self {
             id,
-            ip,
+            address,
             is_on: false,
             agent_back_at: now,
             network_back_at: now,

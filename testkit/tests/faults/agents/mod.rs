@@ -39,7 +39,7 @@ impl Machines {
     }
 
     fn at(&self, ip: IpAddr) -> Option<String> {
-        self.find(|machine| machine.ip == ip).pop()
+        self.find(|machine| machine.address.ip() == ip).pop()
     }
 }
 
@@ -68,10 +68,16 @@ impl Hypervisor for Power {
         world.journal.note("machine", format_args!("{id} boots at {}", booted.private_ip));
         let mut all = world.machines.0.lock();
         if !all.contains_key(id) {
-            if all.values().any(|earlier| earlier.lock().ip == booted.private_ip) {
+            if all.values().any(|earlier| earlier.lock().address.ip() == booted.private_ip) {
                 world.journal.count("a recycled address");
             }
-            all.insert(id.clone(), Arc::new(Mutex::new(Machine::new(id.clone(), booted.private_ip.into()))));
+            all.insert(
+                id.clone(),
+                Arc::new(Mutex::new(Machine::new(
+                    id.clone(),
+                    (booted.private_ip, booted.agent_port().unwrap()).into(),
+                ))),
+            );
         }
         drop(all);
         let delay = world.dice.millis(0..4000);

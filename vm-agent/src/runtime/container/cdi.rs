@@ -124,14 +124,6 @@ fn first_gpu(pod: &PodSpec, container: &Container) -> usize {
     earlier.filter(|other| other.kind() != ContainerKind::Init).map(gpu_count).sum()
 }
 
-/// A warning if the container asks for GPUs and the instance describes none.
-pub(super) fn lack(dirs: &[PathBuf], container: &Container) -> Option<String> {
-    (gpu_count(container) > 0 && read_gpu_specs(dirs).is_ok_and(|specs| specs.is_empty())).then(|| {
-        let dirs: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
-        format!("the container has no GPU, because no CDI spec in {} describes one", dirs.join(" or "))
-    })
-}
-
 pub(super) fn gpu_edits(dirs: &[PathBuf], pod: &PodSpec, container: &Container, user: &User) -> Result<Edits, Error> {
     let (mut edits, first, count) = (Edits::default(), first_gpu(pod, container), gpu_count(container));
     if count == 0 {
@@ -139,7 +131,12 @@ pub(super) fn gpu_edits(dirs: &[PathBuf], pod: &PodSpec, container: &Container, 
     }
     let specs = read_gpu_specs(dirs)?;
     if specs.is_empty() {
-        return Ok(edits);
+        let dirs: Vec<_> = dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        return Err(Error::Create(format!(
+            "the container asks for a GPU, and no CDI spec in {} describes one; the instance's image needs the \
+             driver and its container toolkit",
+            dirs.join(" or ")
+        )));
     }
     // A GPU is also listed under other names, such as its UUID and `all`.
     let mut gpus = BTreeMap::new();

@@ -92,18 +92,23 @@ impl Cgroups {
         Ok(())
     }
 
+    /// The CPU time of the cgroup `name` and of all that were ever below it.
+    pub fn cpu_nanos(&self, name: &str) -> io::Result<u64> {
+        let (controller, file) = if self.v2 { ("cpu", "cpu.stat") } else { ("cpuacct", "cpuacct.usage") };
+        let text = fs::read_to_string(self.dir(controller, name).join(file))?;
+        if self.v2 { Ok(counter(&text, "usage_usec").unwrap_or(0) * 1000) } else { number(&text) }
+    }
+
     pub fn usage(&self, id: &RunId) -> io::Result<Usage> {
-        let read = |controller, file| fs::read_to_string(self.run_file(id, controller, file));
-        let number = |controller, file| read(controller, file)?.trim().parse::<u64>().map_err(io::Error::other);
-        let field = |controller, file, key| Ok::<_, io::Error>(counter(&read(controller, file)?, key).unwrap_or(0));
-        let (cpu_nanos, memory, reclaimable) = if self.v2 {
-            let cpu_nanos = field("cpu", "cpu.stat", "usage_usec")? * 1000;
-            (cpu_nanos, number("memory", "memory.current")?, field("memory", "memory.stat", "inactive_file")?)
+        let read = |file| fs::read_to_string(self.run_file(id, "memory", file));
+        let (file, reclaimable) = if self.v2 {
+            ("memory.current", "inactive_file")
         } else {
-            let reclaimable = field("memory", "memory.stat", "total_inactive_file")?;
-            (number("cpuacct", "cpuacct.usage")?, number("memory", "memory.usage_in_bytes")?, reclaimable)
+            ("memory.usage_in_bytes", "total_inactive_file")
         };
-        Ok(Usage { cpu_nanos, memory_working_set_bytes: memory.saturating_sub(reclaimable) })
+        let reclaimable = counter(&read("memory.stat")?, reclaimable).unwrap_or(0);
+        let memory_working_set_bytes = number(&read(file)?)?.saturating_sub(reclaimable);
+        Ok(Usage { cpu_nanos: self.cpu_nanos(&format!("pod/{id}"))?, memory_working_set_bytes })
     }
 
     /// Removes those that are empty. A monitor that is still serving a session keeps its own.
@@ -116,6 +121,10 @@ impl Cgroups {
             }
         }
     }
+}
+
+fn number(text: &str) -> io::Result<u64> {
+    text.trim().parse().map_err(io::Error::other)
 }
 
 fn cpu_quota(resources: &Resources) -> Option<u64> {

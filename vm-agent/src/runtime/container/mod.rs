@@ -135,7 +135,7 @@ impl Backend for Containers {
     fn unapplied(&self, pod: &PodSpec, container: &Container) -> Vec<String> {
         let limits = (self.cgroups.is_none() && is_limited(pod, container))
             .then(|| "CPU and memory limits are not enforced, because the agent runs in a user namespace".to_owned());
-        limits.into_iter().chain(cdi::lack(&self.settings.cdi_dirs, container)).collect()
+        limits.into_iter().collect()
     }
 
     fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()> {
@@ -152,6 +152,10 @@ impl Backend for Containers {
 
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage> {
         self.cgroups.as_ref().map_or_else(|| process::table::usage(files), |cgroups| cgroups.usage(id))
+    }
+
+    fn pod_cpu_nanos(&self) -> Option<u64> {
+        self.cgroups.as_ref()?.cpu_nanos("pod").ok()
     }
 
     fn release_pod(&self) -> Result<(), Error> {

@@ -176,13 +176,14 @@ impl Clients {
         }
     }
 
-    fn take_seat(&self) -> io::Result<Seat<'_>> {
+    /// The error is the answer to the request.
+    fn take_seat(&self) -> Result<Seat<'_>, Message> {
         let mut state = self.state.lock();
         if self.child.has_exited() {
-            return Err(io::Error::other(crate::runtime::Error::NotRunning));
+            return Err(Message::NotRunning);
         }
         if state.sessions >= MAX_SESSIONS {
-            return Err(io::Error::other(format!("the container has {MAX_SESSIONS} sessions already")));
+            return Err(Message::Failed(format!("the container has {MAX_SESSIONS} sessions already")));
         }
         state.sessions += 1;
         Ok(Seat(self))
@@ -191,7 +192,7 @@ impl Clients {
     fn attach(&self, number: u64, mut stream: &UnixStream, stdin: bool) -> io::Result<()> {
         let seat = match self.take_seat() {
             Ok(seat) => seat,
-            Err(error) => return wire::write_blocking(stream, Message::Failed(error.to_string())),
+            Err(refusal) => return wire::write_blocking(stream, refusal),
         };
         let (frames, queued) = mpsc::channel();
         let backlog = Arc::new(AtomicUsize::new(0));
@@ -248,12 +249,15 @@ impl Clients {
     }
 
     fn exec(&self, number: u64, stream: &UnixStream, command: &[String], wiring: Wiring) -> io::Result<()> {
-        let launch = |seat| Ok((seat, launch::exec(&self.plan, &self.reaper, number, command, wiring)?));
+        let launch = |seat| {
+            let launched = launch::exec(&self.plan, &self.reaper, number, command, wiring);
+            Ok((seat, launched.map_err(|error| Message::Failed(error.to_string()))?))
+        };
         let (_seat, (child, streams)) = match self.take_seat().and_then(launch) {
             Ok(started) => started,
-            Err(error) => {
+            Err(refusal) => {
                 wire::send_descriptors(stream, &[])?;
-                return wire::write_blocking(stream, Message::Failed(error.to_string()));
+                return wire::write_blocking(stream, refusal);
             }
         };
         let outcome = thread::scope(|scope| {

@@ -67,6 +67,10 @@ fn unsupported(security: &Security, uid: u32) -> Option<&'static str> {
     .find_map(|(asked, field)| asked.then_some(field))
 }
 
+fn has_gpu_driver() -> bool {
+    ["nvidia", "amdgpu", "neuron"].iter().any(|module| Path::new("/sys/module").join(module).exists())
+}
+
 impl Backend for Processes {
     fn name(&self) -> &'static str {
         "process"
@@ -94,6 +98,9 @@ impl Backend for Processes {
         if let Some(field) = unsupported(&security, user.uid) {
             return Err(Error::Config(format!("the process runtime does not support {field}")));
         }
+        if container.resources.is_some_and(|resources| resources.gpus > 0) && !has_gpu_driver() {
+            return Err(Error::Create("the container asks for a GPU, and the instance has no driver for one".into()));
+        }
         let mut invocation = Invocation::new(pod, container, &Config::default(), &user)?;
         invocation.env.insert(TERMINATION_VARIABLE.into(), files.termination_message().display().to_string());
         self.link_volumes(request, files)?;
@@ -117,6 +124,10 @@ impl Backend for Processes {
 
     fn usage(&self, _: &RunId, files: &RunFiles) -> io::Result<Usage> {
         table::usage(files)
+    }
+
+    fn pod_cpu_nanos(&self) -> Option<u64> {
+        None
     }
 
     fn release_pod(&self) -> Result<(), Error> {

@@ -8,7 +8,7 @@ use super::{Effect, Hook, Image, Machine, StartFailure, Work, container, next_ba
 use crate::image::LocalImage;
 use crate::runtime::RunId;
 use crate::state::record::{Cause, End, KillReason, KillStage, Launch, Run};
-use crate::time::{Nanos, SECOND};
+use crate::time::{Nanos, SECOND, jittered};
 
 /// How long a failure is shown as it is before the status says "back-off", as between two syncs of a kubelet.
 const FAILURE_SHOWN: Nanos = SECOND;
@@ -121,7 +121,7 @@ impl Machine {
             // New credentials are tried at once.
             ImageState::Failed { at, cause } if preparation.request.as_ref() == Some(&request) => {
                 let (at, cause, back_off) = (*at, cause.clone(), preparation.pull_back_off);
-                if !self.reached(at + back_off) {
+                if !self.reached(at + jittered(back_off, at)) {
                     self.announce_pull_back_off(name, &request.reference, at, &cause);
                     return None;
                 }

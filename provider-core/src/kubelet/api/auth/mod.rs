@@ -94,7 +94,9 @@ impl Gate {
         }
         let _turn = self.token_reviews.acquire().await?;
         let mut review = TokenReview::default();
-        review.spec.token = Some(token.to_owned());
+        #[allow(clippy::useless_conversion, reason = "the fields are optional in some versions of Kubernetes")]
+        let token_field = token.to_owned().into();
+        review.spec.token = token_field;
         let status = self.submit(review).await?.status.unwrap_or_default();
         let user = status.user.filter(|_| status.authenticated == Some(true));
         self.tokens.insert(token, user.clone(), if user.is_some() { AUTHENTICATED_LIFE } else { REFUSED_LIFE });

@@ -73,11 +73,19 @@ async fn ask(lifecycle: &Arc<dyn PodLifecycle>, pods: Vec<PodUid>) -> Answers {
         .await
 }
 
-/// The readings before, from which come rates and a node total that never falls.
+/// The readings before, from which come rates, and totals for pods and the node that never fall.
 struct History {
     since: Timestamp,
-    pods: BTreeMap<PodUid, Vec<ContainerUsage>>,
+    pods: BTreeMap<PodUid, PodHistory>,
     node_cpu_nanos: u64,
+}
+
+#[derive(Default)]
+struct PodHistory {
+    containers: Vec<ContainerUsage>,
+    cpu_nanos: u64,
+    /// The total that the provider last gave, which starts over with the pod's machine.
+    reported_cpu_nanos: u64,
 }
 
 impl History {
@@ -86,20 +94,23 @@ impl History {
         let mut pod_stats = Vec::new();
         let mut node_use = Use::default();
         for known in pods {
-            let earlier = before.remove(&known.uid).unwrap_or_default();
+            let mut history = before.remove(&known.uid).unwrap_or_default();
             let Some(mut usage) = answers.remove(&known.uid) else {
-                self.pods.insert(known.uid.clone(), earlier);
+                self.pods.insert(known.uid.clone(), history);
                 continue;
             };
             // A series that appears twice would spoil the scrape for every pod.
             usage.retain(|container| known.has_container(&container.name));
             usage.sort_by(|a, b| a.name.cmp(&b.name));
             usage.dedup_by(|a, b| a.name == b.name);
-            if let Some((stats, pod_use)) = self.pod_stats(known, &usage, &earlier) {
+            if let Some((stats, pod_use)) = self.pod_stats(known, &usage, &mut history) {
                 pod_stats.push(stats);
                 node_use.add(pod_use);
             }
-            self.pods.insert(known.uid.clone(), usage);
+            // A container that is left out of one answer must not be counted from its start again.
+            history.containers.retain(|old| usage.iter().all(|new| new.name != old.name));
+            history.containers.extend(usage);
+            self.pods.insert(known.uid.clone(), history);
         }
         let (cpu, memory) = Use { cpu_nanos: self.node_cpu_nanos, ..node_use }.at(now);
         let node = NodeStats { node_name: node.to_owned(), start_time: Some(self.since), cpu, memory, fs: None };
@@ -110,13 +121,14 @@ impl History {
         &mut self,
         known: &KnownPod,
         usage: &[ContainerUsage],
-        earlier: &[ContainerUsage],
+        history: &mut PodHistory,
     ) -> Option<(PodStats, Use)> {
         let read_at = usage.iter().map(|container| container.read_at).max()?;
-        let mut pod_use = Use::default();
+        let (mut pod_use, mut pod_spent) = (Use::default(), 0u64);
         let mut containers = Vec::new();
         for reading in usage {
-            let same_run = earlier.iter().find(|old| old.name == reading.name && old.started_at == reading.started_at);
+            let same_run =
+                history.containers.iter().find(|old| old.name == reading.name && old.started_at == reading.started_at);
             let (from, nanos_then) = same_run.map_or((reading.started_at, 0), |old| (old.read_at, old.cpu_nanos));
             let spent = reading.cpu_nanos.saturating_sub(nanos_then);
             let seconds = reading.read_at.duration_since(from).as_secs_f64();
@@ -130,9 +142,15 @@ impl History {
                 memory,
             });
             pod_use.add(used);
-            // Readers of a counter expect it to start over, but not to stand still at the top.
-            self.node_cpu_nanos = self.node_cpu_nanos.wrapping_add(spent);
+            pod_spent = pod_spent.saturating_add(spent);
         }
+        if let Some(total) = usage.iter().filter_map(|container| container.pod_cpu_nanos).max() {
+            pod_spent = total.checked_sub(std::mem::replace(&mut history.reported_cpu_nanos, total)).unwrap_or(total);
+        }
+        history.cpu_nanos = history.cpu_nanos.saturating_add(pod_spent);
+        pod_use.cpu_nanos = history.cpu_nanos;
+        // Readers of a counter expect it to start over, but not to stand still at the top.
+        self.node_cpu_nanos = self.node_cpu_nanos.wrapping_add(pod_spent);
         let KnownPod { uid, pod } = known;
         let pod_ref = PodReference { name: pod.name_any(), namespace: pod.namespace()?, uid: uid.to_string() };
         let start_time = pod.status.as_ref().and_then(|status| Some(status.start_time.as_ref()?.0));
@@ -201,5 +219,22 @@ mod tests {
         let summary = history.summarize("node", &[known("a")], [("a".parse().unwrap(), answer)].into(), Timestamp::MAX);
         assert_eq!(summary.pods[0].containers.len(), 1);
         assert_eq!(summary.node.memory.unwrap().working_set_bytes, Some(7));
+    }
+
+    #[test]
+    fn a_pods_total_never_falls_when_its_container_restarts_or_it_moves() {
+        let totals = |readings: &[(i64, u64, Option<u64>)]| {
+            let mut history = History { since: Timestamp::UNIX_EPOCH, pods: BTreeMap::new(), node_cpu_nanos: 0 };
+            let round = |&(started, cpu, of_pod): &(i64, u64, Option<u64>)| {
+                let started_at = Timestamp::from_second(started).unwrap();
+                let pod_cpu_nanos = of_pod.map(|seconds| seconds * 1_000_000_000);
+                let answer = vec![ContainerUsage { started_at, pod_cpu_nanos, ..usage("c", 99, cpu) }];
+                let summary = history.summarize("n", &[known("a")], [(known("a").uid, answer)].into(), Timestamp::MAX);
+                summary.pods[0].cpu.as_ref().unwrap().usage_core_nano_seconds.unwrap() / 1_000_000_000
+            };
+            readings.iter().map(round).collect::<Vec<_>>()
+        };
+        assert_eq!(totals(&[(0, 5, None), (0, 7, None), (9, 1, None)]), [5, 7, 8]);
+        assert_eq!(totals(&[(0, 5, Some(20)), (9, 1, Some(23)), (50, 2, Some(2))]), [20, 23, 25]);
     }
 }

@@ -23,19 +23,18 @@ use crate::sandbox::layout::Folder;
 
 pub struct NoOpAgents {
     folder: Folder,
-    port: u16,
     network_namespace: File,
     running: Mutex<BTreeMap<String, JoinHandle<()>>>,
 }
 
 impl NoOpAgents {
-    pub fn new(folder: Folder, network: &Network, port: u16) -> Result<Self> {
+    pub fn new(folder: Folder, network: &Network) -> Result<Self> {
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
         // Real instances do not queue for one disk.
         fs::create_dir_all(folder.instance_disks())?;
         rustix::mount::mount("tmpfs", folder.instance_disks(), "tmpfs", MountFlags::empty(), None)?;
-        Ok(Self { folder, port, network_namespace: network.gather_instances()?, running: Mutex::default() })
+        Ok(Self { folder, network_namespace: network.gather_instances()?, running: Mutex::default() })
     }
 }
 
@@ -43,9 +42,10 @@ impl NoOpAgents {
 impl Hypervisor for NoOpAgents {
     async fn boot(&self, machine: &Machine) -> Result<()> {
         let id = machine.instance_id.clone();
+        let port = machine.agent_port().context("the user data names no port")?;
         let listener = super::on_own_thread(|| {
             rustix::thread::move_into_link_name_space(self.network_namespace.as_fd(), None)?;
-            Ok(std::net::TcpListener::bind((machine.private_ip, self.port))?)
+            Ok(std::net::TcpListener::bind((machine.private_ip, port))?)
         })?;
         listener.set_nonblocking(true)?;
         let [state, run, logs] = ["state", "run", "logs"].map(|name| self.folder.instance_disk(&id).join(name));
