@@ -7,7 +7,7 @@ use aws_sdk_ec2::config::retry::RetryConfig;
 use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::Filter;
 use futures::TryFutureExt;
-use provider_core::cloud::{CloudError, Gate, ValidXml};
+use provider_core::cloud::{CloudError, Gate, ValidXml, all_pages, filter_values};
 
 /// The largest page that most Describe actions allow.
 pub(crate) const PAGE_SIZE: i32 = 1000;
@@ -48,21 +48,11 @@ impl Calls {
         E: ProvideErrorMetadata + Error + 'static,
         F: Future<Output = Result<P, E>>,
     {
-        let (mut all, mut token) = (Vec::new(), None);
-        loop {
-            let (items, next) = read(self.send(action, || send(token.clone())).await?);
-            all.extend(items);
-            token = next.filter(|token| !token.is_empty());
-            if token.is_none() {
-                return Ok(all);
-            }
-        }
+        let (send, read) = (&send, &read);
+        all_pages(action, |token| self.send(action, move || send(token.clone())).map_ok(read)).await
     }
 }
 
-/// A filter whose values match literally: EC2 would take `*` and `?` for wildcards.
 pub(crate) fn filter(name: &str, values: impl IntoIterator<Item = impl ToString>) -> Filter {
-    let literal = |value: String| value.replace('\\', r"\\").replace('*', r"\*").replace('?', r"\?");
-    let values = values.into_iter().map(|value| literal(value.to_string())).collect();
-    Filter::builder().name(name).set_values(Some(values)).build()
+    Filter::builder().name(name).set_values(Some(filter_values(values))).build()
 }

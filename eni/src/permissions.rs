@@ -3,8 +3,8 @@
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::{InterfacePermissionType, ResourceType, Tag, TagSpecification};
 use provider_core::cloud::Gate;
-use provider_core::cloud::iam::{Arns, Statement, judge};
-use provider_core::{Finding, SubnetId, Verdict};
+use provider_core::cloud::iam::{Arns, Statement, check_dry_run};
+use provider_core::{CheckResult, CheckStatus, SubnetId};
 
 use crate::calls::{Calls, PAGE_SIZE};
 use crate::ec2::{ACTIONS, Interface};
@@ -59,7 +59,7 @@ pub fn branches(cluster: &str, arns: &Arns) -> Vec<Statement> {
 }
 
 /// Dry runs, which change nothing.
-pub struct Trials {
+pub struct DryRunChecks {
     calls: Calls,
     cluster: String,
 }
@@ -68,18 +68,18 @@ macro_rules! trial {
     ($calls:expr, $action:expr, $call:expr) => {{
         let call = $call.dry_run(true);
         let outcome = $calls.send($action, || call.clone().send()).await;
-        judge(format!("ec2:{}", $action), &outcome, "change what EC2 names in the settings")
+        check_dry_run(format!("ec2:{}", $action), &outcome, "change what EC2 names in the settings")
     }};
 }
 
-impl Trials {
+impl DryRunChecks {
     /// For the credentials of `client`.
     pub fn new(client: &Client, cluster: impl Into<String>) -> Self {
         Self { calls: Calls::new(client, Gate::default()), cluster: cluster.into() }
     }
 
     /// Tries to list interfaces, and to make one in `subnet`.
-    pub async fn interfaces(&self, subnet: &SubnetId) -> Vec<Finding> {
+    pub async fn interfaces(&self, subnet: &SubnetId) -> Vec<CheckResult> {
         let (calls, client) = (&self.calls, self.calls.client());
         let tag = Tag::builder().key(CLUSTER_TAG).value(&self.cluster).build();
         let tags = TagSpecification::builder().resource_type(ResourceType::NetworkInterface).tags(tag).build();
@@ -95,7 +95,7 @@ impl Trials {
 
     /// Tries what branches need. A policy that is limited by our tags can be tried only on one of `ours` that is
     /// attached, so a refusal without one proves nothing.
-    pub async fn branches(&self, ours: &[Interface]) -> Vec<Finding> {
+    pub async fn branches(&self, ours: &[Interface]) -> Vec<CheckResult> {
         let (calls, client) = (&self.calls, self.calls.client());
         let trunk = ours.iter().find_map(|it| Some((it, it.attachment.as_ref()?)));
         let (id, account, instance, attachment) = match trunk {
@@ -120,9 +120,9 @@ impl Trials {
             trial!(calls, ASSOCIATE, associate),
             trial!(calls, DISASSOCIATE, disassociate),
         ];
-        for finding in all.iter_mut().filter(|finding| finding.verdict == Verdict::Failed) {
+        for finding in all.iter_mut().filter(|finding| finding.verdict == CheckStatus::Failed) {
             if trunk.is_none() || finding.detail.contains("NotFound") {
-                *finding = Finding::skipped(&finding.subject, "there is nothing of ours to try it on yet");
+                *finding = CheckResult::skipped(&finding.subject, "there is nothing of ours to try it on yet");
             }
         }
         all

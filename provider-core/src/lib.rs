@@ -50,38 +50,39 @@ pub mod services;
 
 pub mod tls;
 
+mod check_result;
 mod clock;
 mod compute_manager;
 mod error_chain;
-mod finding;
 mod group_source;
+mod human_duration;
 mod ids;
-mod interval;
 mod pacer;
 mod quantity;
 mod requests;
 mod single_flight;
 mod virtual_node;
+mod watch;
 mod work_queue;
 
+pub use check_result::{CheckResult, CheckStatus};
 pub use clock::Clock;
 #[cfg(any(test, feature = "mock"))]
 pub use compute_manager::MockComputeManager;
 pub use compute_manager::{ComputeError, ComputeManager, Instance, Presence, Progress};
 pub use error_chain::error_chain;
-pub use finding::{Finding, Verdict};
 #[cfg(any(test, feature = "mock"))]
 pub use group_source::MockGroupSource;
 pub use group_source::{GroupSource, without_revoked};
+pub use human_duration::HumanDuration;
 pub use ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
-pub use interval::Interval;
 pub use pacer::Pacer;
 pub use pod::PodLifecycle;
-pub use quantity::{Amount, QuantityError};
-pub use requests::{field_selector, watch_config};
+pub use quantity::{ParsedQuantity, QuantityError};
 pub use single_flight::SingleFlight;
 pub use virtual_node::{Architecture, OperatingSystem, VirtualNode};
-pub use work_queue::{WorkQueue, Worked};
+pub use watch::{Change, Watch, field_selector, watch_config};
+pub use work_queue::{Action, WorkQueue};
 
 /// An error of any type, as the cause of one of this crate's.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -6,14 +6,14 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 /// A quantity that is not negative, in thousandths, rounded up as Kubernetes rounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Amount(u128);
+pub struct ParsedQuantity(u128);
 
 /// Text that is not a quantity.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a quantity such as 2, 250m or 512Mi")]
 pub struct QuantityError(String);
 
-impl Amount {
+impl ParsedQuantity {
     /// An amount of whole units: bytes, cores or devices.
     pub const fn from_units(units: u64) -> Self {
         Self(units as u128 * 1000)
@@ -35,7 +35,7 @@ impl Amount {
     }
 }
 
-impl std::ops::Add for Amount {
+impl std::ops::Add for ParsedQuantity {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -43,7 +43,7 @@ impl std::ops::Add for Amount {
     }
 }
 
-impl TryFrom<&Quantity> for Amount {
+impl TryFrom<&Quantity> for ParsedQuantity {
     type Error = QuantityError;
 
     fn try_from(quantity: &Quantity) -> Result<Self, QuantityError> {
@@ -51,7 +51,7 @@ impl TryFrom<&Quantity> for Amount {
     }
 }
 
-impl FromStr for Amount {
+impl FromStr for ParsedQuantity {
     type Err = QuantityError;
 
     fn from_str(text: &str) -> Result<Self, QuantityError> {
@@ -98,17 +98,17 @@ mod tests {
             ("3k", 3_000_000),
         ];
         for (text, millis) in cases {
-            assert_eq!(text.parse::<Amount>().unwrap().millis(), millis, "{text}");
+            assert_eq!(text.parse::<ParsedQuantity>().unwrap().millis(), millis, "{text}");
         }
-        assert_eq!("1E".parse::<Amount>().unwrap().units(), 1_000_000_000_000_000_000);
-        assert_eq!("1e999999".parse::<Amount>().unwrap().units(), u64::MAX);
-        assert_eq!("1001m".parse::<Amount>().unwrap().units(), 2);
+        assert_eq!("1E".parse::<ParsedQuantity>().unwrap().units(), 1_000_000_000_000_000_000);
+        assert_eq!("1e999999".parse::<ParsedQuantity>().unwrap().units(), u64::MAX);
+        assert_eq!("1001m".parse::<ParsedQuantity>().unwrap().units(), 2);
     }
 
     #[test]
     fn other_text_is_refused() {
         for text in ["", "Mi", "-1", "1.2.3", "1 Gi", "1GB", "1e", "."] {
-            assert!(text.parse::<Amount>().is_err(), "{text:?}");
+            assert!(text.parse::<ParsedQuantity>().is_err(), "{text:?}");
         }
     }
 }

@@ -16,11 +16,11 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_s
 /// How the work on a key ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Worked {
+pub enum Action {
     /// Nothing is left to do.
     Done,
     /// Work on it again at this time.
-    Until(Instant),
+    RequeueAt(Instant),
     /// Work on it again after a pause, which doubles with each failure in a row, up to a minute.
     Failed,
 }
@@ -66,7 +66,7 @@ impl<K: Ord + Clone> WorkQueue<K> {
     }
 
     /// Adds `key`, unless it is pausing after a failure.
-    pub fn nudge(&self, key: K) {
+    pub fn add_unless_backing_off(&self, key: K) {
         let state = self.state.lock();
         let is_pausing = state.failing.contains_key(&key) && !state.running.contains_key(&key);
         drop(state);
@@ -87,7 +87,7 @@ impl<K: Ord + Clone> WorkQueue<K> {
     }
 
     /// Calls `work` on due keys, on up to `workers` at a time. It never returns.
-    pub async fn run<F: Future<Output = Worked>>(&self, workers: usize, work: impl Fn(K) -> F) {
+    pub async fn run<F: Future<Output = Action>>(&self, workers: usize, work: impl Fn(K) -> F) {
         let mut running = FuturesUnordered::new();
         loop {
             let mut next_due = None;
@@ -141,10 +141,10 @@ impl<K: Ord + Clone> WorkQueue<K> {
         Ok(key)
     }
 
-    fn finish(&self, key: K, outcome: Worked) {
+    fn finish(&self, key: K, outcome: Action) {
         let mut state = self.state.lock();
         state.running.remove(&key);
-        if outcome == Worked::Failed {
+        if outcome == Action::Failed {
             state.waiting.remove(&key);
         }
         if let Some(turn) = state.waiting.get(&key).copied() {
@@ -152,9 +152,9 @@ impl<K: Ord + Clone> WorkQueue<K> {
         }
         let mut backoff = state.failing.remove(&key).unwrap_or(RETRY);
         let due = match outcome {
-            Worked::Done => return,
-            Worked::Until(time) => time,
-            Worked::Failed => {
+            Action::Done => return,
+            Action::RequeueAt(time) => time,
+            Action::Failed => {
                 let pause = backoff.step();
                 state.failing.insert(key.clone(), backoff);
                 Instant::now() + pause
@@ -175,7 +175,7 @@ mod tests {
     async fn history(
         queue: &WorkQueue<char>,
         workers: usize,
-        work: impl Fn(char, usize) -> Worked,
+        work: impl Fn(char, usize) -> Action,
     ) -> Vec<(char, u128)> {
         let (start, seen) = (Instant::now(), Mutex::new(Vec::new()));
         let running = queue.run(workers, |key| {
@@ -196,7 +196,7 @@ mod tests {
         "cabca".chars().for_each(|key| queue.add(key));
         queue.add_first('b');
         assert_eq!(queue.depth(), 3);
-        assert_eq!(history(&queue, 2, |_, _| Worked::Done).await, [('b', 0), ('c', 0), ('a', 100)]);
+        assert_eq!(history(&queue, 2, |_, _| Action::Done).await, [('b', 0), ('c', 0), ('a', 100)]);
         assert_eq!(queue.depth(), 0);
     }
 
@@ -208,7 +208,7 @@ mod tests {
             if round == 1 {
                 queue.add(key);
             }
-            Worked::Done
+            Action::Done
         };
         assert_eq!(history(&queue, 2, work).await, [('a', 0), ('a', 100)]);
     }
@@ -217,7 +217,7 @@ mod tests {
     async fn failures_are_retried_after_growing_pauses() {
         let queue = WorkQueue::default();
         queue.add('a');
-        let work = |_, round| if round < 3 { Worked::Failed } else { Worked::Done };
+        let work = |_, round| if round < 3 { Action::Failed } else { Action::Done };
         let history = history(&queue, 1, work).await;
         assert!(matches!(history[..], [('a', 0), ('a', 300..=351), ('a', 800..=952)]), "{history:?}");
     }
@@ -227,11 +227,11 @@ mod tests {
         let queue = WorkQueue::default();
         let nudges = async {
             for _ in 0..10 {
-                queue.nudge('a');
+                queue.add_unless_backing_off('a');
                 sleep(Duration::from_millis(30)).await;
             }
         };
-        let work = |_, round| if round < 2 { Worked::Failed } else { Worked::Done };
+        let work = |_, round| if round < 2 { Action::Failed } else { Action::Done };
         let history = tokio::join!(history(&queue, 1, work), nudges).0;
         assert!(matches!(history[..], [('a', 0), ('a', 300..=351)]), "{history:?}");
     }

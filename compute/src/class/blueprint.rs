@@ -12,7 +12,7 @@ use wildmatch::WildMatch;
 use super::annotations::{self, MAX_GROUPS, Overrides};
 use super::sizing::{Requests, size};
 use super::{InstanceClassSpec, MarketPolicy, OverrideRule, Runtime, Template, matches_any};
-use crate::ec2::{InstanceType, Market, Tags};
+use crate::ec2::{CapacityType, InstanceType, Tags};
 use crate::fleet::FleetSettings;
 use crate::fleet::tags::{self, Marks};
 use crate::user_data;
@@ -39,7 +39,7 @@ pub(crate) struct Need {
     pub other_families: Vec<InstanceType>,
     /// The pool's types that fit as well.
     pub pooled_types: Vec<String>,
-    pub markets: &'static [Market],
+    pub markets: &'static [CapacityType],
     pub subnets: Vec<SubnetId>,
 }
 
@@ -202,9 +202,9 @@ impl Blueprint {
             types: types.into_iter().cloned().collect(),
             pooled_types: pooled.map(|pooled| pooled.name.clone()).collect(),
             markets: match self.spec.market {
-                MarketPolicy::OnDemand => &[Market::OnDemand],
-                MarketPolicy::Spot => &[Market::Spot],
-                MarketPolicy::SpotThenOnDemand => &[Market::Spot, Market::OnDemand],
+                MarketPolicy::OnDemand => &[CapacityType::OnDemand],
+                MarketPolicy::Spot => &[CapacityType::Spot],
+                MarketPolicy::SpotThenOnDemand => &[CapacityType::Spot, CapacityType::OnDemand],
             },
             subnets: subnet.map_or_else(|| self.node.subnets.clone(), |subnet| vec![subnet]),
         })

@@ -5,7 +5,7 @@ use std::fmt;
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use provider_core::{Amount, QuantityError};
+use provider_core::{ParsedQuantity, QuantityError};
 
 use super::Overhead;
 use crate::ec2::InstanceType;
@@ -56,10 +56,10 @@ pub(super) fn size(candidate: &InstanceType) -> (u32, u64) {
 }
 
 /// Counts one resource as the scheduler does.
-fn effective(spec: &PodSpec, resource: &str) -> Result<Amount, QuantityError> {
-    let amount = |quantity: Option<&Quantity>| quantity.map_or(Ok(Amount::default()), Amount::try_from);
+fn effective(spec: &PodSpec, resource: &str) -> Result<ParsedQuantity, QuantityError> {
+    let amount = |quantity: Option<&Quantity>| quantity.map_or(Ok(ParsedQuantity::default()), ParsedQuantity::try_from);
     let of = |container: &Container| amount(requested(container.resources.as_ref(), resource));
-    let (mut steady, mut peak) = (Amount::default(), Amount::default());
+    let (mut steady, mut peak) = (ParsedQuantity::default(), ParsedQuantity::default());
     for container in spec.init_containers.iter().flatten() {
         let with_sidecars = steady + of(container)?;
         peak = peak.max(with_sidecars);
@@ -70,7 +70,8 @@ fn effective(spec: &PodSpec, resource: &str) -> Result<Amount, QuantityError> {
     for container in &spec.containers {
         steady = steady + of(container)?;
     }
-    let whole_pod = requested(spec.resources.as_ref(), resource).map_or(Ok(peak.max(steady)), Amount::try_from)?;
+    let whole_pod =
+        requested(spec.resources.as_ref(), resource).map_or(Ok(peak.max(steady)), ParsedQuantity::try_from)?;
     Ok(whole_pod + amount(spec.overhead.as_ref().and_then(|overhead| overhead.get(resource)))?)
 }
 

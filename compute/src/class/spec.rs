@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
-use provider_core::{Architecture, ImageId, Interval, SecurityGroupId};
+use provider_core::{Architecture, HumanDuration, ImageId, SecurityGroupId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +78,7 @@ pub struct InstanceClassSpec {
     pub runtime: Option<Runtime>,
     /// How long the agent may take to answer after a launch. The default is 5m on Linux and 30m on macOS.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub boot_timeout: Option<Interval>,
+    pub boot_timeout: Option<HumanDuration>,
     /// What the operating system and the agent need, on top of a pod's requests.
     #[serde(default)]
     pub overhead: Overhead,
@@ -251,14 +251,14 @@ pub struct WarmPool {
     /// Container images that members pull ahead of time.
     pub images: Vec<String>,
     /// The age at which a member is replaced.
-    pub max_age: Interval,
+    pub max_age: HumanDuration,
     /// The virtual nodes that get a pool, with wildcards.
     pub nodes: Vec<String>,
 }
 
 impl Default for WarmPool {
     fn default() -> Self {
-        let max_age = Interval::from_secs(24 * 3600);
+        let max_age = HumanDuration::from_secs(24 * 3600);
         Self { running: 0, stopped: 0, instance_type: None, images: Vec::new(), max_age, nodes: vec!["*".into()] }
     }
 }

@@ -6,7 +6,7 @@ use aws_sdk_ec2::types as sdk;
 use jiff::Timestamp;
 use provider_core::{Architecture, OperatingSystem};
 
-use super::{Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, Market, Tags};
+use super::{CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, Tags};
 use crate::class::RootVolume;
 
 pub fn parse<T: FromStr>(text: Option<&str>) -> Option<T> {
@@ -100,7 +100,7 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         state,
         state_reason: reason.and_then(|reason| reason.message().or(reason.code())).unwrap_or_default().into(),
         instance_type: instance.instance_type().map(|name| name.as_str().into()).unwrap_or_default(),
-        market: if is_spot { Market::Spot } else { Market::OnDemand },
+        market: if is_spot { CapacityType::Spot } else { CapacityType::OnDemand },
         subnet: parse(instance.subnet_id()),
         ip: parse(instance.private_ip_address()),
         interface: interface.and_then(|interface| parse(interface.network_interface_id())),

@@ -11,8 +11,8 @@ use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetI
 pub(crate) use convert::filter;
 pub use sdk::SdkEc2;
 pub use types::{
-    Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType, LaunchRequest,
-    Market, Page, Tags,
+    CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType,
+    LaunchRequest, Page, Tags,
 };
 
 macro_rules! actions {

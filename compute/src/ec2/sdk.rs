@@ -10,8 +10,8 @@ use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetI
 
 use super::convert::{self, filter, parse, strings};
 use super::{
-    Ec2, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Market, Page, Tags,
-    action,
+    CapacityType, Ec2, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page,
+    Tags, action,
 };
 
 /// [`Ec2`] on the AWS SDK.
@@ -56,7 +56,7 @@ impl SdkEc2 {
             .user_data(base64::engine::general_purpose::STANDARD.encode(&request.user_data))
             .metadata_options(metadata.build())
             .instance_initiated_shutdown_behavior(sdk::ShutdownBehavior::Terminate)
-            .set_instance_market_options((request.market == Market::Spot).then(spot))
+            .set_instance_market_options((request.market == CapacityType::Spot).then(spot))
             .set_placement(request.host.as_ref().map(|host| on_host(host).build()))
             .set_tag_specifications(convert::tags_for(&[Instance, Volume, NetworkInterface], &request.tags))
     }

@@ -31,7 +31,7 @@ impl<T> From<Vec<T>> for Page<T> {
 /// How an instance is bought.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum Market {
+pub enum CapacityType {
     /// At the list price.
     #[default]
     OnDemand,
@@ -39,7 +39,7 @@ pub enum Market {
     Spot,
 }
 
-impl std::fmt::Display for Market {
+impl std::fmt::Display for CapacityType {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(match self {
             Self::OnDemand => "on-demand",
@@ -126,7 +126,7 @@ pub struct Instance {
     /// Its type's name.
     pub instance_type: String,
     /// How it was bought.
-    pub market: Market,
+    pub market: CapacityType,
     /// Its subnet.
     pub subnet: Option<SubnetId>,
     /// Its primary private address.
@@ -153,7 +153,7 @@ impl Instance {
             state,
             state_reason: String::new(),
             instance_type: String::new(),
-            market: Market::OnDemand,
+            market: CapacityType::OnDemand,
             subnet: None,
             ip: None,
             interface: None,
@@ -206,7 +206,7 @@ pub struct LaunchRequest {
     /// Their type's name.
     pub instance_type: String,
     /// How they are bought.
-    pub market: Market,
+    pub market: CapacityType,
     /// Their subnet.
     pub subnet: SubnetId,
     /// Their security groups; with none, the VPC's default group.
@@ -235,7 +235,7 @@ impl LaunchRequest {
             count: 1,
             image,
             instance_type,
-            market: Market::OnDemand,
+            market: CapacityType::OnDemand,
             subnet,
             groups: Vec::new(),
             profile: None,

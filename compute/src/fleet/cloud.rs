@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use parking_lot::Mutex;
-use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate};
+use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate, all_pages};
 use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
 use super::client_token::ClientToken;
@@ -16,7 +17,6 @@ use crate::ec2::{Ec2, Host, ImageVolumes, Instance, InstanceFilter, InstanceType
 pub(super) const VISIBLE_WITHIN: Duration = Duration::from_mins(5);
 pub(super) const MAX_BATCH: usize = 500;
 pub(super) const MAX_FILTER_VALUES: usize = 200;
-const MAX_PAGES: usize = 10_000;
 const MAX_CACHED_IMAGES: usize = 256;
 
 /// A stopped instance, with what decides whether EC2 has room to start it.
@@ -166,15 +166,8 @@ impl Cloud {
     where
         F: Future<Output = Result<Page<T>, CloudError>>,
     {
-        let (mut all, mut token) = (Vec::new(), None);
-        for _ in 0..MAX_PAGES {
-            let page = self.gate.call(action, || get(token.clone())).await?;
-            all.extend(page.items);
-            token = page.next;
-            if token.is_none() {
-                return Ok(all);
-            }
-        }
-        Err(CloudError::unanswered(action, "the listing does not end"))
+        let get = &get;
+        let page = |token: Option<String>| self.gate.call(action, move || get(token.clone()));
+        all_pages(action, |token| page(token).map_ok(|page| (page.items, page.next))).await
     }
 }

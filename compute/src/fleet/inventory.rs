@@ -22,7 +22,7 @@ pub struct Inventory {
 /// What an installation owns. Volumes and interfaces end with their instances.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Owned {
+pub struct OwnedResources {
     /// The instances that are not yet bound to end.
     pub instances: Vec<Instance>,
     /// The dedicated hosts that it allocated.
@@ -33,7 +33,7 @@ pub struct Owned {
     pub of_other_cluster: Vec<String>,
 }
 
-impl Owned {
+impl OwnedResources {
     /// Whether their client tokens show that several clusters made them, as when one was rebuilt under its old name.
     pub fn is_of_several_clusters(&self) -> bool {
         let tokens =
@@ -50,13 +50,13 @@ impl Inventory {
     }
 
     /// All that it owns. It finds no hosts if it may not list them.
-    pub async fn list(&self) -> Result<Owned, CloudError> {
+    pub async fn list(&self) -> Result<OwnedResources, CloudError> {
         let mut hosts = match self.cloud.hosts().await {
             Err(error) if error.class == ErrorClass::Denied => Vec::new(),
             hosts => hosts?,
         };
         let mut instances: Vec<_> = self.cloud.cluster_instances(&self.settings, true).await?.into_values().collect();
-        let mut owned = Owned::default();
+        let mut owned = OwnedResources::default();
         let mut is_ours = |id: &str, tags: &_, token: &str| match Ownership::of(tags, token, &self.settings) {
             Ownership::Ours(_) => {
                 owned.is_cluster_proven |=
@@ -71,7 +71,7 @@ impl Inventory {
         };
         hosts.retain(|it| is_ours(it.id.as_str(), &it.tags, &it.client_token));
         instances.retain(|it| !it.state.is_final() && is_ours(it.id.as_str(), &it.tags, &it.client_token));
-        Ok(Owned { instances, hosts, ..owned })
+        Ok(OwnedResources { instances, hosts, ..owned })
     }
 
     /// Those of these instances that are not yet bound to end, whoever owns them.
@@ -81,7 +81,7 @@ impl Inventory {
 
     /// Terminates the instances and releases the hosts. Returns the ids of those that EC2 does not let go, with the
     /// reason: IAM refuses, or a host is occupied, is being scrubbed, or is a Mac in its first 24 hours.
-    pub async fn remove(&self, owned: &Owned) -> Vec<(String, CloudError)> {
+    pub async fn remove(&self, owned: &OwnedResources) -> Vec<(String, CloudError)> {
         let terminate =
             async |id: &InstanceId| Some((id.to_string(), self.cloud.terminate.request(id.clone()).await.err()?));
         let mut kept: Vec<_> = tokio::select! {

@@ -48,14 +48,14 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub use checkup::Checkup;
+pub use checkup::Preflight;
 #[cfg(any(test, feature = "mock"))]
 pub use cluster::MockCluster;
 pub use cluster::{Classes, Cluster, KubeCluster, PodRecord};
-pub use inventory::{Inventory, Owned};
+pub use inventory::{Inventory, OwnedResources};
 pub use permissions::Permissions;
 pub use settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
-pub use status::{FleetStatus, InstanceStatus, InstanceUse, PendingPod};
+pub use status::{FleetStatus, InstancePhase, InstanceStatus, PendingPod};
 
 use crate::agent::Agents;
 use crate::ec2::Ec2;

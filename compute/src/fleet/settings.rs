@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use provider_core::{Architecture, Interval, OperatingSystem, SecurityGroupId, VirtualNode};
+use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +36,7 @@ pub struct FleetSettings {
     pub max_instances: u32,
     /// How often EC2 is listed, to find leaked and lost instances.
     #[serde(default = "FleetSettings::default_sweep_interval")]
-    pub sweep_interval: Interval,
+    pub sweep_interval: HumanDuration,
     /// The agent on each instance.
     #[serde(default)]
     pub agent: AgentSettings,
@@ -131,8 +131,8 @@ impl FleetSettings {
     }
 
     /// The default of `sweepInterval`.
-    pub fn default_sweep_interval() -> Interval {
-        Interval::from_secs(120)
+    pub fn default_sweep_interval() -> HumanDuration {
+        HumanDuration::from_secs(120)
     }
 
     /// Checks what the types cannot, without any call.
@@ -145,7 +145,7 @@ impl FleetSettings {
         check(is_name(&self.cluster), "cluster", NAME)?;
         check(self.release.as_deref().is_none_or(is_name), "release", NAME)?;
         check(is_name(&self.default_class), "defaultClass", NAME)?;
-        check(self.sweep_interval >= Interval::from_secs(1), "sweepInterval", "expected at least 1s")?;
+        check(self.sweep_interval >= HumanDuration::from_secs(1), "sweepInterval", "expected at least 1s")?;
         let mut names = BTreeSet::new();
         for (index, node) in self.nodes.iter().enumerate() {
             let key = |field| format!("nodes[{index}].{field}");

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use provider_core::cloud::{Backoff, CloudError, ErrorClass};
 use provider_core::pod::Cause;
-use provider_core::{HostId, InstanceId, Interval, SubnetId};
+use provider_core::{HostId, HumanDuration, InstanceId, SubnetId};
 use tokio::time::Instant;
 
 use super::plan::Offer;
 use crate::class::Template;
-use crate::ec2::{Market, action};
+use crate::ec2::{CapacityType, action};
 
 pub(super) const SOLD_OUT_FOR: Duration = Duration::from_mins(3);
 pub(super) const REFUSED_FOR: Duration = Duration::from_mins(1);
@@ -27,7 +27,7 @@ pub(super) enum Shortage {
     SoldOut {
         instance_type: String,
         zone: String,
-        market: Market,
+        market: CapacityType,
     },
     Subnet(SubnetId),
     /// A quota, a permission or a wrong parameter.
@@ -35,7 +35,7 @@ pub(super) enum Shortage {
         class: String,
         shape: String,
         instance_type: String,
-        market: Market,
+        market: CapacityType,
         /// Without one, the refusal holds in every subnet and for larger types too.
         subnet: Option<SubnetId>,
     },
@@ -50,7 +50,7 @@ impl Shortage {
         Self::SoldOut { instance_type: offer.instance_type.clone(), zone: zone.into(), market: offer.market }
     }
 
-    pub fn refused(template: &Template, instance_type: &str, market: Market, subnet: Option<&SubnetId>) -> Self {
+    pub fn refused(template: &Template, instance_type: &str, market: CapacityType, subnet: Option<&SubnetId>) -> Self {
         let (class, shape) = (template.marks.class.clone(), template.shape().into());
         Self::Refused { class, shape, instance_type: instance_type.into(), market, subnet: subnet.cloned() }
     }
@@ -160,7 +160,7 @@ impl Shortages {
         if began < failure.last {
             return;
         }
-        let pause = Interval::from_secs(failure.pauses.step().as_secs());
+        let pause = HumanDuration::from_secs(failure.pauses.step().as_secs());
         (failure.last, failure.next_try) = (now, now + pause.0);
         failure.cause.message = format!("instance {id} {why}. {}; the next try is in {pause}", boot_advice(class, why));
         tracing::warn!("{}", failure.cause.message);

@@ -12,7 +12,7 @@ use super::machines::{Machine, Role};
 use super::plan::Stage;
 use super::state::State;
 use crate::class::ClassUsage;
-use crate::ec2::Market;
+use crate::ec2::CapacityType;
 
 /// A picture of a fleet. As text it is one line for the log.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub struct InstanceStatus {
     /// Its id.
     pub id: InstanceId,
     /// What it is doing.
-    pub state: InstanceUse,
+    pub state: InstancePhase,
     /// Its class.
     pub class: String,
     /// Its virtual node.
@@ -45,7 +45,7 @@ pub struct InstanceStatus {
     /// Its type.
     pub instance_type: String,
     /// How it was bought.
-    pub market: Market,
+    pub market: CapacityType,
     /// Its address.
     pub ip: Option<IpAddr>,
     /// When it was launched.
@@ -59,7 +59,7 @@ pub struct InstanceStatus {
 /// What an instance is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum InstanceUse {
+pub enum InstancePhase {
     /// It has no pod, and is not ready for one.
     Starting,
     /// It runs, and is ready for a pod.
@@ -72,7 +72,7 @@ pub enum InstanceUse {
     Ending,
 }
 
-impl InstanceUse {
+impl InstancePhase {
     pub(super) fn of_stage(stage: Stage) -> Self {
         match stage {
             Stage::Ready => Self::Warm,
@@ -105,7 +105,7 @@ pub struct PendingPod {
 
 impl fmt::Display for FleetStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use InstanceUse::{Ending, InUse, Starting, Stopped, Warm};
+        use InstancePhase::{Ending, InUse, Starting, Stopped, Warm};
 
         let [in_use, warm, stopped, starting, ending] = [InUse, Warm, Stopped, Starting, Ending]
             .map(|state| self.instances.iter().filter(|instance| instance.state == state).count());
@@ -134,9 +134,9 @@ impl Machine {
         InstanceStatus {
             id: self.facts.id.clone(),
             state: match &self.role {
-                Role::Spare(spare) => InstanceUse::of_stage(spare.stage),
-                Role::Held(_) => InstanceUse::InUse,
-                Role::Ending(_) => InstanceUse::Ending,
+                Role::Spare(spare) => InstancePhase::of_stage(spare.stage),
+                Role::Held(_) => InstancePhase::InUse,
+                Role::Ending(_) => InstancePhase::Ending,
             },
             class: self.marks.class.clone(),
             node: self.marks.node.clone(),

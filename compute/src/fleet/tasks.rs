@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use provider_core::cloud::{Backoff, CloudError, ErrorClass};
 use provider_core::pod::Cause;
-use provider_core::{InstanceId, Interval, error_chain};
+use provider_core::{HumanDuration, InstanceId, error_chain};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use vm_agent_proto::v1::Description;
@@ -148,7 +148,8 @@ impl Task {
             }
             Err(error) => {
                 self.shared.metrics.boot_failures.inc();
-                let why = format!("had no agent answering within {} ({})", Interval(time_limit), error_chain(&error));
+                let why =
+                    format!("had no agent answering within {} ({})", HumanDuration(time_limit), error_chain(&error));
                 self.update(|state| state.boot_failed(&self.id, &why))
             }
         }

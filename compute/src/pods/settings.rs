@@ -1,6 +1,6 @@
 //! Time limits on a pod's instance.
 
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -10,19 +10,19 @@ use serde::{Deserialize, Serialize};
 #[non_exhaustive]
 pub struct PodSettings {
     /// How long an agent may be unreachable before its pod is shown as not Ready.
-    pub unready_after: Interval,
+    pub unready_after: HumanDuration,
     /// How long an agent may be unreachable before its instance is terminated. None is while many are unreachable.
-    pub give_up_after: Interval,
+    pub give_up_after: HumanDuration,
     /// How long a finished pod's instance is kept for its logs to be archived.
-    pub archive_time_limit: Interval,
+    pub archive_time_limit: HumanDuration,
 }
 
 impl Default for PodSettings {
     fn default() -> Self {
         Self {
-            unready_after: Interval::from_secs(15),
-            give_up_after: Interval::from_secs(600),
-            archive_time_limit: Interval::from_secs(60),
+            unready_after: HumanDuration::from_secs(15),
+            give_up_after: HumanDuration::from_secs(600),
+            archive_time_limit: HumanDuration::from_secs(60),
         }
     }
 }

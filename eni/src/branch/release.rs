@@ -1,7 +1,7 @@
 //! The delete queue.
 
 use provider_core::node::{ManagedNode, RequestingPods, ResourceError};
-use provider_core::{EniId, InstanceId, Worked, error_chain};
+use provider_core::{Action, EniId, InstanceId, error_chain};
 use tokio::time::Instant;
 
 use super::annotation;
@@ -28,35 +28,35 @@ impl BranchProvider {
     pub(super) async fn run_deletions(&self, pods: &RequestingPods) {
         let work = |(instance, id)| async move {
             let outcome = self.work_on(&instance, &id, pods).await;
-            let depth = self.deletions.depth() - usize::from(outcome == Worked::Done);
+            let depth = self.deletions.depth() - usize::from(outcome == Action::Done);
             self.deletion_depth.set(depth.try_into().unwrap_or(i64::MAX));
             outcome
         };
         self.deletions.run(WORKERS, work).await;
     }
 
-    async fn work_on(&self, instance: &InstanceId, id: &EniId, pods: &RequestingPods) -> Worked {
+    async fn work_on(&self, instance: &InstanceId, id: &EniId, pods: &RequestingPods) -> Action {
         let branch = match self.due(instance, id, pods) {
             Ok(branch) => branch,
             Err(outcome) => return outcome,
         };
         if let Err(error) = self.operations.measure(POD_ENI_RESOURCE, "delete", self.delete(branch)).await {
             tracing::warn!(branch = %id, error = error_chain(&error), "will try to delete the branch again");
-            return Worked::Failed;
+            return Action::Failed;
         }
         if let Some(ledger) = self.ledgers.lock().get_mut(instance) {
             ledger.forget(id);
             ledger.node.retry_pods();
         }
         self.drop_if_spent(instance);
-        Worked::Done
+        Action::Done
     }
 
     /// The branch if it is to be deleted now, and otherwise when to look again.
-    fn due(&self, instance: &InstanceId, id: &EniId, pods: &RequestingPods) -> Result<Branch, Worked> {
+    fn due(&self, instance: &InstanceId, id: &EniId, pods: &RequestingPods) -> Result<Branch, Action> {
         let mut ledgers = self.ledgers.lock();
-        let ledger = ledgers.get_mut(instance).ok_or(Worked::Done)?;
-        let branch = ledger.branches.get_mut(id).ok_or(Worked::Done)?;
+        let ledger = ledgers.get_mut(instance).ok_or(Action::Done)?;
+        let branch = ledger.branches.get_mut(id).ok_or(Action::Done)?;
         match pods.get(&branch.pod) {
             Some(pod) if annotation::entries(&pod).iter().any(|entry| entry.eni_id == *id) => branch.delete_at = None,
             Some(_) => {}
@@ -64,10 +64,10 @@ impl BranchProvider {
         }
         match branch.delete_at {
             Some(time) if time <= Instant::now() => Ok(branch.clone()),
-            Some(time) => Err(Worked::Until(time)),
+            Some(time) => Err(Action::RequeueAt(time)),
             // No release is called for the pods of a de-initialised node.
-            None if ledger.is_retired => Err(Worked::Until(Instant::now() + self.settings.reconcile_interval.0)),
-            None => Err(Worked::Done),
+            None if ledger.is_retired => Err(Action::RequeueAt(Instant::now() + self.settings.reconcile_interval.0)),
+            None => Err(Action::Done),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use provider_core::node::NodeManagerSettings;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,13 +20,13 @@ pub struct BranchSettings {
     /// How many pods are worked on at a time.
     pub workers: u16,
     /// How long a branch outlives its pod, so that Services stop sending to its address. At least 30s.
-    pub cool_down: Interval,
+    pub cool_down: HumanDuration,
     /// How long a deleted node is kept in mind, so that its pods go first.
-    pub deleted_node_delay: Interval,
+    pub deleted_node_delay: HumanDuration,
     /// The shortest time between two searches for leaks on a node. The longest is fifteen times this.
-    pub reconcile_interval: Interval,
+    pub reconcile_interval: HumanDuration,
     /// How often all interfaces of this installation are listed, to find leaks on no known node.
-    pub sweep_interval: Interval,
+    pub sweep_interval: HumanDuration,
     /// Branches per trunk by instance type, laid over the built-in table. 0 means no trunk; the most is 120.
     pub branch_limits: BTreeMap<String, u16>,
     /// Where the leader serves `/resources/all`, `/resources/summary` and `/node/<name>`, to anyone. `null` for nowhere.
@@ -39,10 +39,10 @@ impl Default for BranchSettings {
         Self {
             enabled: false,
             workers: manager.workers.try_into().unwrap_or(u16::MAX),
-            cool_down: Interval::from_secs(60),
-            deleted_node_delay: Interval(manager.deleted_node_delay),
-            reconcile_interval: Interval(manager.reconcile_interval),
-            sweep_interval: Interval::from_secs(30 * 60),
+            cool_down: HumanDuration::from_secs(60),
+            deleted_node_delay: HumanDuration(manager.deleted_node_delay),
+            reconcile_interval: HumanDuration(manager.reconcile_interval),
+            sweep_interval: HumanDuration::from_secs(30 * 60),
             branch_limits: BTreeMap::new(),
             introspection_address: Some((Ipv4Addr::LOCALHOST, 22775).into()),
         }
@@ -69,7 +69,7 @@ impl BranchSettings {
             ("reconcileInterval", self.reconcile_interval, 1),
             ("sweepInterval", self.sweep_interval, 1),
         ] {
-            if interval < Interval::from_secs(least) {
+            if interval < HumanDuration::from_secs(least) {
                 return refuse(key, format!("at least {least}s"));
             }
         }

@@ -5,20 +5,20 @@
 //! an [`admission_policy`] refuses a pod that has neither the request nor the mark.
 //!
 //! Two validating webhooks refuse a forged interface annotation and a forged mark. They are asked only about pods that
-//! have one, so they can fail closed. [`SlippedPods`] reports the pods that a policy came to select later.
+//! have one, so they can fail closed. [`MissingBranchAudit`] reports the pods that a policy came to select later.
 
 mod admission_policy;
 mod configuration;
 mod decide;
+mod missing_branch;
 mod server;
-mod slipped;
 #[cfg(test)]
 mod tests;
 
 pub use admission_policy::admission_policy;
 pub use configuration::{Endpoint, configurations};
+pub use missing_branch::MissingBranchAudit;
 pub use server::Webhooks;
-pub use slipped::SlippedPods;
 
 /// On a pod that the webhook found to need no branch interface, in a namespace that has a policy.
 pub const REVIEWED_ANNOTATION: &str = "solopod.io/security-groups-reviewed";

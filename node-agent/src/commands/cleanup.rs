@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
-use compute::fleet::{FleetSettings, Owned, tags};
+use compute::fleet::{FleetSettings, OwnedResources, tags};
 use eni::ec2::Interface;
 use eni::identity::{IDENTITY_KEY, NodeIdentities};
 use k8s_openapi::api::core::v1::Node;
@@ -36,7 +36,7 @@ pub struct CleanupArgs {
 
 struct Leftovers {
     fleet: FleetSettings,
-    owned: Owned,
+    owned: OwnedResources,
     interfaces: Vec<Interface>,
     /// By the name of their node.
     identities: Vec<(String, EniId)>,

@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use compute::ec2::SdkEc2;
 use compute::timings::{Report, measure, publish};
 use kube::ResourceExt;
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use provider_core::cluster::NodeWaiter;
 
 use super::output::OutputArgs;
@@ -45,7 +45,7 @@ pub struct NodeArgs {
     selector: Option<String>,
     /// How long to wait for the cluster.
     #[arg(long, default_value = "10m")]
-    timeout: Interval,
+    timeout: HumanDuration,
     #[command(flatten)]
     cluster: ClusterArgs,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aws_config::SdkConfig;
-use eni::webhooks::{SlippedPods, Webhooks};
+use eni::webhooks::{MissingBranchAudit, Webhooks};
 use eni::{Ec2GroupLookup, Vpc};
 use futures::FutureExt;
 use prometheus_client::registry::Registry;
@@ -72,7 +72,7 @@ impl PolicyService {
         leader.duty.register_metrics(|registry| self.policies.register_metrics(registry));
         let slipped = async {
             if self.is_enabled && self.webhooks.is_some() {
-                let slipped = SlippedPods::new(self.policies.clone());
+                let slipped = MissingBranchAudit::new(self.policies.clone());
                 leader.duty.register_metrics(|registry| slipped.register_metrics(registry));
                 slipped.run(leader.kube.clone(), recorder).await;
             }

@@ -17,7 +17,7 @@ use eni::identity::IdentitySettings;
 use provider_core::kubelet::api::KubeletApiSettings;
 use provider_core::kubelet::{KubeletSettings, ReleaseNodes};
 use provider_core::leader::LeaderSettings;
-use provider_core::{Amount, Interval, VirtualNode};
+use provider_core::{HumanDuration, ParsedQuantity, VirtualNode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -48,11 +48,11 @@ pub struct Settings {
     /// The most instances at one time, pools included.
     pub max_instances: u32,
     /// How often EC2 is listed, to find leaked and lost instances.
-    pub sweep_interval: Interval,
+    pub sweep_interval: HumanDuration,
     /// The agent on each instance.
     pub agent: AgentSettings,
     /// How long an agent's certificate lasts. It is renewed at half time.
-    pub agent_certificate_lifetime: Interval,
+    pub agent_certificate_lifetime: HumanDuration,
     /// Whether the controller reads images in ECR for pods. An instance gets that one image, and no login.
     pub ecr_login: bool,
     /// What pods are told about the cluster, and how hard the API server is driven.
@@ -68,7 +68,7 @@ pub struct Settings {
     /// Where `/metrics`, `/healthz` and `/readyz` are served, over plain HTTP.
     pub metrics_address: SocketAddr,
     /// How often a one-line summary is logged.
-    pub summary_interval: Interval,
+    pub summary_interval: HumanDuration,
     /// An OTLP collector for traces of pods' starts, such as `http://collector:4317`.
     pub otlp_endpoint: Option<String>,
 }
@@ -89,7 +89,7 @@ impl Default for Settings {
             max_instances: fleet.max_instances,
             sweep_interval: fleet.sweep_interval,
             agent: fleet.agent,
-            agent_certificate_lifetime: Interval::from_secs(30 * 24 * 3600),
+            agent_certificate_lifetime: HumanDuration::from_secs(30 * 24 * 3600),
             ecr_login: true,
             kubelet: KubeletSettings::default(),
             kubelet_api: KubeletApiSettings::default(),
@@ -97,7 +97,7 @@ impl Default for Settings {
             log_archive: ArchiveSettings::default(),
             leader_election: LeaderSettings::default(),
             metrics_address: (Ipv4Addr::UNSPECIFIED, 9090).into(),
-            summary_interval: Interval::from_secs(60),
+            summary_interval: HumanDuration::from_secs(60),
             otlp_endpoint: None,
         }
     }
@@ -126,7 +126,7 @@ impl Settings {
             ensure!(is_name, "nodes[{index}].name: expected up to 63 lower-case letters, digits, hyphens and dots");
             ensure!(ports.insert(node.port), "nodes[{index}].port: expected a port of its own, from 1 to 65535");
             for (resource, quantity) in &node.capacity {
-                Amount::try_from(quantity).with_context(|| format!("nodes[{index}].capacity.{resource}"))?;
+                ParsedQuantity::try_from(quantity).with_context(|| format!("nodes[{index}].capacity.{resource}"))?;
             }
             for (key, value) in &node.labels {
                 let expected = "expected a Kubernetes label: letters, digits and -_. in up to 63 characters";
@@ -153,7 +153,7 @@ impl Settings {
             ("pods.archiveTimeLimit", self.pods.archive_time_limit, 1),
         ];
         for (key, interval, least) in least_times {
-            ensure!(interval >= Interval::from_secs(least), "{key}: expected at least {least}s");
+            ensure!(interval >= HumanDuration::from_secs(least), "{key}: expected at least {least}s");
         }
         self.leader_election.validate().context("leaderElection")?;
         self.log_archive.bucket().context("logArchive.s3")?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use eni::branch::BranchSettings;
 use provider_core::policy::PolicySettings;
-use provider_core::{Interval, SecurityGroupId};
+use provider_core::{HumanDuration, SecurityGroupId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +49,10 @@ fn default_address() -> SocketAddr {
 impl SecurityGroupSettings {
     pub fn validate(&self) -> Result<()> {
         let policies = &self.policies;
-        ensure!(policies.refresh_interval >= Interval::from_secs(1), "policies.refreshInterval: expected at least 1s");
+        ensure!(
+            policies.refresh_interval >= HumanDuration::from_secs(1),
+            "policies.refreshInterval: expected at least 1s"
+        );
         ensure!(policies.vpc.as_ref().is_none_or(|id| id.starts_with("vpc-")), "policies.vpc: expected a VPC id");
         for (index, rule) in policies.allowed_groups.iter().flatten().enumerate() {
             let is_group = |text: &String| text == "*" || text.parse::<SecurityGroupId>().is_ok();

@@ -113,8 +113,8 @@ mod tests {
         assert_eq!(outcome(&[THROTTLED, "InternalError"]).await, (Ok(()), 3));
         assert_eq!(outcome(&["InsufficientInstanceCapacity"]).await, (Err(ErrorClass::NoCapacity), 1));
         assert_eq!(outcome(&[THROTTLED; 9]).await, (Err(ErrorClass::Throttled), 5));
-        let doubtful = ["InternalError", THROTTLED, THROTTLED, THROTTLED, THROTTLED];
-        assert_eq!(outcome(&doubtful).await, (Err(ErrorClass::Unavailable), 5));
+        let warning = ["InternalError", THROTTLED, THROTTLED, THROTTLED, THROTTLED];
+        assert_eq!(outcome(&warning).await, (Err(ErrorClass::Unavailable), 5));
     }
 
     #[tokio::test(start_paused = true)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{CloudError, ErrorClass};
-use crate::Finding;
+use crate::CheckResult;
 
 /// Makes the ARNs of a region, in any account: a subnet or an image may be shared by another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,10 +107,10 @@ impl Statement {
 
 /// Judges a dry run of an EC2 action, or a call that only reads. `if_wrong` says how to mend a refusal that is not about
 /// permissions or reaching EC2.
-pub fn judge<T>(subject: impl ToString, outcome: &Result<T, CloudError>, if_wrong: &str) -> Finding {
+pub fn check_dry_run<T>(subject: impl ToString, outcome: &Result<T, CloudError>, if_wrong: &str) -> CheckResult {
     let error = match outcome {
         Err(error) if error.code != "DryRunOperation" => error,
-        _ => return Finding::passed(subject, "allowed"),
+        _ => return CheckResult::passed(subject, "allowed"),
     };
     let remedy = match error.class {
         ErrorClass::Denied if error.code == "UnauthorizedOperation" => {
@@ -123,7 +123,7 @@ pub fn judge<T>(subject: impl ToString, outcome: &Result<T, CloudError>, if_wron
     };
     // What follows is a page long, and only STS can read it.
     let text = error.to_string();
-    Finding::failed(subject, text.split(" Encoded authorization failure").next().unwrap_or(&text), remedy)
+    CheckResult::failed(subject, text.split(" Encoded authorization failure").next().unwrap_or(&text), remedy)
 }
 
 #[cfg(test)]
@@ -131,7 +131,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Verdict;
+    use crate::CheckStatus;
 
     #[test]
     fn a_wildcard_stands_for_what_it_covers() {
@@ -147,8 +147,8 @@ mod tests {
 
     #[test]
     fn a_dry_run_is_judged_by_its_code() {
-        let judged = |code| judge::<()>("it", &Err(CloudError::new("Act", code, "")), "mend the class");
-        assert_eq!(judged("DryRunOperation").verdict, Verdict::Passed);
+        let judged = |code| check_dry_run::<()>("it", &Err(CloudError::new("Act", code, "")), "mend the class");
+        assert_eq!(judged("DryRunOperation").verdict, CheckStatus::Passed);
         assert!(judged("UnauthorizedOperation").remedy.unwrap().starts_with("allow ec2:Act;"));
         assert_eq!(judged("InvalidKeyPair.NotFound").remedy.unwrap(), "mend the class");
     }

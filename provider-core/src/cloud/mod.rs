@@ -8,6 +8,7 @@ mod bucket;
 mod error;
 mod gate;
 pub mod iam;
+mod listing;
 mod valid_xml;
 
 pub use backoff::Backoff;
@@ -15,4 +16,5 @@ pub use batcher::Batcher;
 pub use bucket::TokenBucket;
 pub use error::{CloudError, ErrorClass};
 pub use gate::Gate;
+pub use listing::{all_pages, filter_values};
 pub use valid_xml::ValidXml;

@@ -44,4 +44,4 @@ pub use deletion::DELETION_MARK;
 pub use error::ClusterError;
 pub use instances::{BadProviderIds, instance_ids};
 pub use kube_context::KubeContext;
-pub use waiter::{NodeCensus, NodeWaiter, WaitError, ready_condition};
+pub use waiter::{NodeReadiness, NodeWaiter, WaitError, ready_condition};

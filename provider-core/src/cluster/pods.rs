@@ -13,7 +13,7 @@ use tokio_stream::wrappers::BroadcastStream;
 use super::PodChange;
 use super::store::{Key, key};
 use super::submitted::{Submitted, Ticket};
-use crate::requests::Change;
+use crate::watch::Change;
 
 /// How far a reader of changes may fall behind.
 const BACKLOG: usize = 8192;

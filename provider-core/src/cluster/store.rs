@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use crate::requests::{Change, Watch};
+use crate::watch::{Change, Watch};
 
 /// A namespace and a name.
 pub(super) type Key = (String, String);

@@ -8,8 +8,8 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use crate::Interval;
-use crate::requests::{Change, Watch};
+use crate::HumanDuration;
+use crate::watch::{Change, Watch};
 
 /// How many nodes a message names.
 const NAMED: usize = 5;
@@ -23,7 +23,7 @@ pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
 /// What a wait has seen.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct NodeCensus {
+pub struct NodeReadiness {
     /// Whether the nodes have been listed at all.
     pub is_listed: bool,
     /// The names of the ready nodes.
@@ -34,7 +34,7 @@ pub struct NodeCensus {
     pub failure: Option<String>,
 }
 
-impl fmt::Display for NodeCensus {
+impl fmt::Display for NodeReadiness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let some = |names: &BTreeSet<String>, state| {
             let named = names.iter().take(NAMED).map(String::as_str).collect::<Vec<_>>().join(", ");
@@ -57,14 +57,14 @@ impl fmt::Display for NodeCensus {
 #[non_exhaustive]
 pub enum WaitError {
     /// The time ran out.
-    #[error("waited {} for {goal}; last saw {last_seen}", Interval(*.waited))]
+    #[error("waited {} for {goal}; last saw {last_seen}", HumanDuration(*.waited))]
     TimedOut {
         /// What was waited for.
         goal: String,
         /// For how long.
         waited: Duration,
         /// The nodes at that time.
-        last_seen: Box<NodeCensus>,
+        last_seen: Box<NodeReadiness>,
     },
     /// The nodes could not be listed. A wait ends so only if the request itself is bad, as with a malformed selector.
     #[error("cannot list nodes")]
@@ -72,7 +72,7 @@ pub enum WaitError {
 }
 
 type Filter = Box<dyn Fn(&Node) -> bool + Send + Sync>;
-type Observer = Box<dyn Fn(&NodeCensus) + Send + Sync>;
+type Observer = Box<dyn Fn(&NodeReadiness) + Send + Sync>;
 
 /// Lists nodes and waits for them, in any cluster. Waits outlast dropped watches and an API server that is down.
 ///
@@ -118,14 +118,14 @@ impl NodeWaiter {
     }
 
     /// Calls `observer` whenever a wait's census changes.
-    pub fn on_progress(self, observer: impl Fn(&NodeCensus) + Send + Sync + 'static) -> Self {
+    pub fn on_progress(self, observer: impl Fn(&NodeReadiness) + Send + Sync + 'static) -> Self {
         Self { observer: Box::new(observer), ..self }
     }
 
     /// The nodes as they are now, ready or not.
     pub async fn list(&self) -> Result<Vec<Node>, WaitError> {
         let listed = tokio::time::timeout(self.timeout, self.api.list(&self.selection())).await;
-        let listed = listed.map_err(|_| self.timed_out("a list of nodes".into(), NodeCensus::default()))?;
+        let listed = listed.map_err(|_| self.timed_out("a list of nodes".into(), NodeReadiness::default()))?;
         Ok(listed.map_err(|error| WaitError::List(error.into()))?.into_iter().filter(&self.filter).collect())
     }
 
@@ -149,11 +149,11 @@ impl NodeWaiter {
         ListParams::default().labels(&self.labels)
     }
 
-    fn timed_out(&self, goal: String, last_seen: NodeCensus) -> WaitError {
+    fn timed_out(&self, goal: String, last_seen: NodeReadiness) -> WaitError {
         WaitError::TimedOut { goal, waited: self.timeout, last_seen: Box::new(last_seen) }
     }
 
-    async fn until(&self, goal: String, is_reached: impl Fn(&NodeCensus) -> bool) -> Result<Vec<Node>, WaitError> {
+    async fn until(&self, goal: String, is_reached: impl Fn(&NodeReadiness) -> bool) -> Result<Vec<Node>, WaitError> {
         let mut tally = Tally::default();
         let waiting = async {
             // No wait mends a bad request. Anything else may pass, even a refusal while a cluster is being set up.
@@ -179,7 +179,7 @@ impl NodeWaiter {
 
 #[derive(Default)]
 struct Tally {
-    census: NodeCensus,
+    census: NodeReadiness,
     ready: BTreeMap<String, Node>,
 }
 
@@ -207,7 +207,7 @@ impl Tally {
     }
 
     fn count(&mut self, name: String, node: Option<Node>) -> bool {
-        let NodeCensus { ready, unready, .. } = &mut self.census;
+        let NodeReadiness { ready, unready, .. } = &mut self.census;
         let before = (ready.remove(&name), unready.remove(&name));
         self.ready.remove(&name);
         let after = match node {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use crate::{Amount, VirtualNode};
+use crate::{ParsedQuantity, VirtualNode};
 
 pub(super) type Resources = BTreeMap<String, Quantity>;
 
@@ -28,6 +28,7 @@ pub(super) fn capacity(node: &VirtualNode) -> Resources {
 /// Whether `list` has each amount of `wanted`, however it is spelled: the API server rewrites `1000` as `1k`.
 pub(super) fn includes(list: Option<&Resources>, wanted: &Resources) -> bool {
     wanted.iter().all(|(name, wanted)| {
-        list.and_then(|list| list.get(name)).is_some_and(|found| Amount::try_from(found) == Amount::try_from(wanted))
+        list.and_then(|list| list.get(name))
+            .is_some_and(|found| ParsedQuantity::try_from(found) == ParsedQuantity::try_from(wanted))
     })
 }

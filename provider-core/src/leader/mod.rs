@@ -34,7 +34,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 pub use self::fence::{Fence, NotLeader};
 use self::record::Observation;
 pub use self::term::Term;
-use crate::{BoxError, Clock, Interval, error_chain};
+use crate::{BoxError, Clock, HumanDuration, error_chain};
 
 /// The pause after a failed request.
 const RETRY: Duration = Duration::from_millis(500);
@@ -47,20 +47,20 @@ pub struct LeaderSettings {
     /// The Lease's name. Replicas that share it elect one leader. The default is the release's name.
     pub lease_name: Option<String>,
     /// How long a standby waits after the last renewal that it saw before it takes over.
-    pub lease_duration: Interval,
+    pub lease_duration: HumanDuration,
     /// How long the leader goes on without a renewal. It must be shorter than `leaseDuration`.
-    pub renew_deadline: Interval,
+    pub renew_deadline: HumanDuration,
     /// How often the leader renews. It must be at most half of `renewDeadline`.
-    pub renew_period: Interval,
+    pub renew_period: HumanDuration,
 }
 
 impl Default for LeaderSettings {
     fn default() -> Self {
         Self {
             lease_name: None,
-            lease_duration: Interval::from_secs(15),
-            renew_deadline: Interval::from_secs(12),
-            renew_period: Interval::from_secs(2),
+            lease_duration: HumanDuration::from_secs(15),
+            renew_deadline: HumanDuration::from_secs(12),
+            renew_period: HumanDuration::from_secs(2),
         }
     }
 }

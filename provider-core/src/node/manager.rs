@@ -20,9 +20,10 @@ use super::{
     CniNode, EniConfig, InstanceSource, NodeManagerSettings, OperationMetrics, RequestingPods, ResourceError,
     ResourceProvider,
 };
-use crate::Worked;
+use crate::Action;
 use crate::events::Recorder;
-use crate::requests::{Change, Lane, Watch};
+use crate::requests::Lane;
+use crate::watch::{Change, Watch};
 
 const CONCURRENT_NODE_WRITES: usize = 16;
 
@@ -120,18 +121,18 @@ impl Context {
     }
 
     /// A pod on a node that is not initialised is dropped here, and queued again once the node is.
-    async fn work_on(&self, (name, uid): PodKey) -> Worked {
+    async fn work_on(&self, (name, uid): PodKey) -> Action {
         self.shared.queue_depth.set(self.pods.queue().depth().saturating_sub(1).try_into().unwrap_or(i64::MAX));
-        let Some(slot) = self.shared.slots.lock().get(&name).cloned() else { return Worked::Done };
+        let Some(slot) = self.shared.slots.lock().get(&name).cloned() else { return Action::Done };
         let _guard = slot.lock.read().await;
-        let Some(active) = slot.active() else { return Worked::Done };
+        let Some(active) = slot.active() else { return Action::Done };
         let result = match self.pods.get(&uid) {
             Some(pod) => active.providers.allocate(&active.node, &pod).await,
             None => active.providers.release(&active.node, &uid).await,
         };
-        let Err(error) = result else { return Worked::Done };
+        let Err(error) = result else { return Action::Done };
         tracing::warn!(node = name, pod = %uid, %error, "will try the pod again");
-        Worked::Failed
+        Action::Failed
     }
 
     fn custom<K: Resource<DynamicType = ()>>(&self) -> Api<DynamicObject> {

@@ -9,7 +9,7 @@ use kube::api::ObjectMeta;
 use parking_lot::RwLock;
 
 use crate::pod::is_terminal;
-use crate::{Amount, PodUid, WorkQueue};
+use crate::{ParsedQuantity, PodUid, WorkQueue};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -63,7 +63,7 @@ impl RequestingPods {
     pub fn requested(pod: &Pod, resource: &str) -> u32 {
         let of = |container: &Container| {
             let quantity = container.resources.as_ref()?.requests.as_ref()?.get(resource)?;
-            Some(quantity.0.parse::<Amount>().ok()?.units())
+            Some(quantity.0.parse::<ParsedQuantity>().ok()?.units())
         };
         let Some(spec) = &pod.spec else { return 0 };
         let (mut sidecars, mut peak) = (0u64, 0);
@@ -89,7 +89,7 @@ impl RequestingPods {
 
     pub(super) fn retry_on(&self, node: &str) {
         for uid in self.0.cache.read().by_node.get(node).into_iter().flatten() {
-            self.0.queue.nudge((node.to_owned(), uid.clone()));
+            self.0.queue.add_unless_backing_off((node.to_owned(), uid.clone()));
         }
     }
 

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{Interval, SecurityGroupId};
+use crate::{HumanDuration, SecurityGroupId};
 
 /// How SecurityGroupPolicy objects are applied.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,7 +16,7 @@ pub struct PolicySettings {
     /// The groups that policies may give. Without this list, whoever can write a policy can give pods any group.
     pub allowed_groups: Option<Vec<AllowedGroups>>,
     /// How often groups that are chosen by name or tag are looked up again.
-    pub refresh_interval: Interval,
+    pub refresh_interval: HumanDuration,
     /// The VPC in which groups are looked up by name or tag. The default is that of the virtual nodes' subnets, or else
     /// that of an instance tagged `kubernetes.io/cluster/CLUSTER`.
     pub vpc: Option<String>,
@@ -24,7 +24,7 @@ pub struct PolicySettings {
 
 impl Default for PolicySettings {
     fn default() -> Self {
-        Self { enabled: true, allowed_groups: None, refresh_interval: Interval::from_secs(60), vpc: None }
+        Self { enabled: true, allowed_groups: None, refresh_interval: HumanDuration::from_secs(60), vpc: None }
     }
 }
 

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use kube::ResourceExt;
-use provider_core::cluster::{NodeCensus, NodeWaiter, WaitError};
+use provider_core::cluster::{NodeReadiness, NodeWaiter, WaitError};
 use serde_json::json;
 use testkit::control_plane::ControlPlane;
 use tokio::sync::watch;
 
 use crate::support::{PATIENCE, Space, outcome, until};
 
-fn waiter(space: &Space) -> (NodeWaiter, watch::Receiver<NodeCensus>) {
-    let (sender, progress) = watch::channel(NodeCensus::default());
+fn waiter(space: &Space) -> (NodeWaiter, watch::Receiver<NodeReadiness>) {
+    let (sender, progress) = watch::channel(NodeReadiness::default());
     let waiter = NodeWaiter::new(space.client.clone()).labels(space.node_selector()).timeout(PATIENCE);
     (waiter.on_progress(move |seen| drop(sender.send_replace(seen.clone()))), progress)
 }
 
-async fn counted(progress: &mut watch::Receiver<NodeCensus>, ready: usize, unready: usize) {
+async fn counted(progress: &mut watch::Receiver<NodeReadiness>, ready: usize, unready: usize) {
     progress.wait_for(|seen| (seen.ready.len(), seen.unready.len()) == (ready, unready)).await.unwrap();
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kube::api::Patch;
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use serde_json::json;
 use testkit::ec2::{Fault, account};
 
@@ -89,7 +89,7 @@ async fn failing_deletes_give_all_capacity_back_in_the_end() {
 #[tokio::test]
 async fn a_branch_holds_its_slot_while_it_cools_down_but_a_failed_one_goes_at_once() {
     let mut world = World::new().await;
-    world.settings.cool_down = Interval::from_secs(3600);
+    world.settings.cool_down = HumanDuration::from_secs(3600);
     let running = world.start();
     world.add_node("a").await;
     let cooling = world.run_pod("old", "a").await;

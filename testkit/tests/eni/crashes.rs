@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use eni::POD_ENI_RESOURCE;
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use provider_core::node::Detail;
 use serde_json::json;
 use testkit::ec2::Fault;
@@ -84,7 +84,7 @@ async fn a_kill_between_any_two_calls_for_a_trunk_leaves_one_that_goes_with_its_
 #[tokio::test]
 async fn a_pod_list_that_breaks_off_at_page_two_deletes_nothing() {
     let mut world = World::new().await;
-    let moment = Interval(Duration::from_millis(100));
+    let moment = HumanDuration(Duration::from_millis(100));
     (world.settings.reconcile_interval, world.settings.sweep_interval) = (moment, moment);
     world.add_node("a").await;
     let running = world.start();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aws_sdk_ec2::types::Tag;
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use testkit::ec2::account::{GROUP_DATABASE, GROUP_DEFAULT, GROUP_WEB};
 
 use crate::world::World;
@@ -30,7 +30,7 @@ async fn a_group_that_is_no_longer_granted_comes_off_even_if_its_successor_canno
 #[tokio::test]
 async fn edited_tags_and_groups_are_put_right_and_a_deleted_branch_is_reported() {
     let mut world = World::new().await;
-    world.settings.reconcile_interval = Interval(Duration::from_millis(100));
+    world.settings.reconcile_interval = HumanDuration(Duration::from_millis(100));
     let running = world.start();
     world.add_node("a").await;
     let (id, ec2) = (world.run_pod("web", "a").await, world.ec2.client());

@@ -1,9 +1,9 @@
 //! The SDK's listings.
 
 use eni::ec2::{InterfaceApi, SdkEc2};
-use eni::permissions::Trials;
+use eni::permissions::DryRunChecks;
 use provider_core::cloud::Gate;
-use provider_core::{InstanceId, Verdict};
+use provider_core::{CheckStatus, InstanceId};
 use testkit::ec2::{InstanceSeed, Simulator, account};
 
 #[tokio::test]
@@ -21,7 +21,8 @@ async fn a_full_batch_fits_in_one_call_and_leaves_out_what_has_ended() {
 #[tokio::test]
 async fn the_trial_of_a_listing_asks_for_one_page() {
     let simulator = Simulator::default();
-    let findings = Trials::new(&simulator.client(), "test").interfaces(&account::SUBNETS[0].parse().unwrap()).await;
-    assert_eq!(findings[0].verdict, Verdict::Passed);
+    let findings =
+        DryRunChecks::new(&simulator.client(), "test").interfaces(&account::SUBNETS[0].parse().unwrap()).await;
+    assert_eq!(findings[0].verdict, CheckStatus::Passed);
     assert!(simulator.calls()[0].params.contains_key("MaxResults"));
 }

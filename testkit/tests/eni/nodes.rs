@@ -7,7 +7,7 @@ use kube::Api;
 use kube::api::Patch;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::registry::Registry;
-use provider_core::Interval;
+use provider_core::HumanDuration;
 use provider_core::node::{CniNode, EniConfig};
 use serde_json::{Value, json};
 use testkit::ec2::{InterfaceSeed, Subnet, account};
@@ -38,7 +38,7 @@ async fn capacity_is_advertised_once_the_node_is_ready_and_again_after_a_reset()
 #[tokio::test]
 async fn a_node_changes_sides_with_its_cni_node_and_its_pods_keep_their_branches() {
     let mut world = World::new().await;
-    world.settings.reconcile_interval = Interval(Duration::from_millis(300));
+    world.settings.reconcile_interval = HumanDuration(Duration::from_millis(300));
     let _running = world.start();
     world.add_node_with("a", "m5.large", labels(json!({"vpc.amazonaws.com/has-trunk-attached": null}))).await;
     let (api, name) = (Api::<CniNode>::all(world.client.clone()), world.node_name("a"));
@@ -128,7 +128,7 @@ async fn an_eni_config_sets_the_subnet_and_groups_and_a_malformed_one_changes_no
 #[tokio::test]
 async fn a_deleted_node_is_cleaned_up_after_its_pods() {
     let mut world = World::new().await;
-    world.settings.reconcile_interval = Interval(Duration::from_millis(300));
+    world.settings.reconcile_interval = HumanDuration(Duration::from_millis(300));
     let running = world.start();
     let instance = world.add_node("a").await;
     let branch = world.run_pod("web", "a").await;
@@ -143,7 +143,7 @@ async fn a_deleted_node_is_cleaned_up_after_its_pods() {
 #[tokio::test]
 async fn a_trunk_that_goes_missing_is_replaced() {
     let mut world = World::new().await;
-    world.settings.reconcile_interval = Interval(Duration::from_millis(300));
+    world.settings.reconcile_interval = HumanDuration(Duration::from_millis(300));
     let _running = world.start();
     world.add_node("a").await;
     world.await_capacity("a", json!("9")).await;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use provider_core::{Clock, Interval};
+use provider_core::{Clock, HumanDuration};
 use serde_json::json;
 use testkit::ec2::{InterfaceSeed, account};
 
@@ -11,7 +11,7 @@ use crate::world::World;
 #[tokio::test]
 async fn another_controllers_trunk_is_reused_and_its_branches_are_left_alone() {
     let mut world = World::new().await;
-    world.settings.reconcile_interval = Interval(Duration::from_millis(100));
+    world.settings.reconcile_interval = HumanDuration(Duration::from_millis(100));
     let instance = world.add_node("a").await;
     let seed = || InterfaceSeed::new(account::SUBNETS[0]).tag("eks:eni:owner", "eks-vpc-resource-controller");
     let trunk = world.ec2.add_interface(seed().trunk().attached_to(&instance.id, 2)).unwrap();

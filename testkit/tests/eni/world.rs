@@ -16,7 +16,7 @@ use kube::{Api, Client, CustomResourceExt, ResourceExt};
 use provider_core::cloud::Gate;
 use provider_core::events::Recorder;
 use provider_core::node::{CniNode, EniConfig};
-use provider_core::{BoxError, Clock, GroupSource, Interval, SecurityGroupId};
+use provider_core::{BoxError, Clock, GroupSource, HumanDuration, SecurityGroupId};
 use serde_json::{Value, json};
 use testkit::control_plane::ControlPlane;
 use testkit::ec2::{Instance, InstanceSeed, Interface, Simulator, account};
@@ -85,9 +85,10 @@ impl World {
             await_condition(definitions.clone(), &crd.name_any(), conditions::is_crd_established()).await.unwrap();
         }
         let mut settings = BranchSettings::default();
-        let moment = Interval(Duration::from_millis(300));
+        let moment = HumanDuration(Duration::from_millis(300));
         (settings.cool_down, settings.deleted_node_delay) = (moment, moment);
-        (settings.reconcile_interval, settings.sweep_interval) = (Interval::from_secs(3600), Interval::from_secs(3600));
+        (settings.reconcile_interval, settings.sweep_interval) =
+            (HumanDuration::from_secs(3600), HumanDuration::from_secs(3600));
         let groups = Arc::new(Groups(watch::Sender::new(()), Default::default()));
         groups.set(&[account::GROUP_WEB]);
         let name = plane.create_namespace().await.unwrap();

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use provider_core::cloud::Gate;
 use provider_core::events::Recorder;
 use provider_core::kubelet::{Kubelet, KubeletSettings};
-use provider_core::{Interval, PodLifecycle, VirtualNode, services};
+use provider_core::{HumanDuration, PodLifecycle, VirtualNode, services};
 use testkit::ec2::account;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -85,7 +85,7 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
     let fleet = Fleet::new(fleet_settings, parts).unwrap();
     let (routes, watch_routes) = services::watch(kube.clone());
     let mut settings = PodSettings::default();
-    settings.give_up_after = Interval(GIVE_UP_AFTER);
+    settings.give_up_after = HumanDuration(GIVE_UP_AFTER);
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive).settings(settings);
     let mut pods: Arc<dyn PodLifecycle> = Arc::new(pods.routes(routes).clock(clock).build());
     if wire.world.suffers(Sabotage::PlacementsCountAsRecorded) {
@@ -100,7 +100,7 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
         let (ec2, owner) = (eni::ec2::SdkEc2::new(&ec2, Gate::default()), Owner::new(CLUSTER, "release"));
         let mut settings = BranchSettings::default();
         settings.branch_limits.insert(WORKER_TYPE.into(), BRANCH_LIMIT);
-        settings.sweep_interval = Interval::from_secs(600);
+        settings.sweep_interval = HumanDuration::from_secs(600);
         let branches =
             BranchController::new(kube.clone(), Arc::new(ec2), policies, recorder.clone(), clock, owner, settings);
         tasks.spawn(branches.run());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use compute::fleet::InstanceUse::{Stopped, Warm};
+use compute::fleet::InstancePhase::{Stopped, Warm};
 use serde_json::json;
 use testkit::ec2::account::{GROUP_WEB, IMAGE_X86_64, ZONES};
 use testkit::ec2::{CapacityPool, Fault, InstanceState};

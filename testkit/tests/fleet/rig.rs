@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use compute::agent::{Agent, AgentError, Agents, MockAgent};
 use compute::class::{InstanceClass, InstanceClassStatus};
 use compute::ec2::SdkEc2;
-use compute::fleet::{Classes, Cluster, Fleet, FleetParts, FleetSettings, InstanceUse, PodRecord};
+use compute::fleet::{Classes, Cluster, Fleet, FleetParts, FleetSettings, InstancePhase, PodRecord};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
@@ -249,14 +249,15 @@ impl Rig {
         self.ec2.snapshot().live_instances().cloned().collect()
     }
 
-    pub fn ids(&self, state: InstanceUse) -> Vec<String> {
+    pub fn ids(&self, state: InstancePhase) -> Vec<String> {
         self.fleet.status().instances.iter().filter(|it| it.state == state).map(|it| it.id.to_string()).collect()
     }
 
     /// Waits until the pools have this size, and EC2 has nothing else but pods' instances.
     pub async fn pools_reach(&self, warm: usize, stopped: usize) {
         until("the pools have their size", || {
-            let counts = [InstanceUse::Warm, InstanceUse::Stopped, InstanceUse::InUse].map(|it| self.ids(it).len());
+            let counts =
+                [InstancePhase::Warm, InstancePhase::Stopped, InstancePhase::InUse].map(|it| self.ids(it).len());
             counts[..2] == [warm, stopped] && self.live().len() == counts.iter().sum::<usize>()
         })
         .await;

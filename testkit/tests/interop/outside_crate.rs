@@ -36,7 +36,7 @@ fn build(checkout: &Path, folder: &Path) -> Result<()> {
     if std::env::var_os("SOLOPOD_REUSE_BUILD").is_some() {
         let workspace = fs::read_to_string(checkout.join("Cargo.toml"))?;
         let profiles = &workspace[workspace.find("[profile.dev]").context("the workspace has no profile")?..];
-        manifest += &format!("features.path = {:?}\n{profiles}", checkout.join(".features"));
+        manifest += &format!("features.path = {:?}\n{profiles}", checkout.join("testkit/features"));
     }
     fs::create_dir(folder.join("src"))?;
     fs::write(folder.join("Cargo.toml"), manifest)?;

@@ -1,4 +1,4 @@
-use eni::webhooks::{Endpoint, SlippedPods, Webhooks, configurations};
+use eni::webhooks::{Endpoint, MissingBranchAudit, Webhooks, configurations};
 use eni::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
@@ -145,7 +145,7 @@ async fn a_pod_that_slipped_past_on_an_ordinary_node_is_reported() {
     ] {
         rig.api::<Pod>().create(&PostParams::default(), &rig.pod(name, patch)).await.unwrap();
     }
-    let (slipped, mut registry) = (SlippedPods::new(rig.policies.clone()), Registry::default());
+    let (slipped, mut registry) = (MissingBranchAudit::new(rig.policies.clone()), Registry::default());
     slipped.register_metrics(&mut registry);
     let (client, recorder) = (rig.client.clone(), rig.recorder.clone());
     rig.tasks.spawn(async move { match slipped.run(client, &recorder).await {} });

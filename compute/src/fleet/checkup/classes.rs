@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use provider_core::cloud::ErrorClass;
-use provider_core::cloud::iam::judge;
-use provider_core::{Architecture, Finding, ImageId, OperatingSystem, VirtualNode};
+use provider_core::cloud::iam::check_dry_run;
+use provider_core::{Architecture, CheckResult, ImageId, OperatingSystem, VirtualNode};
 
-use super::{Checkup, REPORT_IT};
+use super::{Preflight, REPORT_IT};
 use crate::class::{Blueprint, InstanceClassSpec, Need, Setting};
 use crate::ec2::{InstanceType, action};
 use crate::fleet::Classes;
@@ -15,15 +15,15 @@ use crate::fleet::plan::{Launch, Offer};
 
 const MEND_CLASS: &str = "change the class with `kubectl edit instanceclass`";
 
-impl Checkup {
-    pub(super) async fn classes(&self, classes: &Classes, types: Option<&[InstanceType]>) -> Vec<Finding> {
+impl Preflight {
+    pub(super) async fn classes(&self, classes: &Classes, types: Option<&[InstanceType]>) -> Vec<CheckResult> {
         let mut all = Vec::new();
         let mut images = BTreeSet::new();
         for (name, class) in classes {
             let subject = format!("class {name}");
             match (class, types) {
-                (Err(why), _) => all.push(Finding::failed(subject, why, MEND_CLASS)),
-                (Ok(_), None) => all.push(Finding::skipped(subject, "the instance types are not known")),
+                (Err(why), _) => all.push(CheckResult::failed(subject, why, MEND_CLASS)),
+                (Ok(_), None) => all.push(CheckResult::skipped(subject, "the instance types are not known")),
                 (Ok(class), Some(types)) => {
                     for (node, need) in self.needs(name, &class.spec, types, &mut all) {
                         if images.insert((need.template.image.clone(), node.os, node.architecture)) {
@@ -43,7 +43,7 @@ impl Checkup {
         name: &str,
         spec: &InstanceClassSpec,
         types: &[InstanceType],
-        findings: &mut Vec<Finding>,
+        findings: &mut Vec<CheckResult>,
     ) -> Vec<(&VirtualNode, Need)> {
         let (spec, subject) = (Arc::new(spec.clone()), format!("class {name}"));
         let setting = Setting { settings: &self.settings, ca_pem: "", types };
@@ -53,27 +53,27 @@ impl Checkup {
                 Ok(blueprint) => needs.extend(blueprint.least_need().map(|need| (node, need))),
                 Err(cause) if cause.reason == Blueprint::NOT_FOR_NODE => misfit = Some(cause.message),
                 Err(cause) => {
-                    findings.push(Finding::failed(subject, cause.message, MEND_CLASS));
+                    findings.push(CheckResult::failed(subject, cause.message, MEND_CLASS));
                     return Vec::new();
                 }
             }
         }
         // Another installation's nodes may use a class that none of ours can.
-        let verdict = if name == self.settings.default_class { Finding::failed } else { Finding::doubtful };
+        let verdict = if name == self.settings.default_class { CheckResult::failed } else { CheckResult::warning };
         findings.extend(misfit.filter(|_| needs.is_empty()).map(|why| verdict(subject, why, MEND_CLASS)));
         needs
     }
 
-    async fn image(&self, id: &ImageId, node: &VirtualNode) -> Finding {
+    async fn image(&self, id: &ImageId, node: &VirtualNode) -> CheckResult {
         let call = || self.sdk.client().describe_images().image_ids(id.as_str()).send();
         let image = match self.send(action::DESCRIBE_IMAGES, call).await {
             Ok(reply) => reply.images.unwrap_or_default().pop(),
             Err(error) if matches!(error.class, ErrorClass::NotFound | ErrorClass::Invalid) => None,
-            refused => return judge(id, &refused, REPORT_IT),
+            refused => return check_dry_run(id, &refused, REPORT_IT),
         };
         let Some(image) = image else {
             let remedy = "an image's id holds in one region: copy or share it, or change the class's images";
-            return Finding::failed(id, "it is not visible to this account in this region", remedy);
+            return CheckResult::failed(id, "it is not visible to this account in this region", remedy);
         };
         let processor = if node.architecture == Architecture::Arm64 { "arm64" } else { "x86_64" };
         let wanted = format!("{processor}{}", if node.os == OperatingSystem::Darwin { "_mac" } else { "" });
@@ -81,16 +81,16 @@ impl Checkup {
         let remedy = format!("name an available {} image for {wanted} in the class's images", node.os.as_str());
         match image.state().map_or("", |state| state.as_str()) {
             _ if found != wanted => {
-                Finding::failed(id, format!("it is for {found}, unlike node {}", node.name), remedy)
+                CheckResult::failed(id, format!("it is for {found}, unlike node {}", node.name), remedy)
             }
-            _ if image.platform().is_some() => Finding::failed(id, "it is for Windows", remedy),
-            "available" => Finding::passed(id, format!("{}, {found}", image.name().unwrap_or_default())),
-            state => Finding::failed(id, format!("its state is {state}"), remedy),
+            _ if image.platform().is_some() => CheckResult::failed(id, "it is for Windows", remedy),
+            "available" => CheckResult::passed(id, format!("{}, {found}", image.name().unwrap_or_default())),
+            state => CheckResult::failed(id, format!("its state is {state}"), remedy),
         }
     }
 
     /// A dry run of the very call that the fleet would make, for each market.
-    async fn launches(&self, subject: &str, need: &Need) -> Vec<Finding> {
+    async fn launches(&self, subject: &str, need: &Need) -> Vec<CheckResult> {
         let (Some(smallest), Some(subnet)) = (need.types.first(), need.subnets.first()) else { return Vec::new() };
         let mut all = Vec::new();
         for &market in need.markets {
@@ -106,7 +106,8 @@ impl Checkup {
                 }
                 self.send(action::RUN_INSTANCES, || call.clone().send()).await
             };
-            let mut finding = judge(subject, &trial.await, "change what EC2 names, in the class or in the settings");
+            let mut finding =
+                check_dry_run(subject, &trial.await, "change what EC2 names, in the class or in the settings");
             finding.detail = format!("launch of {market} {}: {}", smallest.name, finding.detail);
             all.push(finding);
         }

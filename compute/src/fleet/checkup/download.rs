@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
 use object_store::aws::AmazonS3Builder;
 use object_store::path::Path;
-use provider_core::{Architecture, BoxError, Finding, OperatingSystem, error_chain};
+use provider_core::{Architecture, BoxError, CheckResult, OperatingSystem, error_chain};
 
 use crate::fleet::AgentSettings;
 
@@ -24,27 +24,30 @@ pub(super) async fn check(
     agent: &AgentSettings,
     (os, architecture): (OperatingSystem, Architecture),
     aws: &SdkConfig,
-) -> Finding {
+) -> CheckResult {
     let subject = format!("agent for {}/{}", os.as_str(), architecture.as_str());
     let Some(download) = agent.downloads.iter().find(|it| (it.os, it.architecture) == (os, architecture)) else {
-        return Finding::skipped(subject, "agent.downloads has none, so the images must hold /usr/local/bin/vm-agent");
+        return CheckResult::skipped(
+            subject,
+            "agent.downloads has none, so the images must hold /usr/local/bin/vm-agent",
+        );
     };
     // The query of a signed URL is a secret.
     let shown = download.url.split('?').next().unwrap_or_default();
     let digest = tokio::time::timeout(TIME_LIMIT, digest(&download.url, aws)).await;
     match digest.unwrap_or_else(|late| Err(late.into())) {
         Ok(digest) if digest.eq_ignore_ascii_case(&download.sha256) => {
-            Finding::passed(subject, format!("{shown} has the expected SHA-256"))
+            CheckResult::passed(subject, format!("{shown} has the expected SHA-256"))
         }
-        Ok(digest) => Finding::failed(
+        Ok(digest) => CheckResult::failed(
             subject,
             format!("{shown} has the SHA-256 {digest}"),
             "in agent.downloads, name the vm-agent executable itself, with its sha256",
         ),
         Err(error) if matches!(error.downcast_ref(), Some(object_store::Error::PermissionDenied { .. })) => {
-            Finding::skipped(subject, format!("these credentials may not read {shown}; the instance profile must"))
+            CheckResult::skipped(subject, format!("these credentials may not read {shown}; the instance profile must"))
         }
-        Err(error) => Finding::failed(
+        Err(error) => CheckResult::failed(
             subject,
             format!("cannot get {shown}: {}", error_chain(&*error)),
             "change the url in agent.downloads, or run this where the instances' network is in reach",
@@ -86,7 +89,7 @@ async fn from_s3(path: &str, aws: &SdkConfig) -> Result<Body, BoxError> {
 
 #[cfg(test)]
 mod tests {
-    use provider_core::Verdict;
+    use provider_core::CheckStatus;
     use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
     use tokio::net::TcpListener;
 
@@ -95,7 +98,7 @@ mod tests {
 
     const DIGEST_OF_ABC: &str = "BA7816BF8F01CFEA414140DE5DAE2223B00361A396177A9CB410FF61F20015AD";
 
-    async fn finding(status: &str, body: &str) -> Finding {
+    async fn finding(status: &str, body: &str) -> CheckResult {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/vm-agent?signature=secret", listener.local_addr().unwrap());
@@ -112,10 +115,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_download_must_be_there_and_match() {
-        assert_eq!(finding("200 OK", "abc").await.verdict, Verdict::Passed);
+        assert_eq!(finding("200 OK", "abc").await.verdict, CheckStatus::Passed);
         for (status, body, told) in [("200 OK", "abd", "has the SHA-256 a52d"), ("404 Not Found", "abc", "404")] {
-            let Finding { verdict, detail, .. } = finding(status, body).await;
-            assert!(verdict == Verdict::Failed && detail.contains(told) && !detail.contains("secret"), "{detail}");
+            let CheckResult { verdict, detail, .. } = finding(status, body).await;
+            assert!(verdict == CheckStatus::Failed && detail.contains(told) && !detail.contains("secret"), "{detail}");
         }
     }
 }

@@ -12,9 +12,9 @@ use aws_config::SdkConfig;
 use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::Tag;
 use futures::TryFutureExt;
-use provider_core::cloud::iam::judge;
+use provider_core::cloud::iam::check_dry_run;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
-use provider_core::{Finding, Verdict};
+use provider_core::{CheckResult, CheckStatus};
 
 use super::cloud::Cloud;
 use super::ownership::Ownership;
@@ -25,14 +25,14 @@ use crate::ec2::{Instance, SdkEc2, action};
 const REPORT_IT: &str = "EC2 refused a call that should be valid; check that the endpoint is EC2's";
 
 /// Tries an installation's settings and classes against EC2, with calls that only read and with dry runs.
-pub struct Checkup {
+pub struct Preflight {
     settings: FleetSettings,
     aws: SdkConfig,
     sdk: SdkEc2,
     cloud: Cloud,
 }
 
-impl Checkup {
+impl Preflight {
     /// It checks the permissions of the credentials in `aws`.
     pub fn new(aws: &SdkConfig, settings: FleetSettings) -> Self {
         let sdk = SdkEc2::new(&aws_sdk_ec2::Client::new(aws));
@@ -40,16 +40,16 @@ impl Checkup {
     }
 
     /// Checks permissions, subnets, groups, each class with its images, and the agent's downloads.
-    pub async fn run(&self, classes: &Classes) -> Vec<Finding> {
+    pub async fn run(&self, classes: &Classes) -> Vec<CheckResult> {
         let specs: Vec<_> = classes.values().flatten().map(|class| &class.spec).collect();
         let (instances, types) =
             tokio::join!(self.cloud.cluster_instances(&self.settings, false), self.cloud.instance_types());
         let mut all = vec![
-            judge(permission(action::DESCRIBE_INSTANCES), &instances, REPORT_IT),
-            judge(permission(action::DESCRIBE_INSTANCE_TYPES), &types, REPORT_IT),
+            check_dry_run(permission(action::DESCRIBE_INSTANCES), &instances, REPORT_IT),
+            check_dry_run(permission(action::DESCRIBE_INSTANCE_TYPES), &types, REPORT_IT),
         ];
         if types.as_ref().is_err_and(|error| error.class == ErrorClass::Unavailable) {
-            all.push(Finding::skipped("the rest of EC2", "EC2 does not answer"));
+            all.push(CheckResult::skipped("the rest of EC2", "EC2 does not answer"));
         } else {
             let is_ours = |it: &&Instance| {
                 !it.state.is_final() && Ownership::of(&it.tags, &it.client_token, &self.settings).marks().is_some()
@@ -67,7 +67,7 @@ impl Checkup {
     }
 
     /// A policy that is limited by our tags can be tried only on an instance that has them.
-    async fn changes(&self, ours: Option<&Instance>, classes: &[&InstanceClassSpec]) -> Vec<Finding> {
+    async fn changes(&self, ours: Option<&Instance>, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
         let client = self.sdk.client();
         let id = ours.map_or("i-00000000000000000", |instance| instance.id.as_str());
         let interface = ours.and_then(|it| it.interface.as_ref()).map_or("eni-00000000000000000", |id| id.as_str());
@@ -77,7 +77,7 @@ impl Checkup {
         macro_rules! trial {
             ($action:expr, $call:expr) => {{
                 let call = $call.dry_run(true);
-                judge(permission($action), &self.send($action, || call.clone().send()).await, REPORT_IT)
+                check_dry_run(permission($action), &self.send($action, || call.clone().send()).await, REPORT_IT)
             }};
         }
         let regroup = client.modify_network_interface_attribute().network_interface_id(interface).set_groups(groups);
@@ -90,20 +90,20 @@ impl Checkup {
             all.push(trial!(action::START_INSTANCES, client.start_instances().instance_ids(id)));
             all.push(trial!(action::STOP_INSTANCES, client.stop_instances().instance_ids(id)));
         }
-        for finding in all.iter_mut().filter(|finding| ours.is_none() && finding.verdict == Verdict::Failed) {
-            *finding = Finding::skipped(&finding.subject, "there is no instance of ours to try it on yet");
+        for finding in all.iter_mut().filter(|finding| ours.is_none() && finding.verdict == CheckStatus::Failed) {
+            *finding = CheckResult::skipped(&finding.subject, "there is no instance of ours to try it on yet");
         }
         all
     }
 
-    async fn hosts(&self, classes: &[&InstanceClassSpec]) -> Vec<Finding> {
+    async fn hosts(&self, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
         let uses: Vec<_> = classes.iter().filter_map(|class| class.dedicated_hosts.as_ref()).collect();
         let mut all = Vec::new();
         if !uses.is_empty() {
-            all.push(judge(permission(action::DESCRIBE_HOSTS), &self.cloud.hosts().await, REPORT_IT));
+            all.push(check_dry_run(permission(action::DESCRIBE_HOSTS), &self.cloud.hosts().await, REPORT_IT));
         }
         if uses.iter().any(|hosts| hosts.max_allocated > 0) {
-            let skip = |action| Finding::skipped(permission(action), "EC2 has no dry run for it");
+            let skip = |action| CheckResult::skipped(permission(action), "EC2 has no dry run for it");
             all.extend([action::ALLOCATE_HOSTS, action::RELEASE_HOSTS].map(skip));
         }
         all

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use aws_sdk_ec2::types::{IpPermission, SecurityGroup, Subnet};
-use provider_core::cloud::iam::judge;
-use provider_core::{Finding, SecurityGroupId, SubnetId};
+use provider_core::cloud::iam::check_dry_run;
+use provider_core::{CheckResult, SecurityGroupId, SubnetId};
 
-use super::{Checkup, REPORT_IT, permission};
+use super::{Preflight, REPORT_IT, permission};
 use crate::class::InstanceClassSpec;
 use crate::ec2::action::DESCRIBE_GROUPS;
 use crate::ec2::{action, filter};
@@ -17,8 +17,8 @@ const FEW_ADDRESSES: i32 = 16;
 const NOT_FOUND: &str = "it is not in this account and region";
 const AGENT_GROUP: &str = "agent.securityGroup";
 
-impl Checkup {
-    pub(super) async fn network(&self, classes: &[&InstanceClassSpec]) -> Vec<Finding> {
+impl Preflight {
+    pub(super) async fn network(&self, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
         let (client, agent) = (self.sdk.client(), &self.settings.agent);
         let subnet_ids = distinct(self.settings.nodes.iter().flat_map(|node| &node.subnets));
         let group_ids = distinct(classes.iter().flat_map(|class| &class.security_groups).chain(&agent.security_group));
@@ -56,8 +56,8 @@ impl Checkup {
         };
         let (subnets, groups) = tokio::join!(subnets, groups);
 
-        let mut all = vec![judge(permission(action::DESCRIBE_SUBNETS), &subnets, REPORT_IT)];
-        all.extend((!group_ids.is_empty()).then(|| judge(permission(DESCRIBE_GROUPS), &groups, REPORT_IT)));
+        let mut all = vec![check_dry_run(permission(action::DESCRIBE_SUBNETS), &subnets, REPORT_IT)];
+        all.extend((!group_ids.is_empty()).then(|| check_dry_run(permission(DESCRIBE_GROUPS), &groups, REPORT_IT)));
         if let Ok(subnets) = &subnets {
             all.extend(subnet_ids.iter().map(|id| check_subnet(id, subnets)));
         }
@@ -74,17 +74,17 @@ fn distinct<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
     items.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-fn check_subnet(id: &SubnetId, subnets: &[Subnet]) -> Finding {
+fn check_subnet(id: &SubnetId, subnets: &[Subnet]) -> CheckResult {
     let Some(subnet) = subnets.iter().find(|subnet| subnet.subnet_id() == Some(id.as_str())) else {
-        return Finding::failed(id, NOT_FOUND, "change nodes[].subnets, or the region");
+        return CheckResult::failed(id, NOT_FOUND, "change nodes[].subnets, or the region");
     };
     let free = subnet.available_ip_address_count().unwrap_or(0);
     let detail = format!("{}, {free} free addresses", subnet.availability_zone().unwrap_or_default());
     let remedy = "each pod takes an address; free some, or add a subnet to nodes[].subnets";
     match free {
-        ..=0 => Finding::failed(id, detail, remedy),
-        1..FEW_ADDRESSES => Finding::doubtful(id, detail, remedy),
-        _ => Finding::passed(id, detail),
+        ..=0 => CheckResult::failed(id, detail, remedy),
+        1..FEW_ADDRESSES => CheckResult::warning(id, detail, remedy),
+        _ => CheckResult::passed(id, detail),
     }
 }
 
@@ -92,34 +92,34 @@ fn find<'a>(id: &SecurityGroupId, groups: &'a [SecurityGroup]) -> Option<&'a Sec
     groups.iter().find(|group| group.group_id() == Some(id.as_str()))
 }
 
-fn check_group(id: &SecurityGroupId, groups: &[SecurityGroup], vpcs: &BTreeSet<&str>) -> Finding {
+fn check_group(id: &SecurityGroupId, groups: &[SecurityGroup], vpcs: &BTreeSet<&str>) -> CheckResult {
     let remedy = format!("name a group of the subnets' VPC in {AGENT_GROUP} and in the classes' securityGroups");
-    let Some(group) = find(id, groups) else { return Finding::failed(id, NOT_FOUND, remedy) };
+    let Some(group) = find(id, groups) else { return CheckResult::failed(id, NOT_FOUND, remedy) };
     match group.vpc_id().unwrap_or_default() {
-        vpc if vpcs.is_empty() || vpcs.contains(vpc) => Finding::passed(id, group.group_name().unwrap_or_default()),
-        vpc => Finding::failed(id, format!("it is in {vpc}, where no node has a subnet"), remedy),
+        vpc if vpcs.is_empty() || vpcs.contains(vpc) => CheckResult::passed(id, group.group_name().unwrap_or_default()),
+        vpc => CheckResult::failed(id, format!("it is in {vpc}, where no node has a subnet"), remedy),
     }
 }
 
-fn check_agent_port(agent: &AgentSettings, groups: &[SecurityGroup]) -> Option<Finding> {
+fn check_agent_port(agent: &AgentSettings, groups: &[SecurityGroup]) -> Option<CheckResult> {
     let (subject, port) = ("agent's port", i32::from(agent.port));
     let remedy = format!("give {AGENT_GROUP} a group that admits TCP port {port} from where node-agent runs");
     let Some(id) = &agent.security_group else {
-        return Some(Finding::doubtful(subject, "it is open only if each pod's own groups open it", remedy));
+        return Some(CheckResult::warning(subject, "it is open only if each pod's own groups open it", remedy));
     };
     let opens = |rule: &IpPermission| match (rule.ip_protocol(), rule.from_port(), rule.to_port()) {
         (Some("tcp" | "6"), Some(from), Some(to)) => (from..=to).contains(&port),
         (protocol, ..) => protocol == Some("-1"),
     };
     Some(match find(id, groups)?.ip_permissions().iter().any(opens) {
-        true => Finding::passed(subject, format!("{id} has a rule for port {port}")),
-        false => Finding::doubtful(subject, format!("{id} has no rule for port {port}"), remedy),
+        true => CheckResult::passed(subject, format!("{id} has a rule for port {port}")),
+        false => CheckResult::warning(subject, format!("{id} has no rule for port {port}"), remedy),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use provider_core::Verdict::{Doubtful, Failed, Passed};
+    use provider_core::CheckStatus::{Failed, Passed, Warning};
 
     use super::*;
 
@@ -129,7 +129,7 @@ mod tests {
             let subnet = Subnet::builder().subnet_id("subnet-1").available_ip_address_count(free).build();
             check_subnet(&"subnet-1".parse().unwrap(), &[subnet]).verdict
         };
-        assert_eq!([0, 15, 16].map(verdict), [Failed, Doubtful, Passed]);
+        assert_eq!([0, 15, 16].map(verdict), [Failed, Warning, Passed]);
     }
 
     #[test]
@@ -147,7 +147,7 @@ mod tests {
         let verdict = |(protocol, to)| check_agent_port(&agent, &group(protocol, to)).unwrap().verdict;
         assert_eq!(
             [("tcp", 500), ("tcp", 499), ("udp", 500), ("-1", 1)].map(verdict),
-            [Passed, Doubtful, Doubtful, Passed]
+            [Passed, Warning, Warning, Passed]
         );
     }
 }

@@ -19,13 +19,13 @@ pub(super) use planner::plan;
 use super::shortages::Shortages;
 use super::tags::Marks;
 use crate::class::{Need, Pool, Template};
-use crate::ec2::{Host, Market};
+use crate::ec2::{CapacityType, Host};
 
 /// Where and how an instance is bought.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Offer {
     pub instance_type: String,
-    pub market: Market,
+    pub market: CapacityType,
     pub subnet: SubnetId,
 }
 

@@ -49,7 +49,7 @@ impl World {
                 let need = Arc::new(blueprint.resolve(&pod("p", json!({}), json!({"cpu": cpu})), &types()).unwrap());
                 let offer = |rng: &mut StdRng| Offer {
                     instance_type: need.types.choose(rng).unwrap().name.clone(),
-                    market: Market::OnDemand,
+                    market: CapacityType::OnDemand,
                     subnet: need.subnets.choose(rng).unwrap().clone(),
                 };
                 for _ in 0..rng.random_range(0..4) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, PodSecurityContext, ResourceRequirements, VolumeMount};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use provider_core::Amount;
+use provider_core::ParsedQuantity;
 use provider_core::pod::{ContainerKind, ResolvedContainer};
 use vm_agent_proto::v1;
 
@@ -87,7 +87,7 @@ fn mount(mount: &VolumeMount) -> v1::Mount {
 
 pub(super) fn resources(resources: &ResourceRequirements) -> v1::Resources {
     let amount = |list: &Option<BTreeMap<String, Quantity>>, name: &str| {
-        list.as_ref().and_then(|list| Amount::try_from(list.get(name)?).ok()).unwrap_or_default()
+        list.as_ref().and_then(|list| ParsedQuantity::try_from(list.get(name)?).ok()).unwrap_or_default()
     };
     v1::Resources {
         cpu_request_millis: amount(&resources.requests, "cpu").millis(),

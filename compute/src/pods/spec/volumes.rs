@@ -1,7 +1,7 @@
 //! Volumes of the agent's spec.
 
 use k8s_openapi::api::core::v1::{HostPathVolumeSource, Volume};
-use provider_core::Amount;
+use provider_core::ParsedQuantity;
 use provider_core::pod::{Cause, PodInputs, VolumeFile};
 use vm_agent_proto::v1::{self, HostPathKind, volume::Source};
 
@@ -9,7 +9,8 @@ use super::cause;
 
 pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> v1::Volume {
     let source = if let Some(empty) = &volume.empty_dir {
-        let limit = empty.size_limit.as_ref().and_then(|limit| Amount::try_from(limit).ok()).unwrap_or_default();
+        let limit =
+            empty.size_limit.as_ref().and_then(|limit| ParsedQuantity::try_from(limit).ok()).unwrap_or_default();
         Source::EmptyDir(v1::EmptyDir {
             memory: empty.medium.as_deref() == Some("Memory"),
             size_limit_bytes: limit.units(),

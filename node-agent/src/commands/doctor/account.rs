@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aws_config::SdkConfig;
-use compute::fleet::{Checkup, Classes};
+use compute::fleet::{Classes, Preflight};
 use eni::ec2::{InterfaceApi, SdkEc2};
-use eni::permissions::Trials;
+use eni::permissions::DryRunChecks;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::{Api, Client};
-use provider_core::cloud::iam::judge;
+use provider_core::cloud::iam::check_dry_run;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
-use provider_core::{Clock, Finding, InstanceId, SubnetId, error_chain};
+use provider_core::{CheckResult, Clock, InstanceId, SubnetId, error_chain};
 use tokio::time::timeout;
 
 use crate::commands::target;
@@ -21,28 +21,28 @@ use crate::settings::Settings;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
-pub async fn check(settings: &Settings, kube: Option<&Client>, classes: &Classes) -> Vec<Finding> {
+pub async fn check(settings: &Settings, kube: Option<&Client>, classes: &Classes) -> Vec<CheckResult> {
     let aws = match connect::aws(settings.region.as_deref()).await {
         Ok(aws) => aws,
-        Err(error) => return vec![Finding::failed("AWS region", "none was found", error)],
+        Err(error) => return vec![CheckResult::failed("AWS region", "none was found", error)],
     };
     let mut all = Vec::new();
     match identity(&aws).await {
-        Ok(caller) => all.push(Finding::passed("AWS identity", caller)),
+        Ok(caller) => all.push(CheckResult::passed("AWS identity", caller)),
         Err(error) => {
             let remedy = "in a pod, give the service account an IAM role (IRSA or Pod Identity) and a route to STS; \
                           elsewhere, make `aws sts get-caller-identity` work";
-            let failed = Finding::failed("AWS identity", error_chain(&*error), remedy);
-            return vec![failed, Finding::skipped("EC2", "there is no AWS identity")];
+            let failed = CheckResult::failed("AWS identity", error_chain(&*error), remedy);
+            return vec![failed, CheckResult::skipped("EC2", "there is no AWS identity")];
         }
     }
     if !settings.nodes.is_empty() {
-        all.extend(Checkup::new(&aws, settings.fleet()).run(classes).await);
+        all.extend(Preflight::new(&aws, settings.fleet()).run(classes).await);
         if settings.ecr_login {
             all.push(ecr(&aws).await);
         }
     }
-    let trials = Trials::new(&aws_sdk_ec2::Client::new(&aws), &settings.cluster);
+    let trials = DryRunChecks::new(&aws_sdk_ec2::Client::new(&aws), &settings.cluster);
     for identity in settings.node_identity.values() {
         all.extend(trials.interfaces(&identity.subnet).await);
     }
@@ -58,7 +58,7 @@ async fn identity(aws: &SdkConfig) -> Result<String> {
     Ok(format!("{} in {}", reply.arn().unwrap_or_default(), aws.region().map_or("", AsRef::as_ref)))
 }
 
-async fn ecr(aws: &SdkConfig) -> Finding {
+async fn ecr(aws: &SdkConfig) -> CheckResult {
     const ACTION: &str = "BatchGetImage";
     let image = aws_sdk_ecr::types::ImageIdentifier::builder().image_tag("none").build();
     let call = aws_sdk_ecr::Client::new(aws).batch_get_image().repository_name("solopod-doctor").image_ids(image);
@@ -70,33 +70,38 @@ async fn ecr(aws: &SdkConfig) -> Finding {
         }
     };
     match Gate::default().send(ACTION, call).await {
-        Ok(()) => Finding::passed(format!("ecr:{ACTION}"), "allowed"),
+        Ok(()) => CheckResult::passed(format!("ecr:{ACTION}"), "allowed"),
         Err(error) if error.class == ErrorClass::Denied => {
             let remedy = "nothing, if the policy names only your repositories; else allow it, or set ecrLogin to false";
-            Finding::doubtful(format!("ecr:{ACTION}"), error, remedy)
+            CheckResult::warning(format!("ecr:{ACTION}"), error, remedy)
         }
         Err(error) => {
-            Finding::failed(format!("ecr:{ACTION}"), error, "check the route to ECR, or set ecrLogin to false")
+            CheckResult::failed(format!("ecr:{ACTION}"), error, "check the route to ECR, or set ecrLogin to false")
         }
     }
 }
 
-async fn branches(aws: &SdkConfig, settings: &Settings, kube: Option<&Client>, trials: &Trials) -> Vec<Finding> {
+async fn branches(
+    aws: &SdkConfig,
+    settings: &Settings,
+    kube: Option<&Client>,
+    trials: &DryRunChecks,
+) -> Vec<CheckResult> {
     let installation = target::interfaces(aws, settings);
     let ours = installation.interfaces().await;
-    let mut all = vec![judge("listing our interfaces", &ours, "check that the endpoint is EC2's")];
+    let mut all = vec![check_dry_run("listing our interfaces", &ours, "check that the endpoint is EC2's")];
     all.extend(trials.branches(&ours.unwrap_or_default()).await);
     let of_virtual_node = settings.nodes.iter().find_map(|node| node.subnets.first().cloned());
     let Some(subnet) = subnet_of_a_node(aws, kube).await.or(of_virtual_node) else {
-        all.push(Finding::skipped("trunking", "no node has a subnet to try it in"));
+        all.push(CheckResult::skipped("trunking", "no node has a subnet to try it in"));
         return all;
     };
     all.push(match installation.check_trunking(&subnet, Clock::default()).await {
-        Ok(()) => Finding::passed("trunking", format!("a trunk interface was made in {subnet} and deleted")),
+        Ok(()) => CheckResult::passed("trunking", format!("a trunk interface was made in {subnet} and deleted")),
         Err(error) => {
             let remedy = "have AWS enable the account for trunking, and allow what `node-agent iam-policy` prints; \
                           or set securityGroups.branches.enabled to false";
-            Finding::failed("trunking", error, remedy)
+            CheckResult::failed("trunking", error, remedy)
         }
     });
     all

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use provider_core::{Finding, Verdict};
+use provider_core::{CheckResult, CheckStatus};
 
 use super::output::{OutputArgs, table};
 use super::target::TargetArgs;
@@ -35,23 +35,23 @@ pub struct DoctorArgs {
 pub async fn run(args: DoctorArgs) -> Result<ExitCode> {
     let findings = examine(&args).await;
     args.output.print(&findings, |findings| report(findings))?;
-    let has_failed = findings.iter().any(|finding| finding.verdict == Verdict::Failed);
+    let has_failed = findings.iter().any(|finding| finding.verdict == CheckStatus::Failed);
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-async fn examine(args: &DoctorArgs) -> Vec<Finding> {
+async fn examine(args: &DoctorArgs) -> Vec<CheckResult> {
     let settings = match args.target.settings().await {
         Ok(settings) => settings,
         Err(error) => {
             let remedy = "name valid settings with --config; `node-agent check-config FILE` checks a file offline";
-            return vec![Finding::failed("settings", format!("{error:#}"), remedy)];
+            return vec![CheckResult::failed("settings", format!("{error:#}"), remedy)];
         }
     };
     let whose = format!("{} of cluster {}", settings.installation(), settings.cluster);
-    let mut all = vec![Finding::passed("settings", whose)];
+    let mut all = vec![CheckResult::passed("settings", whose)];
     if settings.kubelet.cluster_dns.is_empty() && !settings.nodes.is_empty() {
         let remedy = "set it to the address that `kubectl -n kube-system get service kube-dns` shows";
-        all.push(Finding::doubtful("kubelet.clusterDns", "it is empty, so pods cannot look up Services", remedy));
+        all.push(CheckResult::warning("kubelet.clusterDns", "it is empty, so pods cannot look up Services", remedy));
     }
     let client = cluster::reach(&args.target, &mut all).await;
     let mut classes = Default::default();
@@ -64,19 +64,20 @@ async fn examine(args: &DoctorArgs) -> Vec<Finding> {
     all
 }
 
-fn report(findings: &[Finding]) -> Result<String> {
+fn report(findings: &[CheckResult]) -> Result<String> {
     let word = |verdict| match verdict {
-        Verdict::Passed => "ok",
-        Verdict::Skipped => "skipped",
-        Verdict::Doubtful => "warning",
-        Verdict::Failed => "FAILED",
+        CheckStatus::Passed => "ok",
+        CheckStatus::Skipped => "skipped",
+        CheckStatus::Warning => "warning",
+        CheckStatus::Failed => "FAILED",
     };
-    let rows = findings.iter().flat_map(|Finding { subject, verdict, detail, remedy, .. }| {
+    let rows = findings.iter().flat_map(|CheckResult { subject, verdict, detail, remedy, .. }| {
         let mend = remedy.as_ref().map(|remedy| [String::new(), String::new(), format!("To mend: {remedy}")]);
         [[word(*verdict).to_owned(), subject.clone(), detail.clone()]].into_iter().chain(mend)
     });
-    let [passed, skipped, doubtful, failed] = [Verdict::Passed, Verdict::Skipped, Verdict::Doubtful, Verdict::Failed]
-        .map(|verdict| findings.iter().filter(|finding| finding.verdict == verdict).count());
+    let [passed, skipped, warning, failed] =
+        [CheckStatus::Passed, CheckStatus::Skipped, CheckStatus::Warning, CheckStatus::Failed]
+            .map(|verdict| findings.iter().filter(|finding| finding.verdict == verdict).count());
     let lines = table(["RESULT", "CHECK", "DETAIL"], rows)?;
-    Ok(format!("{lines}\nok: {passed}, skipped: {skipped}, warnings: {doubtful}, failed: {failed}\n"))
+    Ok(format!("{lines}\nok: {passed}, skipped: {skipped}, warnings: {warning}, failed: {failed}\n"))
 }

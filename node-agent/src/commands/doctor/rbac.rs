@@ -7,7 +7,7 @@ use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessR
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::api::PostParams;
 use kube::{Api, Client};
-use provider_core::{Finding, Verdict, error_chain};
+use provider_core::{CheckResult, CheckStatus, error_chain};
 use serde_json::json;
 
 use crate::manifests;
@@ -16,7 +16,7 @@ use crate::settings::Settings;
 const AT_ONCE: usize = 8;
 
 /// Checks the caller and, unless that is the controller itself, the controller's service account.
-pub async fn check(client: &Client, settings: &Settings, account: Option<&str>) -> Vec<Finding> {
+pub async fn check(client: &Client, settings: &Settings, account: Option<&str>) -> Vec<CheckResult> {
     let ours = format!("system:serviceaccount:{}:", settings.namespace);
     let caller = caller(client).await.unwrap_or_else(|| "the caller".to_owned());
     let mut own = check_one(client, settings, &caller, false).await;
@@ -24,8 +24,8 @@ pub async fn check(client: &Client, settings: &Settings, account: Option<&str>) 
         return vec![own];
     }
     let controller = check_one(client, settings, &(ours + account.unwrap_or(&settings.release)), true).await;
-    if controller.verdict == Verdict::Passed && own.verdict == Verdict::Failed {
-        own = Finding::doubtful(own.subject, own.detail, "nothing, unless the controller is to run as this user");
+    if controller.verdict == CheckStatus::Passed && own.verdict == CheckStatus::Failed {
+        own = CheckResult::warning(own.subject, own.detail, "nothing, unless the controller is to run as this user");
     }
     vec![own, controller]
 }
@@ -35,7 +35,7 @@ async fn caller(client: &Client) -> Option<String> {
     review.ok()?.status?.user_info?.username
 }
 
-async fn check_one(client: &Client, settings: &Settings, user: &str, is_another: bool) -> Finding {
+async fn check_one(client: &Client, settings: &Settings, user: &str, is_another: bool) -> CheckResult {
     let asking = async {
         let rules = manifests::rules(settings)?;
         let needed = rules.iter().flat_map(|(namespace, rules)| rules.iter().flat_map(|rule| rights(namespace, rule)));
@@ -46,18 +46,20 @@ async fn check_one(client: &Client, settings: &Settings, user: &str, is_another:
     };
     let answers = match asking.await {
         Ok(answers) => answers,
-        Err(error) => return Finding::skipped("RBAC", format!("cannot ask about {user}: {}", error_chain(&*error))),
+        Err(error) => {
+            return CheckResult::skipped("RBAC", format!("cannot ask about {user}: {}", error_chain(&*error)));
+        }
     };
     let missing: Vec<_> = answers.iter().filter(|(allowed, _)| !allowed).map(|(_, right)| describe(right)).collect();
     let remedy = "upgrade the Helm release with these settings, or apply what `node-agent manifests` prints";
     match missing.len() {
-        0 => Finding::passed("RBAC", format!("{user} has all {} rights", answers.len())),
+        0 => CheckResult::passed("RBAC", format!("{user} has all {} rights", answers.len())),
         count @ 13.. => {
             let detail =
                 format!("{user} lacks {count} of {} rights, such as to {}", answers.len(), missing[..3].join(", "));
-            Finding::failed("RBAC", detail, format!("{remedy}; --service-account names another account"))
+            CheckResult::failed("RBAC", detail, format!("{remedy}; --service-account names another account"))
         }
-        _ => Finding::failed("RBAC", format!("{user} may not {}", missing.join(", ")), remedy),
+        _ => CheckResult::failed("RBAC", format!("{user} may not {}", missing.join(", ")), remedy),
     }
 }
 

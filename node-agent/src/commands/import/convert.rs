@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 
 use anyhow::{Context, Result, ensure};
 use compute::class::InstanceClassSpec;
-use provider_core::{Architecture, ImageId, Interval, OperatingSystem, SecurityGroupId, SubnetId, VirtualNode};
+use provider_core::{Architecture, HumanDuration, ImageId, OperatingSystem, SecurityGroupId, SubnetId, VirtualNode};
 use serde_json::{Value, json};
 
 use super::source::Source;
@@ -82,7 +82,8 @@ pub fn convert(text: &str) -> Result<Imported> {
     if boot_timeout.is_some_and(|seconds| seconds < 300) {
         left_out.push("VKVMAgentConnectionConfig.TimeoutSeconds: it is too short for a class's bootTimeout".to_owned());
     }
-    let boot_timeout = boot_timeout.filter(|seconds| *seconds > 300).map(|seconds| Interval::from_secs(seconds.into()));
+    let boot_timeout =
+        boot_timeout.filter(|seconds| *seconds > 300).map(|seconds| HumanDuration::from_secs(seconds.into()));
     let class = |(index, pool): (usize, &Pool)| {
         class(index, pool, &nodes[&pool.platform()], default_image.as_ref(), boot_timeout)
     };
@@ -174,11 +175,11 @@ fn agent_port(source: &mut Source, left_out: &mut Vec<String>) -> Result<Option<
     Ok(dialled.or(served))
 }
 
-fn unready_after(source: &mut Source) -> Result<Option<Interval>> {
+fn unready_after(source: &mut Source) -> Result<Option<HumanDuration>> {
     let count: Option<u16> = source.take("HealthConfig.UnhealthyThresholdCount")?;
     let seconds: Option<u16> = source.take("HealthConfig.HealthCheckIntervalSeconds")?;
     let in_all = u64::from(count.unwrap_or(5).max(1)) * u64::from(seconds.unwrap_or(60).max(1));
-    Ok(count.or(seconds).map(|_| Interval::from_secs(in_all)))
+    Ok(count.or(seconds).map(|_| HumanDuration::from_secs(in_all)))
 }
 
 fn class(
@@ -186,7 +187,7 @@ fn class(
     pool: &Pool,
     node: &VirtualNode,
     default_image: Option<&ImageId>,
-    boot_timeout: Option<Interval>,
+    boot_timeout: Option<HumanDuration>,
 ) -> Result<Value> {
     let is_mac = node.os == OperatingSystem::Darwin;
     let other_image = default_image.filter(|image| **image != pool.image);
@@ -196,7 +197,7 @@ fn class(
         "securityGroups": (!pool.groups.is_empty()).then_some(&pool.groups),
         "instanceProfile": pool.profile,
         "keyPair": pool.key_pair,
-        "bootTimeout": boot_timeout.filter(|time| !is_mac || *time > Interval::from_secs(1800)),
+        "bootTimeout": boot_timeout.filter(|time| !is_mac || *time > HumanDuration::from_secs(1800)),
         "warmPool": (pool.size > 0).then(|| json!({"running": pool.size})),
         "dedicatedHosts": is_mac.then(|| json!({"maxAllocated": 0})),
         "overrides": [{"namespaces": ["*"], "subnets": node.subnets, "images": Vec::from_iter(other_image)}],

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use compute::class::{InstanceClass, annotations};
-use compute::ec2::{Host, Instance, InstanceState, Market};
+use compute::ec2::{CapacityType, Host, Instance, InstanceState};
 use compute::fleet::{Classes, tags};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -88,7 +88,7 @@ pub struct SpareRow {
     pub node: Option<String>,
     pub state: InstanceState,
     pub instance_type: String,
-    pub market: Market,
+    pub market: CapacityType,
     pub launched_at: Option<Timestamp>,
 }
 
@@ -102,7 +102,7 @@ pub struct PodRow {
     pub phase: String,
     pub instance: Option<String>,
     pub instance_type: Option<String>,
-    pub market: Option<Market>,
+    pub market: Option<CapacityType>,
     pub created_at: Option<Timestamp>,
     #[serde(flatten)]
     pub why: Why,

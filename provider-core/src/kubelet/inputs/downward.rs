@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use super::resolve::Scope;
 use super::sources::Problem;
-use crate::Amount;
+use crate::ParsedQuantity;
 
 impl Scope<'_> {
     /// The value of a `fieldRef`.
@@ -67,10 +67,11 @@ impl Scope<'_> {
             ],
             _ => return Err(Problem::Broken(format!("unsupported container resource : {}", selector.resource))),
         };
-        let positive = |quantity| Amount::try_from(quantity).ok().filter(|amount| *amount > Amount::default());
+        let positive =
+            |quantity| ParsedQuantity::try_from(quantity).ok().filter(|amount| *amount > ParsedQuantity::default());
         let amount = candidates.iter().flatten().find_map(positive).unwrap_or_default();
-        let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(Amount::from_units(1));
-        let measure = if selector.resource.ends_with(".cpu") { Amount::millis } else { Amount::units };
+        let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(ParsedQuantity::from_units(1));
+        let measure = if selector.resource.ends_with(".cpu") { ParsedQuantity::millis } else { ParsedQuantity::units };
         Ok(measure(amount).div_ceil(measure(divisor)).to_string())
     }
 }

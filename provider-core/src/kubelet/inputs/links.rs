@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::Feed;
 use super::sources::Load;
-use crate::requests::{Change, Watch};
+use crate::watch::{Change, Watch};
 
 pub(super) type Variables = BTreeMap<String, String>;
 

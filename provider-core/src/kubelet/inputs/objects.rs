@@ -21,7 +21,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Feed;
 use super::sources::{Data, Kind, Load, ObjectKey};
 use crate::kubelet::metrics::Counted;
-use crate::requests::{Change, Lane, Watch};
+use crate::requests::Lane;
+use crate::watch::{Change, Watch};
 
 /// How often an object without a watch is read: the period of a kubelet's volume sync.
 const REREAD: Duration = Duration::from_secs(60);

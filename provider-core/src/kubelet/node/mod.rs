@@ -17,7 +17,8 @@ use tokio::time::{sleep, timeout};
 pub(super) use self::lease::renew_lease;
 use self::ownership::Owner;
 pub use self::release::{NodeChange, ReleaseNodes};
-use crate::requests::{Change, RETRY, RequestError, Watch, delete_exactly, within};
+use crate::requests::{RETRY, RequestError, delete_exactly, within};
+use crate::watch::{Change, Watch};
 use crate::{Clock, VirtualNode, error_chain};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);

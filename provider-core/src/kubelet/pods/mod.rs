@@ -23,7 +23,8 @@ use super::metrics::Metrics;
 use super::node::NodeState;
 use crate::events::{self, Recorder};
 use crate::pod::{LifecycleError, PodEvent, PodNotice};
-use crate::requests::{Change, Lane, RETRY, Watch};
+use crate::requests::{Lane, RETRY};
+use crate::watch::{Change, Watch};
 use crate::{Clock, PodLifecycle, PodUid, error_chain, pass_on_panic};
 
 /// What all workers share.

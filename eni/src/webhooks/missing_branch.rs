@@ -32,12 +32,12 @@ const SPACING: Duration = Duration::from_secs(1);
 ///
 /// It lists and watches pods and nodes. One replica should run it.
 #[derive(Clone)]
-pub struct SlippedPods {
+pub struct MissingBranchAudit {
     policies: Policies,
     count: Gauge,
 }
 
-impl SlippedPods {
+impl MissingBranchAudit {
     /// Goes by `policies`, which the caller runs.
     pub fn new(policies: Policies) -> Self {
         Self { policies, count: Gauge::default() }
