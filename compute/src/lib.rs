@@ -3,9 +3,10 @@
 //! | Part | Does |
 //! |---|---|
 //! | [`InstancePods`] | The [`PodLifecycle`](provider_core::PodLifecycle) to put behind a virtual kubelet |
-//! | [`fleet`] | Launches, pools and sweeps the instances |
+//! | [`fleet`] | Launches and pools the instances, and collects orphans |
 //! | [`class`] | Says what kind of instance a pod gets |
 //! | [`agent`] | Talks to the agent on each instance |
+//! | [`boot_script`] | Starts that agent on a new machine |
 //! | [`archive`] | Keeps the logs of finished pods |
 //! | [`ec2`] | The EC2 calls, as a trait |
 //! | [`timings`] | Times the start of ordinary EC2 nodes; it needs none of the above but [`ec2`] |
@@ -23,7 +24,7 @@
 //! use provider_core::kubelet::{Kubelet, KubeletSettings};
 //! use provider_core::{BoxError, VirtualNode};
 //!
-//! /// `node` names its subnets, and `authority` is from `Authority::load_or_create`.
+//! /// `node` names its subnets. With a standby, `ec2` is from `ec2::fenced_client`; `authority` is from `AuthoritySecrets::load`.
 //! async fn serve(
 //!     kube: kube::Client,
 //!     ec2: aws_sdk_ec2::Client,
@@ -35,28 +36,34 @@
 //!     let cluster = Arc::new(KubeCluster::new(kube.clone()));
 //!     let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2)), agents.clone(), cluster, ca);
 //!     let fleet = Fleet::new(FleetSettings::new("my-cluster", vec![node.clone()]), parts)?;
-//!     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, LogArchive::in_memory()).build();
-//!     let kubelet = Kubelet::new(kube, Arc::new(pods), KubeletSettings::default()).node(node);
-//!     tokio::join!(fleet.run(), kubelet.run());
+//!     let archive = LogArchive::in_memory();
+//!     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive.clone()).build();
+//!     let kubelet = Kubelet::new(kube, Arc::new(pods), KubeletSettings::default());
+//!     let kubelet = kubelet.zone(&node.name, fleet.zone_of(&node)).node(node.clone());
+//!     tokio::join!(archive.keep_pruning(kubelet.handle(), vec![node]), fleet.run(), kubelet.run());
 //!     Ok(())
 //! }
 //! ```
 //!
-//! The feature `mock` adds `mockall` mocks of the traits, among them `ec2::MockEc2`.
+//! | Feature | Adds |
+//! |---|---|
+//! | `ec2`, the default | All that needs the EC2 SDK, such as `ec2::SdkEc2` |
+//! | `mock` | `mockall` mocks of the traits, and `fleet::MockAccount`, which runs a fleet on them |
 
+#[doc(hidden)]
+pub mod admin;
 pub mod agent;
 pub mod archive;
+pub mod boot_script;
+pub mod class;
+mod client_token;
+pub mod ec2;
+pub mod fleet;
+mod ownership;
 mod pods;
+mod settings;
+pub mod tags;
+pub mod timings;
 mod untrusted;
 
 pub use pods::{InstancePods, InstancePodsBuilder, PodSettings};
-
-pub mod class;
-
-pub mod ec2;
-
-pub mod fleet;
-
-pub mod timings;
-
-mod user_data;

@@ -1,16 +1,16 @@
 //! The command line.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{cleanup, doctor, iam_policy, import, status};
-use crate::connect::ClusterArgs;
+use crate::commands::output::print;
+use crate::commands::{cleanup, doctor, iam_policy, import, manifests, status};
+use crate::connect::ConfigArgs;
+use crate::run;
 use crate::settings::Settings;
-use crate::{manifests, run};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,7 +36,7 @@ enum Command {
     Run(run::RunArgs),
     /// Shows nodes, classes, pools and pods, with the reason for any wait.
     Status(status::StatusArgs),
-    /// Checks the settings, the cluster and the AWS account, and says how to mend what is wrong.
+    /// Checks the settings, the cluster and the AWS account, and says how to fix what is wrong.
     Doctor(doctor::DoctorArgs),
     /// Lists what an installation owns in EC2 and removes it, for uninstalling. It refuses while a leader is active.
     Cleanup(cleanup::CleanupArgs),
@@ -80,28 +80,6 @@ enum Command {
     },
 }
 
-#[derive(Args)]
-pub struct ConfigArgs {
-    /// The settings, in YAML or JSON.
-    #[arg(long, env = "SOLOPOD_CONFIG", value_name = "FILE")]
-    config: PathBuf,
-}
-
-impl ConfigArgs {
-    pub fn load(&self) -> Result<Settings> {
-        Settings::load(&self.config)
-    }
-}
-
-/// What a command needs to reach an installation.
-#[derive(Args)]
-pub struct InstallationArgs {
-    #[command(flatten)]
-    pub config: ConfigArgs,
-    #[command(flatten)]
-    pub cluster: ClusterArgs,
-}
-
 impl Cli {
     pub async fn execute(self) -> Result<ExitCode> {
         match self.command {
@@ -124,14 +102,6 @@ impl Cli {
             }
         }
         Ok(ExitCode::SUCCESS)
-    }
-}
-
-/// Writes to standard output. A reader that has gone, as `head` does, is no error.
-pub fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finding the cluster and the AWS account.
+//! Finding the settings, the cluster and the AWS account.
 
 use std::path::PathBuf;
 
@@ -7,6 +7,8 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use clap::Args;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::settings::Settings;
 
 #[derive(Args)]
 pub struct ClusterArgs {
@@ -47,4 +49,26 @@ pub async fn aws(region: Option<&str>) -> Result<SdkConfig> {
     let config = loader.load().await;
     ensure!(config.region().is_some(), "found no AWS region; set `region` in the settings, or AWS_REGION");
     Ok(config)
+}
+
+#[derive(Args)]
+pub struct ConfigArgs {
+    /// The settings, in YAML or JSON.
+    #[arg(long, env = "SOLOPOD_CONFIG", value_name = "FILE")]
+    config: PathBuf,
+}
+
+impl ConfigArgs {
+    pub fn load(&self) -> Result<Settings> {
+        Settings::load(&self.config)
+    }
+}
+
+/// What a command needs to reach an installation.
+#[derive(Args)]
+pub struct InstallationArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
 }

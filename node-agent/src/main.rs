@@ -3,8 +3,6 @@
 mod cli;
 mod commands;
 mod connect;
-mod manifests;
-mod policy_manifests;
 mod run;
 mod settings;
 mod telemetry;

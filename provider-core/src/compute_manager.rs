@@ -14,9 +14,9 @@ use crate::{BoxError, InstanceId, PodUid};
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait ComputeManager: Send + Sync {
-    /// Returns a running instance that has accepted this pod and no other.
+    /// Returns an instance that is this pod's and no other's. It may still be booting, unless [`Instance::is_claimed`].
     ///
-    /// It waits for as long as that takes, shortages and a class that needs mending included, and tells `progress`
+    /// It waits for as long as that takes, a lack of capacity and an invalid class included, and tells `progress`
     /// why. If the pod has claimed an instance that is not yet in its status, as after a crash, that one is returned.
     /// Dropping the future gives up the wait and leaks nothing.
     async fn obtain(&self, pod: Arc<Pod>, progress: Progress) -> Result<Instance, ComputeError>;
@@ -44,12 +44,14 @@ pub struct Instance {
     pub has_profile: bool,
     /// The port that its agent was started with, if the manager knows it.
     pub agent_port: Option<u16>,
+    /// Whether its agent has accepted the pod already. If not, the caller waits for the agent and claims it.
+    pub is_claimed: bool,
 }
 
 impl Instance {
     /// An instance with no profile.
     pub fn new(id: InstanceId, ip: IpAddr) -> Self {
-        Self { id, ip, has_profile: false, agent_port: None }
+        Self { id, ip, has_profile: false, agent_port: None, is_claimed: false }
     }
 }
 

@@ -6,7 +6,9 @@
 //! | [`control_plane`] | A real etcd and API server, and optionally the scheduler and controller manager |
 //! | [`registry`] | A registry of images that are built on the spot |
 //! | [`sandbox`] | All of them with Solopod running, in Linux namespaces of their own |
-//! | [`tools`] | The programs that these need, which `make setup` installs |
+//! | [`poll`] | A wait for a condition |
+//!
+//! Without the default feature `ec2`, the control plane and the registry build without the EC2 SDK.
 //!
 //! ```no_run
 //! use k8s_openapi::api::core::v1::Pod;
@@ -25,16 +27,20 @@
 //! # }
 //! ```
 
+#[doc(hidden)]
+#[cfg(feature = "ec2")]
 pub mod bench;
-
 pub mod control_plane;
-
+#[cfg(feature = "ec2")]
 pub mod ec2;
-
+mod polling;
 pub mod registry;
-
+#[cfg(feature = "ec2")]
 pub mod sandbox;
-
+#[doc(hidden)]
 pub mod tools;
-
+#[doc(hidden)]
+#[cfg(feature = "ec2")]
 pub mod workers;
+
+pub use polling::poll;

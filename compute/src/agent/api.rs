@@ -18,7 +18,7 @@ pub type Replies<T> = BoxStream<'static, Result<T, AgentError>>;
 pub trait Agents: Send + Sync {
     /// Makes one try to reach the agent at the address that EC2 reports for `id`, and sees to it that the agent holds
     /// a current certificate for that id. Repeatable, also for an agent that is enrolled or claimed.
-    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError>;
+    async fn bootstrap(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError>;
 
     /// A handle on an enrolled agent. It connects when it is used, and only to an agent that proves to be `id`.
     fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent>;

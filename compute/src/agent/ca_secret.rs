@@ -12,9 +12,10 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::api::{Api, ListParams, ObjectMeta, PostParams};
+use provider_core::cloud::Backoff;
 use provider_core::{BoxError, error_chain};
 
-use super::{Authority, AuthorityError};
+use super::authority::{Authority, AuthorityError};
 
 const VERSION_KEY: &str = "version";
 const CERTIFICATE_KEY: &str = "tls.crt";
@@ -81,6 +82,25 @@ impl AuthoritySecrets {
     /// The Secret `name` and its copies.
     pub fn new(secrets: Api<Secret>, name: impl Into<String>) -> Self {
         Self { secrets, name: name.into() }
+    }
+
+    /// Reads the authority, or makes and stores one, and tries until the API server answers. If it and all its copies
+    /// are lost, new pods get a new one; the old pods run on, and say what they lack.
+    ///
+    /// # Errors
+    ///
+    /// If no key or certificate can be made.
+    pub async fn load(&self) -> Result<Authority, AuthorityError> {
+        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+        loop {
+            match Authority::load_or_create(&self.secrets, &self.name, async { Ok(false) }).await {
+                Err(error @ AuthorityError::Kubernetes(_)) => {
+                    tracing::warn!(error = error_chain(&error), "no certificate authority yet");
+                }
+                outcome => return outcome,
+            }
+            backoff.wait().await;
+        }
     }
 
     /// Keeps `current` and every authority that turns up in these Secrets stored, and gives each to `found` once.

@@ -2,10 +2,10 @@
 
 mod api;
 mod authority;
+mod bootstrap;
 mod ca_secret;
 mod dial;
 mod ecr;
-mod enrolment;
 mod grpc;
 
 pub use api::{Agent, AgentError, Agents, Replies};

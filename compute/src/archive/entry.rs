@@ -30,7 +30,7 @@ pub(super) const RANGE_BYTES: u64 = 2 << 20;
 const STORE_LIMIT: Duration = Duration::from_secs(20);
 
 /// One pod's part of the archive.
-pub(crate) struct Entry {
+pub(crate) struct ArchivedPod {
     archive: LogArchive,
     path: Path,
 }
@@ -93,7 +93,7 @@ impl Upload {
     }
 }
 
-impl Entry {
+impl ArchivedPod {
     pub(super) fn new(archive: LogArchive, path: Path) -> Self {
         Self { archive, path }
     }

@@ -18,11 +18,12 @@ use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use provider_core::cloud::iam::Arns;
-use provider_core::{BoxError, PodUid};
+use provider_core::kubelet::KubeletHandle;
+use provider_core::{BoxError, PodUid, VirtualNode, error_chain};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::entry::{Entry, Place, WriteError};
+pub(crate) use self::entry::{ArchivedPod, Place, WriteError};
 
 const FORMAT: &str = "v1";
 
@@ -135,8 +136,22 @@ impl LogArchive {
         Ok(())
     }
 
-    pub(crate) fn entry(&self, node: &str, pod: &PodUid) -> Entry {
-        Entry::new(self.clone(), Path::from_iter([FORMAT, node, pod.as_str()]))
+    /// Prunes the logs of `nodes` each hour, once `kubelet` knows their pods. It never returns.
+    pub async fn keep_pruning(self, kubelet: KubeletHandle, nodes: Vec<VirtualNode>) {
+        kubelet.synced().await;
+        loop {
+            for node in nodes.iter().filter(|node| kubelet.has_listed(&node.name)) {
+                let living = || kubelet.pods(&node.name).iter().filter_map(|pod| PodUid::of(pod).ok()).collect();
+                if let Err(error) = self.prune(&node.name, living).await {
+                    tracing::warn!(error = error_chain(&error), "the log archive was not pruned");
+                }
+            }
+            tokio::time::sleep(std::time::Duration::from_hours(1)).await;
+        }
+    }
+
+    pub(crate) fn entry(&self, node: &str, pod: &PodUid) -> ArchivedPod {
+        ArchivedPod::new(self.clone(), Path::from_iter([FORMAT, node, pod.as_str()]))
     }
 
     /// Where a log may be, in the order in which it passes through.

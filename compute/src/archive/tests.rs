@@ -18,16 +18,16 @@ fn batch(parts: &[&'static str]) -> Result<v1::LogBatch, AgentError> {
     Ok(v1::LogBatch { records: (1..).zip(parts).map(record).collect() })
 }
 
-async fn write(entry: &Entry, batches: Replies<v1::LogBatch>) -> Result<(), WriteError> {
+async fn write(entry: &ArchivedPod, batches: Replies<v1::LogBatch>) -> Result<(), WriteError> {
     write_to(Place::Archive, entry, batches).await
 }
 
-async fn write_to(place: Place, entry: &Entry, batches: Replies<v1::LogBatch>) -> Result<(), WriteError> {
+async fn write_to(place: Place, entry: &ArchivedPod, batches: Replies<v1::LogBatch>) -> Result<(), WriteError> {
     let request = v1::LogRequest { container: "main".into(), ..v1::LogRequest::default() };
     entry.write(place, &request, batches, Instant::now() + Duration::from_secs(60)).await
 }
 
-async fn read(entry: &Entry, choose: impl FnOnce(&mut LogOptions)) -> Option<String> {
+async fn read(entry: &ArchivedPod, choose: impl FnOnce(&mut LogOptions)) -> Option<String> {
     let mut options = LogOptions::default();
     choose(&mut options);
     let records: Vec<_> = entry.read("main", &options).await.unwrap()?.try_collect().await.unwrap();

@@ -7,7 +7,7 @@ use provider_core::pod::Cause;
 use provider_core::{IdError, ImageId, SecurityGroupId, SubnetId};
 
 use crate::ec2::Tags;
-use crate::fleet::tags;
+use crate::tags;
 
 /// The name of the pod's InstanceClass.
 pub const CLASS: &str = "solopod.io/class";

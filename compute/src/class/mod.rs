@@ -1,21 +1,23 @@
 //! Instance classes: what kind of instance a pod gets.
 
 pub mod annotations;
-mod blueprint;
+mod launch_spec;
+mod resolved;
 mod sizing;
 mod spec;
-mod template;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub(crate) use blueprint::{Blueprint, Need, Pool, Setting};
+pub(crate) use launch_spec::LaunchSpec;
+pub(crate) use resolved::{ClassError, Environment, Pool, Requirements, ResolvedClass};
 pub(crate) use sizing::GPU_RESOURCES;
 pub use spec::{
     ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,
-    OverrideRule, RootVolume, Runtime, WarmPool,
+    OverrideRule, WarmPool,
 };
-pub(crate) use template::Template;
 
-fn matches_any(patterns: &[String], text: &str) -> bool {
-    patterns.iter().any(|pattern| wildmatch::WildMatch::new(pattern).matches(text))
-}
+pub use crate::boot_script::Runtime;
+pub use crate::ec2::RootVolume;
+
+/// All classes by name. One that cannot be read has the reason in its place.
+pub type Classes = std::collections::BTreeMap<String, Result<InstanceClass, String>>;

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use provider_core::{ParsedQuantity, QuantityError};
 
-use super::Overhead;
+use super::spec::Overhead;
 use crate::ec2::InstanceType;
 
 const MIB: u64 = 1 << 20;

@@ -8,6 +8,9 @@ use provider_core::{Architecture, HumanDuration, ImageId, SecurityGroupId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::boot_script::Runtime;
+use crate::ec2::RootVolume;
+
 /// What kind of instance a pod gets.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[kube(
@@ -162,34 +165,6 @@ impl Images {
     }
 }
 
-/// An instance's root volume. It is deleted with the instance. What is left out comes from the image.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-#[non_exhaustive]
-pub struct RootVolume {
-    /// Its size in GiB.
-    #[serde(rename = "sizeGiB", skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = 65536))]
-    pub size_gib: Option<i32>,
-    /// Its EBS type, such as `gp3`.
-    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
-    pub volume_type: Option<String>,
-    /// Provisioned operations per second.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
-    pub iops: Option<i32>,
-    /// Provisioned throughput in MiB/s.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
-    pub throughput: Option<i32>,
-    /// Whether it is encrypted.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub encrypted: Option<bool>,
-    /// The KMS key that encrypts it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kms_key_id: Option<String>,
-}
-
 /// How a class buys its instances.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -201,16 +176,6 @@ pub enum MarketPolicy {
     Spot,
     /// Spot, and on demand while there is none.
     SpotThenOnDemand,
-}
-
-/// How the agent runs a pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub enum Runtime {
-    /// Images run as containers.
-    Container,
-    /// Each container's command runs directly on the instance.
-    Process,
 }
 
 /// What an instance needs for itself.

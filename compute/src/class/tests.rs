@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::sizing::Requests;
 use super::*;
 use crate::ec2::InstanceType;
-use crate::fleet::FleetSettings;
+use crate::settings::FleetSettings;
 
 pub fn types() -> Vec<InstanceType> {
     let gpu =
@@ -38,10 +38,11 @@ pub fn spec(mut fields: Value) -> InstanceClassSpec {
     serde_json::from_value(fields).unwrap()
 }
 
-pub fn blueprint(name: &str, fields: Value) -> Result<Blueprint, Cause> {
+pub fn resolved(name: &str, fields: Value) -> Result<ResolvedClass, Cause> {
     let settings = settings();
-    let setting = Setting { settings: &settings, ca_pem: "CA", types: &types() };
-    Blueprint::new(name, &Arc::new(spec(fields)), &settings.nodes[0], setting)
+    let environment = Environment { settings: &settings, ca_pem: "CA", types: &types() };
+    ResolvedClass::new(name, &Arc::new(spec(fields)), &settings.nodes[0], environment)
+        .map_err(|error| error.cause(name))
 }
 
 pub fn pod(name: &str, annotations: Value, requests: Value) -> Pod {
@@ -52,14 +53,14 @@ pub fn pod(name: &str, annotations: Value, requests: Value) -> Pod {
     serde_json::from_value(pod).unwrap()
 }
 
-fn annotated(class: Value, key: &str, value: &str) -> Result<Need, Cause> {
+fn annotated(class: Value, key: &str, value: &str) -> Result<Requirements, Cause> {
     let annotations = json!({format!("compute.amazonaws.com/{key}"): value});
-    blueprint("web", class).unwrap().resolve(&pod("p", annotations, json!({})), &types())
+    resolved("web", class).unwrap().resolve(&pod("p", annotations, json!({})), &types())
 }
 
 #[test]
 fn a_pod_gets_the_smallest_type_that_fits_and_then_its_near_neighbours() {
-    let class = blueprint("web", json!({"instanceTypes": ["m6i.*", "m*", "g5.*", "t3.*"]})).unwrap();
+    let class = resolved("web", json!({"instanceTypes": ["m6i.*", "m*", "g5.*", "t3.*"]})).unwrap();
     for (requests, expected) in [
         (json!({}), "t3.micro m6i.large m5.large m5.xlarge"),
         (json!({"memory": "760Mi"}), "t3.micro m6i.large m5.large m5.xlarge"),
@@ -72,8 +73,9 @@ fn a_pod_gets_the_smallest_type_that_fits_and_then_its_near_neighbours() {
         (json!({"amd.com/gpu": "1"}), "NoInstanceTypeFits"),
         (json!({"cpu": "1e30"}), "NoInstanceTypeFits"),
     ] {
-        let need = class.resolve(&pod("p", json!({}), requests.clone()), &types());
-        let names = need.map(|need| need.types.into_iter().map(|it| it.name).collect::<Vec<_>>().join(" "));
+        let requirements = class.resolve(&pod("p", json!({}), requests.clone()), &types());
+        let names = requirements
+            .map(|requirements| requirements.types.into_iter().map(|it| it.name).collect::<Vec<_>>().join(" "));
         assert_eq!(names.unwrap_or_else(|cause| cause.reason), expected, "{requests}");
     }
 }
@@ -123,20 +125,20 @@ fn an_override_needs_a_rule_for_its_namespace_and_value() {
 #[test]
 fn annotations_work_as_people_type_them() {
     let class = json!({"overrides": [{"namespaces": ["*"], "securityGroups": ["*"], "instanceProfiles": ["app"]}]});
-    let template = |key, value| annotated(class.clone(), key, value).unwrap().template;
-    assert_eq!(template("security-groups", " sg-2, sg-1 ,\n"), template("security-groups", "sg-1,sg-2"));
-    assert_ne!(template("security-groups", "sg-1"), template("security-groups", "sg-1,sg-2"));
-    let by_arn = template("instance-profile", "arn:aws:iam::123456789012:instance-profile/teams/app");
-    assert_eq!(by_arn, template("instance-profile", "app"));
-    assert!(by_arn.marks.pod_has_profile);
-    assert_eq!(template("key-pair", " "), template("tags", r#"{"team": "a"}"#));
+    let launch_spec = |key, value| annotated(class.clone(), key, value).unwrap().launch_spec;
+    assert_eq!(launch_spec("security-groups", " sg-2, sg-1 ,\n"), launch_spec("security-groups", "sg-1,sg-2"));
+    assert_ne!(launch_spec("security-groups", "sg-1"), launch_spec("security-groups", "sg-1,sg-2"));
+    let by_arn = launch_spec("instance-profile", "arn:aws:iam::123456789012:instance-profile/teams/app");
+    assert_eq!(by_arn, launch_spec("instance-profile", "app"));
+    assert!(by_arn.owner.pod_has_profile);
+    assert_eq!(launch_spec("key-pair", " "), launch_spec("tags", r#"{"team": "a"}"#));
 }
 
 #[test]
 fn the_agents_own_profile_is_not_the_pods_for_the_asking() {
     let class = json!({"instanceProfile": "boot", "agentOnlyProfile": true});
-    let template = annotated(class.clone(), "instance-profile", "").unwrap().template;
-    assert_eq!((template.profile.as_deref(), template.marks.pod_has_profile), (Some("boot"), false));
+    let launch_spec = annotated(class.clone(), "instance-profile", "").unwrap().launch_spec;
+    assert_eq!((launch_spec.profile.as_deref(), launch_spec.owner.pod_has_profile), (Some("boot"), false));
     assert_eq!(annotated(class, "instance-profile", "boot").unwrap_err().reason, "OverrideNotAllowed");
 }
 
@@ -171,18 +173,18 @@ fn a_class_that_cannot_work_says_why() {
         (json!({"userData": "#".repeat(15_000)}), "too long"),
         (json!({"userData": "#cloud-config\n"}), "must be a script"),
     ] {
-        let message = blueprint("web", class).unwrap_err().message;
+        let message = resolved("web", class).unwrap_err().message;
         assert!(message.contains(complaint), "{message}");
     }
 }
 
 #[test]
 fn only_what_changes_an_instance_changes_its_shape() {
-    let shape = |class| annotated(class, "tags", "").unwrap().template.shape().to_owned();
-    let plain = shape(json!({}));
-    assert_eq!(plain, shape(json!({"maxInstances": 3, "bootTimeout": "1m", "warmPool": {"running": 2}})));
+    let spec_hash = |class| annotated(class, "tags", "").unwrap().launch_spec.spec_hash().to_owned();
+    let plain = spec_hash(json!({}));
+    assert_eq!(plain, spec_hash(json!({"maxInstances": 3, "bootTimeout": "1m", "warmPool": {"running": 2}})));
     for class in [json!({"userData": "true"}), json!({"rootVolume": {"sizeGiB": 50}}), json!({"runtime": "Process"})] {
-        assert_ne!(plain, shape(class));
+        assert_ne!(plain, spec_hash(class));
     }
 }
 
@@ -197,11 +199,11 @@ fn a_fraction_of_a_gpu_is_used_only_if_the_class_names_its_family() {
     });
     let (settings, pod) = (settings(), pod("p", json!({}), json!({"nvidia.com/gpu": "1"})));
     for (pattern, expected) in [("*", "g5.xlarge"), ("g6*", "g5.xlarge"), ("g6f.*", "g6f.large")] {
-        let (spec, setting) = (
+        let (spec, environment) = (
             spec(json!({"instanceTypes": [pattern, "g5.*"]})),
-            Setting { settings: &settings, ca_pem: "CA", types: &types },
+            Environment { settings: &settings, ca_pem: "CA", types: &types },
         );
-        let class = Blueprint::new("gpu", &Arc::new(spec), &settings.nodes[0], setting).unwrap();
+        let class = ResolvedClass::new("gpu", &Arc::new(spec), &settings.nodes[0], environment).unwrap();
         assert_eq!(class.resolve(&pod, &types).unwrap().types[0].name, expected, "{pattern}");
     }
 }

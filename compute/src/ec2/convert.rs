@@ -6,8 +6,9 @@ use aws_sdk_ec2::types as sdk;
 use jiff::Timestamp;
 use provider_core::{Architecture, OperatingSystem};
 
-use super::{CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, Tags};
-use crate::class::RootVolume;
+use super::types::{
+    CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, RootVolume, Tags,
+};
 
 pub fn parse<T: FromStr>(text: Option<&str>) -> Option<T> {
     text?.parse().ok()
@@ -139,8 +140,8 @@ pub fn strings(ids: &[impl ToString]) -> Option<Vec<String>> {
     (!ids.is_empty()).then(|| ids.iter().map(ToString::to_string).collect())
 }
 
-pub fn filter(name: &str, values: &[impl ToString]) -> sdk::Filter {
-    sdk::Filter::builder().name(name).set_values(strings(values)).build()
+pub fn filter(name: &str, values: &[impl std::fmt::Display]) -> sdk::Filter {
+    sdk::Filter::builder().name(name).set_values(Some(provider_core::cloud::filter_values(values))).build()
 }
 
 pub fn sdk_tags(tags: &Tags) -> Option<Vec<sdk::Tag>> {

@@ -1,96 +1,32 @@
-//! The part of EC2 that the [`Fleet`](crate::fleet::Fleet) uses.
+//! The part of EC2 that the [`Fleet`](crate::fleet::Fleet) uses. All that needs the SDK is behind the feature `ec2`.
 
+mod api;
+mod client;
+#[cfg(feature = "ec2")]
 mod convert;
+mod errors;
+#[cfg(feature = "ec2")]
+mod fenced;
+#[cfg(feature = "ec2")]
 mod sdk;
 mod types;
 
-use async_trait::async_trait;
-use provider_core::cloud::CloudError;
-use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
-
+#[cfg(any(test, feature = "mock"))]
+pub use api::MockEc2;
+pub(crate) use api::action;
+pub use api::{ACTIONS, Ec2};
+#[cfg(feature = "ec2")]
+pub(crate) use client::MAX_FILTER_VALUES;
+pub(crate) use client::{Ec2Client, MAX_BATCH, StoppedInstance, VISIBLE_WITHIN};
+#[cfg(feature = "ec2")]
 pub(crate) use convert::filter;
+pub(crate) use errors::explain;
+#[cfg(feature = "ec2")]
+pub use fenced::fenced_client;
+#[cfg(feature = "ec2")]
 pub use sdk::SdkEc2;
+pub(crate) use types::StateReason;
 pub use types::{
     CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType,
-    LaunchRequest, Page, Tags,
+    LaunchRequest, Page, RootVolume, Tags,
 };
-
-macro_rules! actions {
-    ($($constant:ident = $name:literal,)*) => {
-        pub(crate) mod action {
-            $(pub const $constant: &str = $name;)*
-        }
-
-        /// Every EC2 action that [`SdkEc2`] calls. `AllocateHosts` and `ReleaseHosts` are only for classes that
-        /// allocate dedicated hosts. A launch with an instance profile also needs `iam:PassRole`.
-        pub const ACTIONS: &[&str] = &[$($name),*];
-    };
-}
-
-actions! {
-    ALLOCATE_HOSTS = "AllocateHosts",
-    CREATE_TAGS = "CreateTags",
-    DESCRIBE_GROUPS = "DescribeSecurityGroups",
-    DESCRIBE_HOSTS = "DescribeHosts",
-    DESCRIBE_IMAGES = "DescribeImages",
-    DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
-    DESCRIBE_INSTANCES = "DescribeInstances",
-    DESCRIBE_SUBNETS = "DescribeSubnets",
-    MODIFY_INTERFACE = "ModifyNetworkInterfaceAttribute",
-    RELEASE_HOSTS = "ReleaseHosts",
-    RUN_INSTANCES = "RunInstances",
-    START_INSTANCES = "StartInstances",
-    STOP_INSTANCES = "StopInstances",
-    TERMINATE_INSTANCES = "TerminateInstances",
-}
-
-/// EC2, one call to a method. Pacing, retries, batching and paging are the caller's.
-#[cfg_attr(any(test, feature = "mock"), mockall::automock)]
-#[async_trait]
-pub trait Ec2: Send + Sync {
-    /// One page of the region's instance types.
-    async fn describe_instance_types(&self, token: Option<String>) -> Result<Page<InstanceType>, CloudError>;
-
-    /// The zone of each of these subnets that exists.
-    async fn describe_subnets(&self, ids: &[SubnetId]) -> Result<Vec<(SubnetId, String)>, CloudError>;
-
-    /// The default security group of a subnet's VPC.
-    async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError>;
-
-    /// The volumes that an image gives its instances.
-    async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError>;
-
-    /// One page of instances.
-    async fn describe_instances(
-        &self,
-        filter: &InstanceFilter,
-        token: Option<String>,
-    ) -> Result<Page<Instance>, CloudError>;
-
-    /// Launches from one to `request.count` instances.
-    async fn run_instances(&self, request: &LaunchRequest) -> Result<Vec<Instance>, CloudError>;
-
-    /// Starts stopped instances.
-    async fn start_instances(&self, ids: &[InstanceId]) -> Result<(), CloudError>;
-
-    /// Stops running instances.
-    async fn stop_instances(&self, ids: &[InstanceId]) -> Result<(), CloudError>;
-
-    /// Terminates instances.
-    async fn terminate_instances(&self, ids: &[InstanceId]) -> Result<(), CloudError>;
-
-    /// Adds or replaces tags on resources of any kind.
-    async fn create_tags(&self, resources: &[String], tags: &Tags) -> Result<(), CloudError>;
-
-    /// Replaces the security groups of a network interface.
-    async fn set_groups(&self, interface: &EniId, groups: &[SecurityGroupId]) -> Result<(), CloudError>;
-
-    /// One page of the account's dedicated hosts.
-    async fn describe_hosts(&self, token: Option<String>) -> Result<Page<Host>, CloudError>;
-
-    /// Allocates one dedicated host.
-    async fn allocate_host(&self, request: &HostRequest) -> Result<HostId, CloudError>;
-
-    /// Releases one dedicated host.
-    async fn release_host(&self, id: &HostId) -> Result<(), CloudError>;
-}

@@ -5,13 +5,13 @@ use aws_sdk_ec2::config::retry::RetryConfig;
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types as sdk;
 use base64::Engine;
-use provider_core::cloud::{CloudError, ValidXml};
+use provider_core::cloud::{CloudError, ValidXml, all_pages};
 use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
+use super::api::{Ec2, action};
 use super::convert::{self, filter, parse, strings};
-use super::{
-    CapacityType, Ec2, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page,
-    Tags, action,
+use super::types::{
+    CapacityType, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags,
 };
 
 /// [`Ec2`] on the AWS SDK.
@@ -91,37 +91,26 @@ impl Ec2 for SdkEc2 {
 
     async fn describe_subnets(&self, ids: &[SubnetId]) -> Result<Vec<(SubnetId, String)>, CloudError> {
         let zone = |subnet: &sdk::Subnet| Some((parse(subnet.subnet_id())?, subnet.availability_zone()?.into()));
-        let (mut zones, mut token) = (Vec::new(), None);
         // A filtered listing may begin with an empty page.
-        loop {
-            let call = self.client.describe_subnets().filters(filter("subnet-id", ids)).set_next_token(token);
-            let reply = send!(action::DESCRIBE_SUBNETS, call)?;
-            let Page { items, next } = page(reply.subnets().iter().filter_map(zone), reply.next_token());
-            zones.extend(items);
-            token = next;
-            if token.is_none() {
-                return Ok(zones);
-            }
-        }
+        let call = &self.client.describe_subnets().filters(filter("subnet-id", ids));
+        let page = |token| async move {
+            let reply = send!(action::DESCRIBE_SUBNETS, call.clone().set_next_token(token))?;
+            Ok((reply.subnets().iter().filter_map(zone).collect(), reply.next_token))
+        };
+        all_pages(action::DESCRIBE_SUBNETS, page).await
     }
 
     async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError> {
         let reply = send!(action::DESCRIBE_SUBNETS, self.client.describe_subnets().subnet_ids(subnet.as_str()))?;
         let vpcs: Vec<_> = reply.subnets().iter().filter_map(sdk::Subnet::vpc_id).collect();
         let call = self.client.describe_security_groups().filters(filter("vpc-id", &vpcs));
-        let (call, mut token) = (call.filters(filter("group-name", &["default"])), None);
-        loop {
+        let call = &call.filters(filter("group-name", &["default"]));
+        let page = |token| async move {
             let reply = send!(action::DESCRIBE_GROUPS, call.clone().set_next_token(token))?;
-            let ids = reply.security_groups().iter().filter_map(|group| parse(group.group_id()));
-            let Page { mut items, next } = page(ids, reply.next_token());
-            if items.is_empty() && next.is_some() {
-                token = next;
-                continue;
-            }
-            return items
-                .pop()
-                .ok_or_else(|| CloudError::unanswered(action::DESCRIBE_GROUPS, "the VPC has no default"));
-        }
+            Ok((reply.security_groups().iter().filter_map(|group| parse(group.group_id())).collect(), reply.next_token))
+        };
+        let default = all_pages(action::DESCRIBE_GROUPS, page).await?.pop();
+        default.ok_or_else(|| CloudError::unanswered(action::DESCRIBE_GROUPS, "the VPC has no default"))
     }
 
     async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError> {
@@ -140,7 +129,9 @@ impl Ec2 for SdkEc2 {
         let filters = match which {
             InstanceFilter::Ids(ids) => vec![filter("instance-id", ids)],
             InstanceFilter::Tagged { key, value } => vec![filter(&format!("tag:{key}"), &[value]), live],
-            InstanceFilter::ClientTokenPrefix(prefix) => vec![filter("client-token", &[format!("{prefix}*")]), live],
+            InstanceFilter::ClientTokenPrefix(prefix) => {
+                vec![sdk::Filter::builder().name("client-token").values(format!("{prefix}*")).build(), live]
+            }
         };
         let call = self.client.describe_instances().set_filters(Some(filters)).max_results(500).set_next_token(token);
         let reply = send!(action::DESCRIBE_INSTANCES, call)?;

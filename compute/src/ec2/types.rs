@@ -5,9 +5,8 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use provider_core::{Architecture, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId, SubnetId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::class::RootVolume;
 
 /// A resource's tags.
 pub type Tags = BTreeMap<String, String>;
@@ -46,6 +45,34 @@ impl std::fmt::Display for CapacityType {
             Self::Spot => "Spot",
         })
     }
+}
+
+/// An instance's root volume. It is deleted with the instance. What is left out comes from the image.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RootVolume {
+    /// Its size in GiB.
+    #[serde(rename = "sizeGiB", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub size_gib: Option<i32>,
+    /// Its EBS type, such as `gp3`.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub volume_type: Option<String>,
+    /// Provisioned operations per second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub iops: Option<i32>,
+    /// Provisioned throughput in MiB/s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub throughput: Option<i32>,
+    /// Whether it is encrypted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<bool>,
+    /// The KMS key that encrypts it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kms_key_id: Option<String>,
 }
 
 /// An instance type.
@@ -110,6 +137,27 @@ impl InstanceState {
     /// Whether it will never run again.
     pub fn is_final(self) -> bool {
         matches!(self, Self::ShuttingDown | Self::Terminated)
+    }
+}
+
+/// Why EC2 ended an instance, as far as that changes what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StateReason {
+    InsufficientCapacity,
+    /// EC2 accepts a launch whose volumes' key it may not use, and then ends the instance.
+    UnusableKmsKey,
+    Other,
+}
+
+impl StateReason {
+    pub fn of(instance: &Instance) -> Self {
+        match instance.state_reason.split([':', ' ']).next().unwrap_or_default() {
+            "Server.InsufficientInstanceCapacity"
+            | "Server.SpotInstanceShutdown"
+            | "Server.SpotInstanceTermination" => Self::InsufficientCapacity,
+            code if code == "Client.InternalError" || code.starts_with("Client.InvalidKMSKey") => Self::UnusableKmsKey,
+            _ => Self::Other,
+        }
     }
 }
 
@@ -323,4 +371,26 @@ pub struct HostRequest {
     pub zone: String,
     /// Its tags.
     pub tags: Tags,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_state_reason_is_told_by_its_code_and_not_by_its_message() {
+        for (text, expected) in [
+            (
+                "Client.InvalidKMSKey.InvalidState: The KMS key provided is in an incorrect state",
+                StateReason::UnusableKmsKey,
+            ),
+            ("Client.InternalError", StateReason::UnusableKmsKey),
+            ("Server.InternalError", StateReason::Other),
+            ("Server.SpotInstanceTermination: Spot instance termination", StateReason::InsufficientCapacity),
+            ("Client.UserInitiatedShutdown: not Server.InsufficientInstanceCapacity", StateReason::Other),
+        ] {
+            let ended = Instance::new("i-1".parse().unwrap(), InstanceState::Terminated);
+            assert_eq!(StateReason::of(&Instance { state_reason: text.into(), ..ended }), expected, "{text}");
+        }
+    }
 }

@@ -1,25 +1,20 @@
 //! What the fleet needs from Kubernetes.
 
-use std::collections::BTreeMap;
-
 use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::DeserializeGuard;
-use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use provider_core::pod::{is_terminal, recorded_placement};
-use provider_core::{BoxError, InstanceId, PodUid, field_selector, watch_config};
+use provider_core::{BoxError, Change, InstanceId, PodUid, Watch, field_selector};
 
-use super::obtain::PROVISIONING;
-use crate::class::{InstanceClass, InstanceClassStatus, annotations};
+use crate::class::{Classes, InstanceClass, InstanceClassStatus, annotations};
 
 const PAGE_SIZE: u32 = 500;
-
-/// All classes by name. One that cannot be read has the reason in its place.
-pub type Classes = BTreeMap<String, Result<InstanceClass, String>>;
+/// The reason in the status of a pod whose instance is on its way.
+pub(crate) const PROVISIONING: &str = "Provisioning";
 
 /// What the fleet needs from Kubernetes.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
@@ -35,7 +30,7 @@ pub trait Cluster: Send + Sync {
     async fn list_pods(&self, node: &str) -> Result<Vec<PodRecord>, BoxError>;
 }
 
-/// What the sweep needs to know of a pod.
+/// What garbage collection needs to know of a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PodRecord {
@@ -88,27 +83,17 @@ fn entry(class: DeserializeGuard<InstanceClass>) -> (String, Result<InstanceClas
 impl Cluster for KubeCluster {
     fn watch_classes(&self) -> BoxStream<'static, Result<Classes, BoxError>> {
         let api = Api::<DeserializeGuard<InstanceClass>>::all(self.client.clone());
-        let (mut classes, mut listing) = (Classes::new(), Classes::new());
-        let mut apply = move |event| {
-            match event {
-                watcher::Event::Init => {
-                    listing.clear();
-                    return None;
-                }
-                watcher::Event::InitApply(class) => {
-                    listing.extend([entry(class)]);
-                    return None;
-                }
-                watcher::Event::InitDone => classes = std::mem::take(&mut listing),
-                watcher::Event::Apply(class) => classes.extend([entry(class)]),
-                watcher::Event::Delete(class) => drop(classes.remove(&entry(class).0)),
+        let mut classes = Classes::new();
+        let apply = move |change| {
+            match change {
+                Change::Listed(all) => classes = Classes::from_iter(all),
+                Change::Applied(class) => classes.extend([class]),
+                Change::Deleted((name, _)) => drop(classes.remove(&name)),
+                Change::Failed(why) => return Err(why.into()),
             }
-            Some(classes.clone())
+            Ok(classes.clone())
         };
-        let events = watcher(api, watch_config()).default_backoff();
-        events
-            .filter_map(move |event| std::future::ready(event.map(&mut apply).map_err(Into::into).transpose()))
-            .boxed()
+        Watch::new(api, None, entry).into_stream().map(apply).boxed()
     }
 
     async fn write_class_status(&self, class: &str, status: &InstanceClassStatus) -> Result<(), BoxError> {

@@ -9,27 +9,16 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
-use tokio::time::Instant;
-
-use super::machines::Machine;
 
 /// Where a pod's instance came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(crate) enum Source {
     Running,
     Stopped,
     Cold,
 }
 
 impl Source {
-    pub fn of(machine: &Machine, waiting_since: Instant) -> Self {
-        match machine.ready_since {
-            Some(ready) if ready <= waiting_since => Self::Running,
-            _ if machine.switched_at.is_some() => Self::Stopped,
-            _ => Self::Cold,
-        }
-    }
-
     fn as_str(self) -> &'static str {
         match self {
             Self::Running => "running",
@@ -43,7 +32,7 @@ type ClassLabels = [(&'static str, String); 2];
 
 /// Gauges by class and state.
 #[derive(Default)]
-pub(super) struct ClassGauges {
+pub(crate) struct ClassGauges {
     family: Family<ClassLabels, Gauge>,
     shown: Mutex<Vec<ClassLabels>>,
 }
@@ -61,12 +50,21 @@ impl ClassGauges {
     }
 }
 
-pub(super) struct Metrics {
+/// What the gauges are to show.
+#[derive(Default)]
+pub(crate) struct Readings {
+    pub instances: BTreeMap<ClassLabels, u32>,
+    pub pool_targets: BTreeMap<ClassLabels, u32>,
+    pub pods: usize,
+    pub launches: usize,
+}
+
+pub(crate) struct Metrics {
     start: Family<[(&'static str, &'static str); 2], Histogram>,
     pub instances: ClassGauges,
     pub pool_targets: ClassGauges,
     pub queues: Family<[(&'static str, &'static str); 1], Gauge>,
-    pub swept: Counter,
+    pub orphans: Counter,
     pub boot_failures: Counter,
 }
 
@@ -77,7 +75,7 @@ impl Metrics {
             instances: ClassGauges::default(),
             pool_targets: ClassGauges::default(),
             queues: Family::default(),
-            swept: Counter::default(),
+            orphans: Counter::default(),
             boot_failures: Counter::default(),
         }
     }
@@ -92,7 +90,11 @@ impl Metrics {
         registry.register("pool_target", help, self.pool_targets.family.clone());
         let help = "What waits in the fleet, by queue (pods, launch, describe, terminate)";
         registry.register("fleet_queue_depth", help, self.queues.clone());
-        registry.register("swept_instances", "Instances that were terminated as no pod owned them", self.swept.clone());
+        registry.register(
+            "swept_instances",
+            "Instances that were terminated as no pod owned them",
+            self.orphans.clone(),
+        );
         registry.register("boot_timeouts", "Instances whose agent did not answer in time", self.boot_failures.clone());
     }
 

@@ -1,68 +1,55 @@
-//! [`ComputeManager`](provider_core::ComputeManager) on EC2.
+//! [`ComputeManager`] on EC2.
 //!
 //! Instances are launched in batches and belong to no pod until one claims them, so a cold start and a warm one take
-//! the same path. After each change a pure planner decides what to assign, launch, stop or end; each instance has a
-//! task that does what its present role calls for; and a periodic sweep compares all that with EC2 and the pods.
+//! the same path. `model` knows and decides everything, `controller` is its one owner, and `workers` do the I/O.
 
-mod checkup;
-mod classes;
-mod client_token;
-pub(crate) mod cloud;
 mod cluster;
-mod driver;
-mod groups;
-mod hosts;
-mod inventory;
-mod launch;
-mod machines;
-mod manager;
+mod controller;
 mod metrics;
-mod obtain;
-mod ownership;
-mod permissions;
-mod plan;
-mod queue;
-mod reporting;
-mod restart;
-mod settings;
-mod shortages;
-mod state;
+#[cfg(any(test, feature = "mock"))]
+mod mock;
+mod model;
 mod status;
-mod sweep;
-pub mod tags;
-mod tasks;
-mod tending;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
-use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use provider_core::cloud::{Backoff, CloudError, Gate};
+use provider_core::cloud::{Backoff, Gate};
 use provider_core::pod::PodEvent;
-use provider_core::{Clock, GroupSource, Pacer, VirtualNode, pass_on_panic};
-use tokio::sync::{Notify, Semaphore, watch};
+use provider_core::{
+    Clock, ComputeError, ComputeManager, GroupSource, Instance, InstanceId, PodUid, Presence, Progress, VirtualNode,
+    pass_on_panic,
+};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-pub use checkup::Preflight;
 #[cfg(any(test, feature = "mock"))]
 pub use cluster::MockCluster;
-pub use cluster::{Classes, Cluster, KubeCluster, PodRecord};
-pub use inventory::{Inventory, OwnedResources};
-pub use permissions::Permissions;
-pub use settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
+pub use cluster::{Cluster, KubeCluster, PodRecord};
+#[cfg(any(test, feature = "mock"))]
+pub use mock::{MockAccount, RunningFleet};
+#[cfg(feature = "ec2")]
+pub(crate) use model::{Launch, Offering};
 pub use status::{FleetStatus, InstancePhase, InstanceStatus, PendingPod};
 
+use self::controller::{Controller, EventSink};
+use self::model::Model;
+use self::workers::obtain::WaitingPod;
+use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, sync};
 use crate::agent::Agents;
-use crate::ec2::Ec2;
+use crate::ec2::{Ec2, Ec2Client};
+pub use crate::settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
 
-const MAX_ENROLMENTS: usize = 512;
-
-type EventSink = Box<dyn Fn(&Pod, PodEvent) + Send + Sync>;
+const MAX_BOOTSTRAPS: usize = 512;
+const ZONE_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 /// What a [`Fleet`] works with.
 pub struct FleetParts {
@@ -94,7 +81,7 @@ impl FleetParts {
         Self { groups: Some(source), ..self }
     }
 
-    /// Tells `record`, which must not block, what befalls the instances of running pods.
+    /// Tells `record`, which must not block, what happens to the instances of running pods.
     pub fn events(self, record: impl Fn(&Pod, PodEvent) + Send + Sync + 'static) -> Self {
         Self { events: Box::new(record), ..self }
     }
@@ -113,98 +100,54 @@ impl FleetParts {
 /// An installation's EC2 instances. It does nothing until [`run`](Self::run) is called. Clones share it.
 #[derive(Clone)]
 pub struct Fleet {
-    shared: Arc<Shared>,
-}
-
-struct Shared {
-    settings: FleetSettings,
-    ca_pem: String,
-    cloud: cloud::Cloud,
-    agents: Arc<dyn Agents>,
-    cluster: Arc<dyn Cluster>,
-    groups: Option<Arc<dyn GroupSource>>,
-    events: EventSink,
-    clock: Clock,
-    metrics: metrics::Metrics,
-    state: Mutex<state::State>,
-    /// Wakes the planner.
-    changed: Notify,
-    /// The planner has run.
-    passed: Notify,
-    sweep_wanted: Notify,
-    /// A sweep has compared the tags.
-    swept: Notify,
-    /// Changes when a waiting pod should think again about what it needs.
-    revision: watch::Sender<()>,
-    enrolments: Semaphore,
-    enrolment_pacer: Pacer,
-    claim_pacer: Pacer,
+    context: Arc<Context>,
     stopped: CancellationToken,
 }
 
-impl Shared {
-    fn update<T>(&self, change: impl FnOnce(&mut state::State) -> T) -> T {
-        let result = change(&mut self.state.lock());
-        self.changed.notify_one();
-        result
-    }
-}
-
-/// The pauses between tries of something that has to succeed in the end.
-fn patience() -> Backoff {
-    Backoff::new(Duration::from_millis(500), Duration::from_secs(30))
-}
-
 impl Fleet {
-    /// Checks the settings, and makes no call.
+    /// Makes no call.
+    ///
+    /// # Errors
+    ///
+    /// If a setting cannot work.
     pub fn new(settings: FleetSettings, parts: FleetParts) -> Result<Self, SettingsError> {
         settings.validate()?;
-        let FleetParts { ec2, agents, cluster, ca_pem, groups, events, gate, clock } = parts;
-        let shared = Shared {
+        let (settings, FleetParts { ec2, agents, cluster, ca_pem, groups, events, gate, clock }) =
+            (Arc::new(settings), parts);
+        let controller =
+            Controller::new(Model::new(settings.clone(), ca_pem, rand::random(), Instant::now()), clock, events);
+        let (ec2, bootstraps) = (Ec2Client::new(ec2, gate), Semaphore::new(MAX_BOOTSTRAPS));
+        let (bootstrap_pacer, claim_pacer, planned, stopped) = Default::default();
+        let context = Context {
+            controller,
             settings,
-            ca_pem,
-            cloud: cloud::Cloud::new(ec2, gate),
+            ec2,
             agents,
             cluster,
             groups,
-            events,
-            clock,
-            metrics: metrics::Metrics::new(),
-            state: Mutex::new(state::State::new()),
-            changed: Notify::new(),
-            passed: Notify::new(),
-            sweep_wanted: Notify::new(),
-            swept: Notify::new(),
-            revision: watch::Sender::new(()),
-            enrolments: Semaphore::new(MAX_ENROLMENTS),
-            enrolment_pacer: Pacer::default(),
-            claim_pacer: Pacer::default(),
-            stopped: CancellationToken::new(),
+            bootstraps,
+            bootstrap_pacer,
+            claim_pacer,
+            planned,
         };
-        Ok(Self { shared: Arc::new(shared) })
+        Ok(Self { context: Arc::new(context), stopped })
     }
 
     /// Does the fleet's work, and never returns. Only one process may run a node's fleet at a time.
     ///
     /// Dropping the future stops the fleet for good and leaves all instances as they are, for the next to adopt.
     pub async fn run(&self) {
-        let _stop = self.shared.stopped.clone().drop_guard();
+        let _stop = self.stopped.clone().drop_guard();
         // Each is a task, so that reading a long listing does not hold up a pod's start.
-        let mut tasks = JoinSet::new();
-        macro_rules! spawn {
-            ($($work:ident).+) => {
-                let shared = self.shared.clone();
-                tasks.spawn(async move { shared.$($work).+().await });
-            };
-        }
-        spawn!(drive);
-        spawn!(cloud.run);
-        spawn!(follow_classes);
-        spawn!(follow_types);
-        spawn!(follow_groups);
-        spawn!(keep_sweeping);
-        spawn!(keep_correcting_tags);
-        spawn!(keep_reporting);
+        let (mut tasks, context) = (JoinSet::new(), self.context.clone());
+        tasks.spawn(dispatch::run(context.clone()));
+        tasks.spawn(classes::watch(context.clone()));
+        tasks.spawn(classes::list_instance_types(context.clone()));
+        tasks.spawn(classes::write_status(context.clone()));
+        tasks.spawn(groups::watch_policies(context.clone()));
+        tasks.spawn(garbage_collection::run(context.clone()));
+        tasks.spawn(sync::correct_owner_tags(context.clone()));
+        tasks.spawn(async move { context.ec2.run().await });
         while let Some(ended) = tasks.join_next().await {
             pass_on_panic(ended);
         }
@@ -212,19 +155,55 @@ impl Fleet {
 
     /// Registers its metrics.
     pub fn register_metrics(&self, registry: &mut Registry) {
-        self.shared.metrics.register(registry);
-        self.shared.cloud.gate.register_metrics(registry);
+        self.context.controller.metrics.register(registry);
+        self.context.ec2.gate.register_metrics(registry);
     }
 
     /// Its classes, instances and waiting pods.
     pub fn status(&self) -> FleetStatus {
-        self.shared.state.lock().status()
+        self.context.controller.read(Model::status)
     }
 
-    /// The zone that all of a node's subnets are in, if there is one. This works before [`run`](Self::run).
-    pub async fn zone_of(&self, node: &VirtualNode) -> Result<Option<String>, CloudError> {
-        let zones = self.shared.cloud.zones(&node.subnets).await?;
-        let first = zones.values().next();
-        Ok(first.filter(|_| node.subnets.iter().all(|subnet| zones.get(subnet) == first)).cloned())
+    /// The availability zone that all of a node's subnets are in, if there is one, for `Kubelet::zone`. It tries until
+    /// EC2 answers, and works before [`run`](Self::run).
+    pub fn zone_of(&self, node: &VirtualNode) -> impl Future<Output = Option<String>> + use<> {
+        let (context, node, mut backoff) = (self.context.clone(), node.clone(), ZONE_RETRY);
+        async move {
+            let zones = loop {
+                match context.ec2.zones(&node.subnets).await {
+                    Ok(zones) => break zones,
+                    Err(error) => {
+                        tracing::warn!(node = node.name, %error, "the node keeps its zone label until EC2 answers")
+                    }
+                }
+                backoff.wait().await;
+            };
+            let first = zones.values().next();
+            first.filter(|_| node.subnets.iter().all(|subnet| zones.get(subnet) == first)).cloned()
+        }
     }
+
+    async fn while_running<T>(&self, work: impl Future<Output = Result<T, ComputeError>>) -> Result<T, ComputeError> {
+        self.stopped.run_until_cancelled(work).await.unwrap_or(Err(ComputeError::Stopped))
+    }
+}
+
+#[async_trait]
+impl ComputeManager for Fleet {
+    async fn obtain(&self, pod: Arc<Pod>, progress: Progress) -> Result<Instance, ComputeError> {
+        let uid = uid_of(&pod)?;
+        self.while_running(async { Ok(WaitingPod::new(&self.context, &pod, uid, progress).obtain().await) }).await
+    }
+
+    async fn find(&self, pod: Arc<Pod>, id: &InstanceId, fresh: bool) -> Result<Presence, ComputeError> {
+        self.while_running(adopt::find(&self.context, &pod, &uid_of(&pod)?, id, fresh)).await
+    }
+
+    async fn release(&self, pod: &PodUid, id: &InstanceId) -> Result<(), ComputeError> {
+        self.while_running(adopt::release(&self.context, pod, id)).await
+    }
+}
+
+fn uid_of(pod: &Pod) -> Result<PodUid, ComputeError> {
+    PodUid::of(pod).map_err(|error| ComputeError::Cloud(error.into()))
 }

@@ -8,9 +8,6 @@ use jiff::Timestamp;
 use provider_core::{InstanceId, PodUid};
 use serde::{Deserialize, Serialize};
 
-use super::machines::{Machine, Role};
-use super::plan::Stage;
-use super::state::State;
 use crate::class::ClassUsage;
 use crate::ec2::CapacityType;
 
@@ -72,16 +69,6 @@ pub enum InstancePhase {
     Ending,
 }
 
-impl InstancePhase {
-    pub(super) fn of_stage(stage: Stage) -> Self {
-        match stage {
-            Stage::Ready => Self::Warm,
-            Stage::Stopped => Self::Stopped,
-            _ => Self::Starting,
-        }
-    }
-}
-
 /// A pod that waits for an instance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -114,38 +101,5 @@ impl fmt::Display for FleetStatus {
             "instances: {in_use} in use, {warm} warm, {stopped} stopped, {starting} starting, {ending} ending; "
         )?;
         write!(f, "pods waiting: {}", self.pending.len())
-    }
-}
-
-impl State {
-    pub fn status(&self) -> FleetStatus {
-        FleetStatus {
-            is_ready: self.is_settled,
-            classes: self.usage(),
-            instances: self.machines.iter().map(Machine::status).collect(),
-            pending: self.pending.values().cloned().collect(),
-        }
-    }
-}
-
-impl Machine {
-    fn status(&self) -> InstanceStatus {
-        let pod = self.hold().and_then(|hold| hold.details.as_ref()).map(|pod| &pod.metadata);
-        InstanceStatus {
-            id: self.facts.id.clone(),
-            state: match &self.role {
-                Role::Spare(spare) => InstancePhase::of_stage(spare.stage),
-                Role::Held(_) => InstancePhase::InUse,
-                Role::Ending(_) => InstancePhase::Ending,
-            },
-            class: self.marks.class.clone(),
-            node: self.marks.node.clone(),
-            instance_type: self.facts.instance_type.clone(),
-            market: self.facts.market,
-            ip: self.facts.ip,
-            launched_at: self.facts.launched_at,
-            pod_uid: self.hold().and_then(|hold| hold.pod.clone()),
-            pod: pod.and_then(|pod| Some(format!("{}/{}", pod.namespace.as_ref()?, pod.name.as_ref()?))),
-        }
     }
 }

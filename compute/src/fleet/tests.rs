@@ -2,6 +2,8 @@
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
+use parking_lot::Mutex;
+use provider_core::cloud::CloudError;
 use provider_core::{ComputeError, ComputeManager, InstanceId, PodUid, Presence, Progress};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -12,6 +14,7 @@ use super::*;
 use crate::agent::{AgentError, MockAgent, MockAgents};
 use crate::class::{self, InstanceClass};
 use crate::ec2::{ImageVolumes, Instance, InstanceFilter, InstanceState, LaunchRequest, MockEc2, Page};
+use crate::tags;
 
 const HOUR: Duration = Duration::from_hours(1);
 
@@ -45,7 +48,7 @@ impl Mocks {
 
     fn agents_claimed_by(&mut self, pod_uid: &'static str) {
         self.agents
-            .expect_enrol()
+            .expect_bootstrap()
             .returning(move |_, _| Ok(Description { pod_uid: pod_uid.into(), ..Description::default() }));
         self.agents.expect_agent().returning(|_, _| {
             let mut agent = MockAgent::new();
@@ -95,8 +98,8 @@ fn record(uid: &str, instance: Option<&str>, is_finished: bool) -> PodRecord {
 
 /// A running instance of the default class.
 fn instance(name: &str, extra_tags: &[(&str, &str)]) -> Instance {
-    let need = class::tests::blueprint("default", json!({})).unwrap().resolve(&pod("p"), &[]).unwrap();
-    let mut tags = need.template.marks.write(&class::tests::settings());
+    let requirements = class::tests::resolved("default", json!({})).unwrap().resolve(&pod("p"), &[]).unwrap();
+    let mut tags = requirements.launch_spec.owner.write(&class::tests::settings());
     tags.extend(extra_tags.iter().map(|(key, value)| (key.to_string(), value.to_string())));
     Instance {
         tags,
@@ -185,7 +188,7 @@ async fn nothing_is_launched_or_ended_on_a_listing_that_broke_off() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_sweep_ends_what_no_live_pod_names_and_nothing_else() {
+async fn garbage_collection_terminates_what_no_live_pod_names_and_nothing_else() {
     let mut mocks = Mocks::new();
     let instances = vec![
         instance("i-untagged", &[]),
@@ -202,7 +205,7 @@ async fn the_sweep_ends_what_no_live_pod_names_and_nothing_else() {
         record("finished", Some("i-finished"), true),
     ];
     mocks.listing(instances, pods);
-    mocks.agents.expect_enrol().returning(|_, _| Err(AgentError::Unreachable("no route".into())));
+    mocks.agents.expect_bootstrap().returning(|_, _| Err(AgentError::Unreachable("no route".into())));
     let ended = mocks.terminations();
     let test = async |fleet: &Fleet| {
         sleep(Duration::from_secs(30)).await;
@@ -218,15 +221,15 @@ async fn the_sweep_ends_what_no_live_pod_names_and_nothing_else() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_claim_from_before_a_crash_is_picked_up_but_only_for_the_right_shape() {
-    for (shape, expected) in [(None, "i-old"), (Some((tags::SHAPE, "another")), "i-new")] {
+async fn a_claim_from_before_a_crash_is_picked_up_but_only_for_the_right_launch_spec() {
+    for (spec_hash, expected) in [(None, "i-old"), (Some((tags::SHAPE, "another")), "i-new")] {
         let mut mocks = Mocks::new();
-        mocks.listing(vec![instance("i-old", shape.as_slice())], vec![record("p", None, false)]);
-        let fresh = mocks.agents.expect_enrol().withf(|id, _| id.as_str() == "i-new");
+        mocks.listing(vec![instance("i-old", spec_hash.as_slice())], vec![record("p", None, false)]);
+        let fresh = mocks.agents.expect_bootstrap().withf(|id, _| id.as_str() == "i-new");
         fresh.returning(|_, _| Ok(Description::default()));
         mocks.agents_claimed_by("p");
         mocks.ec2.expect_create_tags().returning(|_, _| Ok(()));
-        let launches = mocks.ec2.expect_run_instances().times(shape.iter().count());
+        let launches = mocks.ec2.expect_run_instances().times(spec_hash.iter().count());
         launches.returning(|_| Ok(vec![instance("i-new", &[])]));
         let obtain = async |fleet: &Fleet| fleet.obtain(pod("p"), Progress::default()).await.unwrap().id;
         mocks
@@ -261,7 +264,11 @@ async fn without_a_client_token_an_edited_port_or_group_counts_for_nothing() {
     let mut mocks = Mocks::new();
     let edited = instance("i-1", &[(tags::AGENT_PORT, "1"), (tags::GROUPS, "sg-9"), (tags::POD_UID, "p")]);
     mocks.listing(vec![edited], vec![record("p", Some("i-1"), false)]);
-    mocks.agents.expect_enrol().withf(|_, address| address.port() == 9440).returning(|_, _| Ok(Description::default()));
+    mocks
+        .agents
+        .expect_bootstrap()
+        .withf(|_, address| address.port() == 9440)
+        .returning(|_, _| Ok(Description::default()));
     mocks.ec2.expect_create_tags().returning(|_, _| Ok(()));
     mocks.ec2.expect_set_groups().never();
     let test = async |fleet: &Fleet| {

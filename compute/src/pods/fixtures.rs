@@ -29,5 +29,7 @@ pub fn desired(pod: Pod) -> DesiredPod {
 }
 
 pub fn instance(id: &str) -> Instance {
-    Instance::new(id.parse().unwrap(), [10, 0, 0, 9].into())
+    let mut instance = Instance::new(id.parse().unwrap(), [10, 0, 0, 9].into());
+    instance.is_claimed = true;
+    instance
 }

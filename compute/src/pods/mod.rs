@@ -1,23 +1,24 @@
 //! The [`PodLifecycle`] that runs each pod on an instance of its own.
 
-mod conversation;
+mod claim;
+mod connection;
+mod context;
 mod ecr;
-mod fate;
+mod entry;
 #[cfg(test)]
 mod fixtures;
-mod link;
+mod placement;
 mod routes;
 mod settings;
-mod shared;
-mod silence;
-mod slot;
 mod spec;
 mod status;
 mod streams;
-mod task;
+mod sync;
+mod teardown;
 #[cfg(test)]
 mod tests;
-mod wind_up;
+mod unreachable;
+mod worker;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -41,8 +42,8 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_stream::wrappers::BroadcastStream;
 
-use self::shared::{Parts, Shared};
-use self::slot::Slot;
+use self::context::{Context, Parts};
+use self::entry::PodEntry;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 
@@ -53,10 +54,10 @@ const LONGEST_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
 ///
 /// Dropping it leaves the pods running, for the next one to adopt.
 pub struct InstancePods {
-    shared: Arc<Shared>,
-    slots: Mutex<BTreeMap<PodUid, Arc<Slot>>>,
+    context: Arc<Context>,
+    entries: Mutex<BTreeMap<PodUid, Arc<PodEntry>>>,
     /// By namespace and name. A pod that is still stopping can share those with its successor.
-    names: Mutex<BTreeMap<NamespacedName, Vec<Arc<Slot>>>>,
+    names: Mutex<BTreeMap<NamespacedName, Vec<Arc<PodEntry>>>>,
     tasks: Mutex<JoinSet<()>>,
 }
 
@@ -84,11 +85,11 @@ impl InstancePods {
 
     /// Registers the figures on agents, lost instances and container starts.
     pub fn register_metrics(&self, registry: &mut Registry) {
-        self.shared.register_metrics(registry);
+        self.context.register_metrics(registry);
     }
 
-    fn slot(&self, uid: &PodUid) -> Result<Arc<Slot>, LifecycleError> {
-        self.slots.lock().get(uid).cloned().ok_or_else(|| LifecycleError::NotFound(uid.clone()))
+    fn entry(&self, uid: &PodUid) -> Result<Arc<PodEntry>, LifecycleError> {
+        self.entries.lock().get(uid).cloned().ok_or_else(|| LifecycleError::NotFound(uid.clone()))
     }
 }
 
@@ -120,8 +121,8 @@ impl InstancePodsBuilder {
 
     /// Finishes. Nothing happens until a pod is created.
     pub fn build(self) -> InstancePods {
-        let (slots, names, tasks) = Default::default();
-        InstancePods { shared: Arc::new(Shared::new(self.0)), slots, names, tasks }
+        let (entries, names, tasks) = Default::default();
+        InstancePods { context: Arc::new(Context::new(self.0)), entries, names, tasks }
     }
 }
 
@@ -134,78 +135,78 @@ fn name_of(pod: &Pod) -> NamespacedName {
 #[async_trait]
 impl PodLifecycle for InstancePods {
     async fn create_pod(&self, pod: DesiredPod) -> Result<(), LifecycleError> {
-        if self.slot(&pod.uid).is_ok() {
+        if self.entry(&pod.uid).is_ok() {
             return self.update_pod(pod).await;
         }
-        let slot = Arc::new(Slot::new(self.shared.clone(), pod));
-        self.slots.lock().insert(slot.uid.clone(), slot.clone());
-        self.names.lock().entry(name_of(&slot.pod())).or_default().push(slot.clone());
+        let entry = Arc::new(PodEntry::new(self.context.clone(), pod));
+        self.entries.lock().insert(entry.uid.clone(), entry.clone());
+        self.names.lock().entry(name_of(&entry.pod())).or_default().push(entry.clone());
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(task::run(slot));
+        tasks.spawn(worker::run(entry));
         Ok(())
     }
 
     async fn update_pod(&self, pod: DesiredPod) -> Result<(), LifecycleError> {
-        self.slot(&pod.uid)?.wish.send_modify(|wish| wish.desired = pod);
+        self.entry(&pod.uid)?.desired.send_modify(|desired| desired.spec = pod);
         Ok(())
     }
 
     async fn delete_pod(&self, uid: &PodUid, grace: Duration) -> Result<(), LifecycleError> {
         let end = Instant::now() + grace.min(LONGEST_GRACE);
-        self.slot(uid)?
-            .wish
-            .send_modify(|wish| wish.stop_by = Some(wish.stop_by.map_or(end, |earlier| earlier.min(end))));
+        self.entry(uid)?
+            .desired
+            .send_modify(|desired| desired.stop_by = Some(desired.stop_by.map_or(end, |earlier| earlier.min(end))));
         Ok(())
     }
 
     async fn forget_pod(&self, uid: &PodUid) -> Result<(), LifecycleError> {
-        let slot = self.slots.lock().remove(uid).ok_or_else(|| LifecycleError::NotFound(uid.clone()))?;
-        if let Entry::Occupied(mut namesakes) = self.names.lock().entry(name_of(&slot.pod())) {
+        let entry = self.entries.lock().remove(uid).ok_or_else(|| LifecycleError::NotFound(uid.clone()))?;
+        if let Entry::Occupied(mut namesakes) = self.names.lock().entry(name_of(&entry.pod())) {
             namesakes.get_mut().retain(|other| other.uid != *uid);
             if namesakes.get().is_empty() {
                 namesakes.remove();
             }
         }
-        slot.wish.send_modify(|wish| wish.forgotten = true);
+        entry.desired.send_modify(|desired| desired.forgotten = true);
         Ok(())
     }
 
     async fn get_pod(&self, uid: &PodUid) -> Result<Arc<Pod>, LifecycleError> {
-        Ok(self.slot(uid)?.pod())
+        Ok(self.entry(uid)?.pod())
     }
 
     async fn list_pods(&self) -> Result<Vec<Arc<Pod>>, LifecycleError> {
-        Ok(self.slots.lock().values().map(|slot| slot.pod()).collect())
+        Ok(self.entries.lock().values().map(|entry| entry.pod()).collect())
     }
 
     async fn pods_named(&self, namespace: &str, name: &str) -> Result<Vec<Arc<Pod>>, LifecycleError> {
         let names = self.names.lock();
-        Ok(names.get(&(namespace.to_owned(), name.to_owned())).into_iter().flatten().map(|slot| slot.pod()).collect())
+        Ok(names.get(&(namespace.to_owned(), name.to_owned())).into_iter().flatten().map(|entry| entry.pod()).collect())
     }
 
     async fn pod_status(&self, uid: &PodUid) -> Result<PodReport, LifecycleError> {
-        Ok(self.slot(uid)?.report())
+        Ok(self.entry(uid)?.report())
     }
 
     fn watch_pods(&self) -> BoxStream<'static, PodNotice> {
-        let notices = BroadcastStream::new(self.shared.notices.subscribe());
+        let notices = BroadcastStream::new(self.context.notices.subscribe());
         tokio_stream::StreamExt::map_while(notices, Result::ok).boxed()
     }
 
     async fn logs(&self, uid: &PodUid, container: &str, options: LogOptions) -> Result<LogStream, LifecycleError> {
-        streams::logs(&*self.slot(uid)?, container, options).await
+        streams::logs(&*self.entry(uid)?, container, options).await
     }
 
     async fn open_session(&self, uid: &PodUid, request: SessionRequest) -> Result<Session, LifecycleError> {
-        streams::session(&*self.slot(uid)?, request).await
+        streams::session(&*self.entry(uid)?, request).await
     }
 
     async fn forward_port(&self, uid: &PodUid, port: u16, input: ByteStream) -> Result<Connection, LifecycleError> {
-        streams::forward(&*self.slot(uid)?, port, input).await
+        streams::forward(&*self.entry(uid)?, port, input).await
     }
 
     async fn usage(&self, uid: &PodUid) -> Result<Vec<ContainerUsage>, LifecycleError> {
-        streams::usage(&*self.slot(uid)?).await
+        streams::usage(&*self.entry(uid)?).await
     }
 }

@@ -12,14 +12,14 @@ use crate::untrusted::{clip, clip_name, timestamp};
 /// The statuses of those containers that the pod really has.
 pub(super) fn containers(pod: &Pod, status: &v1::PodStatus) -> Vec<ContainerStatus> {
     let convert = |(name, image): (&str, &str)| {
-        let said = status.containers.iter().find(|container| container.name == name)?;
+        let reported = status.containers.iter().find(|container| container.name == name)?;
         let ended = |run| ContainerState { terminated: Some(terminated(run)), ..ContainerState::default() };
         // After a move, the run before is known only to the API server.
         let earlier =
             || recorded_containers(pod).find(|old| old.name == name && old.restart_count > 0)?.last_state.clone();
         Some(ContainerStatus {
             name: name.to_owned(),
-            state: Some(match said.state.as_ref()?.state.as_ref()? {
+            state: Some(match reported.state.as_ref()?.state.as_ref()? {
                 State::Waiting(why) => waiting(&why.reason, &why.message),
                 State::Running(run) => ContainerState {
                     running: Some(ContainerStateRunning { started_at: time(run.started_at) }),
@@ -27,13 +27,13 @@ pub(super) fn containers(pod: &Pod, status: &v1::PodStatus) -> Vec<ContainerStat
                 },
                 State::Terminated(run) => ended(run),
             }),
-            last_state: said.last.as_ref().map(ended).or_else(earlier),
-            ready: said.ready,
-            started: Some(said.started),
-            restart_count: said.restart_count.try_into().unwrap_or(i32::MAX),
-            image: some(clip_name(&said.image)).unwrap_or_else(|| image.to_owned()),
-            image_id: clip_name(&said.image_id),
-            container_id: some(clip_name(&said.container_id)),
+            last_state: reported.last.as_ref().map(ended).or_else(earlier),
+            ready: reported.ready,
+            started: Some(reported.started),
+            restart_count: reported.restart_count.try_into().unwrap_or(i32::MAX),
+            image: some(clip_name(&reported.image)).unwrap_or_else(|| image.to_owned()),
+            image_id: clip_name(&reported.image_id),
+            container_id: some(clip_name(&reported.container_id)),
             ..ContainerStatus::default()
         })
     };
@@ -79,16 +79,16 @@ fn lost_run(status: &ContainerStatus, run: ContainerStateRunning) -> ContainerSt
     }
 }
 
-pub(super) fn event(pod: &Pod, said: &v1::Event) -> PodEvent {
-    let cause = Cause::new(clip_name(&said.reason), clip(&said.message));
-    let mut event = if said.warning { PodEvent::warning(cause) } else { PodEvent::normal(cause) };
+pub(super) fn event(pod: &Pod, reported: &v1::Event) -> PodEvent {
+    let cause = Cause::new(clip_name(&reported.reason), clip(&reported.message));
+    let mut event = if reported.warning { PodEvent::warning(cause) } else { PodEvent::normal(cause) };
     event.container =
-        declared_containers(pod).find(|(name, _)| *name == said.container).map(|(name, _)| name.to_owned());
+        declared_containers(pod).find(|(name, _)| *name == reported.container).map(|(name, _)| name.to_owned());
     event
 }
 
-pub(super) fn cause(said: &v1::Cause) -> Cause {
-    Cause::new(clip_name(&said.reason), clip(&said.message))
+pub(super) fn cause(reported: &v1::Cause) -> Cause {
+    Cause::new(clip_name(&reported.reason), clip(&reported.message))
 }
 
 fn waiting(reason: &str, message: &str) -> ContainerState {
@@ -123,7 +123,7 @@ mod tests {
     use super::*;
     use crate::pods::fixtures::pod;
 
-    fn said(name: &str, state: State) -> v1::ContainerStatus {
+    fn reported(name: &str, state: State) -> v1::ContainerStatus {
         let state = Some(v1::ContainerState { state: Some(state) });
         v1::ContainerStatus { name: name.into(), state, container_id: "runc://1".into(), ..Default::default() }
     }
@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn an_agent_cannot_add_containers_or_long_texts() {
         let long = State::Waiting(v1::Cause { reason: "R".into(), message: "x".repeat(100_000) });
-        let list = vec![said("other", long.clone()), said("c", long.clone()), said("c", long)];
+        let list = vec![reported("other", long.clone()), reported("c", long.clone()), reported("c", long)];
         let statuses = containers(&pod(json!({})), &v1::PodStatus { containers: list, ..Default::default() });
         let [only] = &statuses[..] else { panic!("{statuses:?}") };
         assert_eq!((only.name.as_str(), only.image.as_str()), ("c", "busybox"));
@@ -141,7 +141,7 @@ mod tests {
     #[test]
     fn a_move_counts_one_restart_even_if_it_is_begun_twice() {
         let pod = pod(json!({}));
-        let running = vec![said("c", State::Running(v1::Running { started_at: 5_500_000_000 }))];
+        let running = vec![reported("c", State::Running(v1::Running { started_at: 5_500_000_000 }))];
         let before = containers(&pod, &v1::PodStatus { containers: running, ..Default::default() });
 
         let after = after_move(&pod, &before);

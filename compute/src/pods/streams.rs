@@ -10,24 +10,24 @@ use provider_core::pod::{
 };
 use vm_agent_proto::v1::{self, forward_input, session_input::Input, session_output::Output};
 
-use super::slot::{Slot, Source};
-use super::wind_up::ARCHIVE_FAILURE_ANNOTATION;
+use super::entry::{PodEntry, Source};
+use super::teardown::ARCHIVE_FAILURE_ANNOTATION;
 use crate::agent::{Agent, AgentError};
 use crate::untrusted::{nanos, timestamp};
 
 /// How long a request waits for a pod's instance to be looked up after a restart.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
 
-async fn source(slot: &Slot) -> Result<Source, LifecycleError> {
-    let mut sources = slot.source.subscribe();
+async fn source(entry: &PodEntry) -> Result<Source, LifecycleError> {
+    let mut sources = entry.source.subscribe();
     match tokio::time::timeout(LOOKUP_LIMIT, sources.wait_for(|source| !matches!(source, Source::Unknown))).await {
         Ok(Ok(source)) => Ok(source.clone()),
         _ => Err(LifecycleError::other("the pod's instance has not been found yet")),
     }
 }
 
-async fn agent(slot: &Slot) -> Result<Arc<dyn Agent>, LifecycleError> {
-    match source(slot).await? {
+async fn agent(entry: &PodEntry) -> Result<Arc<dyn Agent>, LifecycleError> {
+    match source(entry).await? {
         Source::Agent(agent) => Ok(agent),
         _ => Err(LifecycleError::Invalid("the pod is not running".to_owned())),
     }
@@ -49,17 +49,17 @@ fn holding<T>(stream: impl Stream<Item = T>, guard: impl Send) -> impl Stream<It
     }))
 }
 
-pub(super) async fn logs(slot: &Slot, container: &str, options: LogOptions) -> Result<LogStream, LifecycleError> {
+pub(super) async fn logs(entry: &PodEntry, container: &str, options: LogOptions) -> Result<LogStream, LifecycleError> {
     // After a restart, an archived log need not wait for EC2 to say that the instance is gone.
-    let is_unknown = matches!(*slot.source.borrow(), Source::Unknown);
-    if is_unknown && let Ok(log) = archived(slot, container, &options).await {
+    let is_unknown = matches!(*entry.source.borrow(), Source::Unknown);
+    if is_unknown && let Ok(log) = archived(entry, container, &options).await {
         return Ok(log);
     }
-    let reading = slot.readers.token();
-    let agent = match source(slot).await? {
+    let reading = entry.readers.token();
+    let agent = match source(entry).await? {
         Source::Agent(agent) => agent,
-        Source::Archive => return archived(slot, container, &options).await,
-        Source::Nowhere | Source::Unknown => return Err(no_log(slot, container, &options)),
+        Source::Archive => return archived(entry, container, &options).await,
+        Source::Nowhere | Source::Unknown => return Err(no_log(entry, container, &options)),
     };
     let request = v1::LogRequest {
         container: container.to_owned(),
@@ -70,22 +70,22 @@ pub(super) async fn logs(slot: &Slot, container: &str, options: LogOptions) -> R
         join_lines: false,
     };
     let batches = agent.read_log(request).await.map_err(|error| match error {
-        AgentError::NotFound(_) => no_log(slot, container, &options),
+        AgentError::NotFound(_) => no_log(entry, container, &options),
         other => failed(other),
     })?;
-    let record = |said: v1::LogRecord| Ok(LogRecord { time: timestamp(said.time), data: said.data });
-    let records = batches.map_err(failed).map_ok(move |batch| stream::iter(batch.records).map(record));
+    let binding = |reported: v1::LogRecord| Ok(LogRecord { time: timestamp(reported.time), data: reported.data });
+    let records = batches.map_err(failed).map_ok(move |batch| stream::iter(batch.records).map(binding));
     Ok(holding(records.try_flatten(), reading).boxed())
 }
 
-async fn archived(slot: &Slot, container: &str, options: &LogOptions) -> Result<LogStream, LifecycleError> {
-    let log = slot.archive_entry().read(container, options).await.map_err(LifecycleError::other)?;
-    log.ok_or_else(|| no_log(slot, container, options))
+async fn archived(entry: &PodEntry, container: &str, options: &LogOptions) -> Result<LogStream, LifecycleError> {
+    let log = entry.archive_entry().read(container, options).await.map_err(LifecycleError::other)?;
+    log.ok_or_else(|| no_log(entry, container, options))
 }
 
 /// Says why there is no log, in a kubelet's words where it has any.
-fn no_log(slot: &Slot, container: &str, options: &LogOptions) -> LifecycleError {
-    let pod = slot.pod();
+fn no_log(entry: &PodEntry, container: &str, options: &LogOptions) -> LifecycleError {
+    let pod = entry.pod();
     let name = pod.metadata.name.as_deref().unwrap_or_default();
     let which = format!("container {container:?} in pod {name:?}");
     let state =
@@ -99,7 +99,7 @@ fn no_log(slot: &Slot, container: &str, options: &LogOptions) -> LifecycleError 
     })
 }
 
-pub(super) async fn session(slot: &Slot, request: SessionRequest) -> Result<Session, LifecycleError> {
+pub(super) async fn session(entry: &PodEntry, request: SessionRequest) -> Result<Session, LifecycleError> {
     let SessionRequest { container, command, stdin, stdout, stderr, tty, input, .. } = request;
     let start = Input::Start(v1::SessionStart { container, command, stdin, stdout, stderr, tty });
     let input = input.filter_map(|input| {
@@ -114,7 +114,7 @@ pub(super) async fn session(slot: &Slot, request: SessionRequest) -> Result<Sess
     });
     let messages = stream::iter([start]).chain(input).map(|input| v1::SessionInput { input: Some(input) });
     let (messages, hang_up) = until_dropped(messages);
-    let outputs = agent(slot).await?.session(messages.boxed()).await.map_err(failed)?;
+    let outputs = agent(entry).await?.session(messages.boxed()).await.map_err(failed)?;
     let outputs = outputs.map_err(failed).try_filter_map(|message| {
         future::ok(message.output.map(|output| match output {
             Output::Stdout(bytes) => SessionOutput::Stdout(bytes),
@@ -122,13 +122,13 @@ pub(super) async fn session(slot: &Slot, request: SessionRequest) -> Result<Sess
             Output::ExitCode(code) => SessionOutput::Exit(code),
         }))
     });
-    Ok(holding(outputs, (slot.readers.token(), hang_up)).boxed())
+    Ok(holding(outputs, (entry.readers.token(), hang_up)).boxed())
 }
 
-pub(super) async fn forward(slot: &Slot, port: u16, input: ByteStream) -> Result<Connection, LifecycleError> {
+pub(super) async fn forward(entry: &PodEntry, port: u16, input: ByteStream) -> Result<Connection, LifecycleError> {
     let inputs = stream::iter([forward_input::Input::Port(port.into())]).chain(input.map(forward_input::Input::Data));
     let (messages, hang_up) = until_dropped(inputs.map(|input| v1::ForwardInput { input: Some(input) }));
-    let chunks = agent(slot).await?.forward(messages.boxed()).await.map_err(failed)?;
+    let chunks = agent(entry).await?.forward(messages.boxed()).await.map_err(failed)?;
     // The pod may close its side and still read, so only dropping the connection ends the input.
     let chunks = chunks.map_err(failed).map_ok(move |chunk| {
         let _held = &hang_up;
@@ -143,16 +143,16 @@ fn until_dropped<T>(input: impl Stream<Item = T>) -> (impl Stream<Item = T>, tok
     (input.take_until(dropped), guard)
 }
 
-pub(super) async fn usage(slot: &Slot) -> Result<Vec<ContainerUsage>, LifecycleError> {
-    let Source::Agent(agent) = slot.source.borrow().clone() else { return Ok(Vec::new()) };
-    let (said, pod) = (agent.read_usage().await.map_err(failed)?, slot.pod());
+pub(super) async fn usage(entry: &PodEntry) -> Result<Vec<ContainerUsage>, LifecycleError> {
+    let Source::Agent(agent) = entry.source.borrow().clone() else { return Ok(Vec::new()) };
+    let (reported, pod) = (agent.read_usage().await.map_err(failed)?, entry.pod());
     let reading = |(name, _): (&str, &str)| {
-        let container = said.containers.iter().find(|container| container.name == name)?;
+        let container = reported.containers.iter().find(|container| container.name == name)?;
         let mut usage = ContainerUsage::default();
         usage.name = name.to_owned();
         usage.started_at = timestamp(container.started_at);
-        usage.read_at = timestamp(said.time);
-        (usage.cpu_nanos, usage.pod_cpu_nanos) = (container.cpu_nanos, said.cpu_nanos);
+        usage.read_at = timestamp(reported.time);
+        (usage.cpu_nanos, usage.pod_cpu_nanos) = (container.cpu_nanos, reported.cpu_nanos);
         usage.memory_working_set_bytes = container.memory_working_set_bytes;
         Some(usage)
     };

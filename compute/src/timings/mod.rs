@@ -34,8 +34,8 @@ pub use self::report::Report;
 #[cfg(any(test, feature = "mock"))]
 pub use self::sink::MockMetricSink;
 pub use self::sink::{Dimensions, Metric, MetricSink, publish};
+use crate::ec2::Ec2Client;
 use crate::ec2::{Ec2, Instance};
-use crate::fleet::cloud::Cloud;
 
 /// One node's times. Both are `None` if EC2 no longer knows its instance.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,7 +68,7 @@ pub enum TimingError {
 /// Times each node. It asks EC2 about 200 instances a call, with pacing and retries.
 pub async fn measure(nodes: &[Node], ec2: Arc<dyn Ec2>) -> Result<Vec<NodeTiming>, TimingError> {
     let ids = instance_ids(nodes).map_err(TimingError::ProviderIds)?;
-    let instances = Cloud::new(ec2, Gate::default()).instances_by_id(&ids).await.map_err(TimingError::Describe)?;
+    let instances = Ec2Client::new(ec2, Gate::default()).instances_by_id(&ids).await.map_err(TimingError::Describe)?;
     Ok(nodes.iter().zip(&ids).map(|(node, id)| time(node, id, instances.get(id))).collect())
 }
 

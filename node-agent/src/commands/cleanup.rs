@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
-use compute::fleet::{FleetSettings, OwnedResources, tags};
+use compute::admin::OwnedResources;
+use compute::fleet::FleetSettings;
+use compute::tags;
 use eni::ec2::Interface;
 use eni::identity::{IDENTITY_KEY, NodeIdentities};
 use k8s_openapi::api::core::v1::Node;
@@ -14,7 +16,7 @@ use provider_core::pod::recorded_placement;
 
 use super::output::table;
 use super::target::{self, TargetArgs};
-use crate::cli::print;
+use crate::commands::output::print;
 use crate::connect;
 use crate::settings::Settings;
 

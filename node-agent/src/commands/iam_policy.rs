@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use compute::admin::Permissions;
 use compute::class::InstanceClassSpec;
-use compute::fleet::{KubeCluster, Permissions};
+use compute::fleet::KubeCluster;
 use provider_core::cloud::iam::{Arns, Statement};
 use serde::Serialize;
 use serde_json::Value;

@@ -11,7 +11,7 @@ use provider_core::HumanDuration;
 use provider_core::cluster::NodeWaiter;
 
 use super::output::OutputArgs;
-use crate::cli::print;
+use crate::commands::output::print;
 use crate::connect::{self, ClusterArgs};
 
 #[derive(Subcommand)]

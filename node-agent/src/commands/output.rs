@@ -7,8 +7,6 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::cli::print;
-
 #[derive(Args)]
 pub struct OutputArgs {
     /// How the result is written.
@@ -28,6 +26,14 @@ impl OutputArgs {
             Format::Table => print(&as_table(value)?),
             Format::Json => print_json(value),
         }
+    }
+}
+
+/// Writes to standard output. A reader that has gone, as `head` does, is no error.
+pub fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use aws_config::SdkConfig;
 use clap::Args;
+use compute::admin::Inventory;
 use compute::ec2::SdkEc2;
-use compute::fleet::{FleetSettings, Inventory};
+use compute::fleet::FleetSettings;
 use eni::branch::Installation;
 use eni::identity::IDENTITY_KEY;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
@@ -26,7 +27,7 @@ const CHART_LABEL: &str = "app.kubernetes.io/name=solopod";
 const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
 const SETTINGS_KEY: &str = "config.yaml";
 const PAGE_SIZE: u32 = 500;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct TargetArgs {
@@ -47,7 +48,7 @@ impl TargetArgs {
     /// A client that gives up on a silent API server, as a person is waiting.
     pub async fn client(&self) -> Result<Client> {
         let mut config = self.cluster.config().await?;
-        (config.connect_timeout, config.read_timeout) = (Some(PATIENCE / 3), Some(PATIENCE));
+        (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT / 3), Some(TIMEOUT));
         Ok(config.try_into()?)
     }
 
@@ -119,7 +120,7 @@ pub async fn fleet(client: &Client, settings: &Settings) -> Result<FleetSettings
     for (node, registered) in configured.iter_mut().zip(registered_nodes(client, settings).await?) {
         node.name = registered.map_or(node.name.clone(), |registered| registered.name_any());
     }
-    let nodes = tokio::time::timeout(PATIENCE, ReleaseNodes::read(client.clone(), &installation, &configured)).await;
+    let nodes = tokio::time::timeout(TIMEOUT, ReleaseNodes::read(client.clone(), &installation, &configured)).await;
     Ok(settings.fleet_in_cluster(uid, &nodes.context("cannot read the Nodes")?))
 }
 

@@ -1,6 +1,5 @@
 //! The archive of finished pods' logs. It belongs to the process, which goes on uploading after it has stopped leading.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -9,14 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aws_config::SdkConfig;
 use compute::archive::LogArchive;
-use provider_core::kubelet::KubeletHandle;
-use provider_core::{PodUid, VirtualNode, error_chain};
 use tokio::sync::SetOnce;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::settings::Settings;
 
-const PRUNE_PERIOD: Duration = Duration::from_secs(3600);
 /// Within a pod's usual grace period of 30 s.
 const LAST_UPLOAD_LIMIT: Duration = Duration::from_secs(15);
 
@@ -51,19 +47,5 @@ impl SharedArchive {
         if !matches!(timeout(LAST_UPLOAD_LIMIT, archive.upload_spooled()).await, Ok(Ok(()))) {
             tracing::warn!("the log archive is down, so some logs stay on this replica's disk");
         }
-    }
-}
-
-pub async fn keep_pruning(archive: LogArchive, kubelet: KubeletHandle, nodes: Vec<VirtualNode>) {
-    kubelet.synced().await;
-    loop {
-        for node in nodes.iter().filter(|node| kubelet.has_listed(&node.name)) {
-            let living =
-                || kubelet.pods(&node.name).iter().filter_map(|pod| PodUid::of(pod).ok()).collect::<BTreeSet<_>>();
-            if let Err(error) = archive.prune(&node.name, living).await {
-                tracing::warn!(error = error_chain(&error), "the log archive was not pruned");
-            }
-        }
-        sleep(PRUNE_PERIOD).await;
     }
 }

@@ -1,7 +1,6 @@
 //! `node-agent run`: standing by, and leading.
 
 mod branch_interfaces;
-mod fenced_ec2;
 mod health;
 mod heartbeats;
 mod log_archive;
@@ -27,8 +26,7 @@ use self::health::{Duty, Health};
 use self::heartbeats::Heartbeats;
 use self::log_archive::SharedArchive;
 use self::policies::PolicyService;
-use crate::cli::InstallationArgs;
-use crate::connect;
+use crate::connect::{self, InstallationArgs};
 use crate::settings::Settings;
 use crate::telemetry::{LogArgs, Telemetry};
 
@@ -144,7 +142,7 @@ async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replic
         let work = async {
             loop {
                 let (fence, duty) = (term.fence(), health.begin_duty());
-                let (kube, ec2) = (fence.guard(client.clone()), fenced_ec2::client(aws, fence.clone()));
+                let (kube, ec2) = (fence.guard(client.clone()), compute::ec2::fenced_client(aws, fence.clone()));
                 let recorder = Recorder::new(kube.clone(), "solopod", Clock::default());
                 let leader =
                     Leader { settings, kube, aws, ec2, fence, duty, recorder, gate, policies, archive, heartbeats };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use compute::InstancePods;
-use compute::agent::{Authority, AuthorityError, AuthoritySecrets, EcrImages, GrpcAgents};
+use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
 use compute::ec2::SdkEc2;
 use compute::fleet::{Fleet, FleetParts, KubeCluster};
 use provider_core::cloud::Backoff;
@@ -17,8 +17,8 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::Leader;
 use super::health::Starting;
-use super::{Leader, log_archive};
 use crate::connect;
 use crate::settings::ca_secret;
 
@@ -60,7 +60,7 @@ pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
 async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()>) -> Result<KubeletHandle> {
     let (settings, kube) = (leader.settings, &leader.kube);
     let archive = leader.archive.open(settings, leader.aws)?;
-    let authority = authority(leader).await?;
+    let authority = authority_secrets(leader, &settings.installation()).load().await?;
     let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(leader.aws)));
     let fence = leader.fence.clone();
     let agents = GrpcAgents::builder(authority.clone())
@@ -91,7 +91,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
             tasks.spawn(async { match api.run(listener).await {} });
             kubelet = kubelet.address(address);
         }
-        kubelet = kubelet.zone(&node.name, zone(fleet.clone(), node.clone())).node(node);
+        kubelet = kubelet.zone(&node.name, fleet.zone_of(&node)).node(node);
     }
     let handle = kubelet.handle();
     leader.duty.register_metrics(|registry| {
@@ -104,7 +104,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     tasks.spawn(log_summaries(fleet.clone(), settings.summary_interval.0));
     tasks.spawn(async move { fleet.run().await });
     tasks.spawn(kubelet.run());
-    tasks.spawn(log_archive::keep_pruning(archive, handle.clone(), nodes.served().to_vec()));
+    tasks.spawn(archive.keep_pruning(handle.clone(), nodes.served().to_vec()));
     Ok(handle)
 }
 
@@ -147,22 +147,6 @@ fn authority_secrets(leader: &Leader<'_>, installation: &str) -> AuthoritySecret
     AuthoritySecrets::new(kube::Api::namespaced(leader.kube.clone(), namespace), name)
 }
 
-/// If the CA and all its copies are lost, new pods get a new one. The old pods run on, and say what they lack.
-async fn authority(leader: &Leader<'_>) -> Result<Authority> {
-    let (installation, mut backoff) = (leader.settings.installation(), RETRY);
-    let (namespace, name) = ca_secret(&installation);
-    let secrets = kube::Api::namespaced(leader.kube.clone(), namespace);
-    loop {
-        match Authority::load_or_create(&secrets, &name, async { Ok(false) }).await {
-            Err(error @ AuthorityError::Kubernetes(_)) => {
-                tracing::warn!(error = error_chain(&error), "no certificate authority yet");
-            }
-            outcome => return Ok(outcome?),
-        }
-        backoff.wait().await;
-    }
-}
-
 async fn keep_authorities(secrets: AuthoritySecrets, current: Authority, agents: Arc<GrpcAgents>) {
     let add = |authority| {
         if let Err(error) = agents.add_authority(authority) {
@@ -170,17 +154,6 @@ async fn keep_authorities(secrets: AuthoritySecrets, current: Authority, agents:
         }
     };
     match secrets.keep(current, add).await {}
-}
-
-async fn zone(fleet: Fleet, node: VirtualNode) -> Option<String> {
-    let mut backoff = RETRY;
-    loop {
-        match fleet.zone_of(&node).await {
-            Ok(zone) => return zone,
-            Err(error) => tracing::warn!(node = node.name, %error, "the node keeps its zone label until EC2 answers"),
-        }
-        backoff.wait().await;
-    }
 }
 
 /// A draining node's successor may have taken its port.

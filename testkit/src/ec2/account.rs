@@ -14,13 +14,9 @@ pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
 pub const ACCESS_KEY_ID: &str = "simulated-access-key";
 /// A dummy secret key.
 pub const SECRET_ACCESS_KEY: &str = "simulated-secret-key";
-/// The password inside the token that ECR's `GetAuthorizationToken` returns. The user is `AWS`.
-pub const ECR_PASSWORD: &str = "simulated-ecr-password";
 
 /// The only VPC.
 pub const VPC: &str = "vpc-0a000000000000001";
-/// The VPC's range. Addresses from 10.0.96.0 up belong to no default subnet.
-pub const VPC_CIDR: &str = "10.0.0.0/16";
 /// One subnet in each of [`ZONES`]: 10.0.0.0/19, 10.0.32.0/19 and 10.0.64.0/19, each with an IPv6 /64 too.
 /// As on EC2, the first four addresses of a subnet and its last are never handed out.
 pub const SUBNETS: [&str; 3] = ["subnet-0a000000000000001", "subnet-0a000000000000002", "subnet-0a000000000000003"];

@@ -156,11 +156,6 @@ impl Simulator {
         Ok(self.write(|cloud| cloud.add_subnet(subnet))?)
     }
 
-    /// Adds or replaces a security group.
-    pub fn add_security_group(&self, group: SecurityGroup) {
-        self.write(|cloud| cloud.all.groups.insert(group.id.clone(), group));
-    }
-
     /// Adds or replaces an image.
     pub fn add_image(&self, image: Image) {
         self.write(|cloud| cloud.all.images.insert(image.id.clone(), image));

@@ -39,6 +39,8 @@ pub const USERNAME: &str = "sandbox";
 
 /// The password of [`USERNAME`].
 pub const PASSWORD: &str = "sandbox-password";
+/// The password inside the token that ECR's `GetAuthorizationToken` returns. The user is `AWS`.
+pub const ECR_PASSWORD: &str = "simulated-ecr-password";
 
 /// How a client proves that it may read a repository below `private/`. All others are open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

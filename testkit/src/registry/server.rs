@@ -18,8 +18,8 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use super::ECR_PASSWORD;
 use super::{Auth, Fault, HOST, PASSWORD, Registry, Repository, USERNAME};
-use crate::ec2::account::ECR_PASSWORD;
 
 const DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 /// The query of a signed URL. It has escapes, which a client must pass on as they are.

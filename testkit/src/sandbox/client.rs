@@ -123,7 +123,7 @@ impl Sandbox {
         Ok(relay::serve(listener, connect).await?)
     }
 
-    pub(super) async fn wind_up(&self, patience: Duration) -> Result<Vec<String>> {
+    pub(super) async fn teardown(&self, patience: Duration) -> Result<Vec<String>> {
         self.ask(Request::WindUp { patience }).await
     }
 

@@ -5,7 +5,7 @@ use testkit::ec2::account;
 use testkit::sandbox::{AgentSignal, Fault, Output, Sandbox};
 use testkit::tools;
 
-use crate::harness::{Cluster, Space, iam, node_agent, pods};
+use crate::harness::{Cluster, TestNamespace, iam, node_agent, pods};
 
 fn parsed(output: &Output) -> Value {
     serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:#?}"))
@@ -29,7 +29,7 @@ fn settings_with(sandbox: &Sandbox, patch: Value) -> tempfile::NamedTempFile {
     file
 }
 
-async fn apply(space: &Space, manifests: &str) {
+async fn apply(space: &TestNamespace, manifests: &str) {
     let output = space.try_kubectl(&["apply", "-f", "-"], manifests.as_bytes()).await;
     assert_eq!(output.code, 0, "{output:#?}");
 }
@@ -60,7 +60,7 @@ async fn an_installation_is_shown_checked_and_removed() {
     cluster.finish().await;
 }
 
-async fn status_shows_pods_and_why_they_wait(space: &Space, instance: &str) {
+async fn status_shows_pods_and_why_they_wait(space: &TestNamespace, instance: &str) {
     let unknown_class = json!({"metadata": {"annotations": {"solopod.io/class": "missing"}}});
     space.apply(pods::with(pods::pod("lost", pods::spec(pods::IDLE)), unknown_class)).await;
     space.apply(pods::pod("unplaced", pods::with(pods::spec(pods::IDLE), json!({"nodeSelector": {"a": "b"}})))).await;
@@ -114,7 +114,7 @@ async fn doctor_passes_and_changes_nothing(cluster: &Cluster) {
     assert_eq!(contents().await, before);
 }
 
-async fn doctor_names_each_fault(space: &Space) {
+async fn doctor_names_each_fault(space: &TestNamespace) {
     let class = |name: &str, image: &str| {
         let spec =
             json!({"images": {"amd64": image, "arm64": image}, "instanceTypes": ["t3.*"], "securityGroups": ["sg-0f"]});
@@ -147,7 +147,7 @@ async fn doctor_names_each_fault(space: &Space) {
     space.kubectl(&["delete", "instanceclass", "arm", "gone"]).await;
 }
 
-async fn imported_classes_are_accepted(space: &Space) {
+async fn imported_classes_are_accepted(space: &TestNamespace) {
     let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../node-agent/src/commands/import/sample.json");
     let classes = node_agent(&space.sandbox, &["import-config", sample, "--only", "classes"]).await;
     assert_says(&classes.stderr, &["not carried over: BootstrapAgent.S3Bucket"]);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use testkit::sandbox::{Output, Sandbox};
 use testkit::tools;
 
-use crate::harness::{Cluster, Space, pods};
+use crate::harness::{Cluster, TestNamespace, pods};
 use crate::reference;
 
 const ALERTS: &str = "node-agent/chart/files/alerts.yaml";
@@ -115,7 +115,7 @@ async fn collect_traces(sandbox: &Sandbox) -> Arc<Mutex<Vec<u8>>> {
 }
 
 /// A metric with labels is served only once it has counted something.
-async fn look_up_a_group(space: &Space) {
+async fn look_up_a_group(space: &TestNamespace) {
     let metadata = json!({"name": "web", "annotations": {"solopod.io/security-group-names": "web"}});
     let (version, spec) = ("vpcresources.k8s.aws/v1beta1", json!({"podSelector": {"matchLabels": {"app": "none"}}}));
     space

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testkit::ec2::account::{GROUP_AGENT, GROUP_DATABASE, GROUP_WEB, SUBNETS};
 
 use crate::harness::pods::{self, IDLE, with};
-use crate::harness::{Cluster, Space};
+use crate::harness::{Cluster, TestNamespace};
 
 fn policy(annotations: Value, groups: Value) -> Value {
     json!({
@@ -15,7 +15,7 @@ fn policy(annotations: Value, groups: Value) -> Value {
     })
 }
 
-async fn groups_of(space: &Space, instance: &str) -> Vec<String> {
+async fn groups_of(space: &TestNamespace, instance: &str) -> Vec<String> {
     let mut interfaces = space.sandbox.snapshot().await.unwrap().interfaces.into_values();
     let own = interfaces.find(|it| it.attachment.as_ref().is_some_and(|attachment| attachment.instance_id == instance));
     let mut groups = own.unwrap().groups;
@@ -23,7 +23,7 @@ async fn groups_of(space: &Space, instance: &str) -> Vec<String> {
     groups
 }
 
-async fn gets(space: &Space, instance: &str, groups: &[impl AsRef<str>]) {
+async fn gets(space: &TestNamespace, instance: &str, groups: &[impl AsRef<str>]) {
     let groups: Vec<_> = groups.iter().map(AsRef::as_ref).collect();
     let has_them = async || (groups_of(space, instance).await == groups).then_some(());
     space.eventually(&format!("the groups {groups:?}"), has_them).await;
@@ -31,7 +31,7 @@ async fn gets(space: &Space, instance: &str, groups: &[impl AsRef<str>]) {
 
 #[tokio::test]
 async fn edits_of_policies_reach_a_running_pod() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let instance = pods::instance(&space.start("p", pods::spec(IDLE)).await);
     let own = groups_of(&space, &instance).await;
     space.apply(policy(json!({}), json!({"groupIds": [GROUP_WEB]}))).await;
@@ -46,7 +46,7 @@ async fn edits_of_policies_reach_a_running_pod() {
 
 #[tokio::test]
 async fn a_pod_waits_for_a_broken_policy_and_starts_with_its_groups() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(policy(json!({"solopod.io/security-group-names": "wbe"}), json!({}))).await;
     space.warning("all", r#"no security group of the VPC is named "wbe""#).await;
     // As another controller's webhook would leave it.

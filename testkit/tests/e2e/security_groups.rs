@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use testkit::ec2::account;
 use testkit::sandbox::{AgentSignal, Fault};
 
-use crate::harness::{Cluster, Space, pods};
+use crate::harness::{Cluster, TestNamespace, pods};
 
 #[tokio::test]
 async fn a_policy_gives_a_pod_a_branch_that_goes_after_the_pod() {
@@ -78,7 +78,7 @@ async fn while_the_webhook_is_down_only_namespaces_with_a_policy_refuse_ordinary
     let policy = json!({"apiVersion": "vpcresources.k8s.aws/v1beta1", "kind": "SecurityGroupPolicy", "metadata": {"name": "web"}, "spec": selects});
     guarded.apply(policy).await;
     let ordinary = json!({"containers": [pods::container("main", pods::IDLE)]});
-    let admit = async |space: &Space, spec: &Value| {
+    let admit = async |space: &TestNamespace, spec: &Value| {
         let dry_run = kube::api::PostParams { dry_run: true, field_manager: None };
         let pod = serde_json::from_value(pods::pod("p", spec.clone())).unwrap();
         space.api("v1", "Pod").create(&dry_run, &pod).await.map(drop).map_err(|error| error.to_string())

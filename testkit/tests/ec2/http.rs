@@ -45,7 +45,7 @@ async fn sts_and_ecr_answer_on_the_same_endpoint() {
         assert_eq!(identity().await.unwrap().account(), Some(account::ID));
         let data = login().await.unwrap().authorization_data()[0].clone();
         let token = BASE64_STANDARD.decode(data.authorization_token().unwrap()).unwrap();
-        assert_eq!(token, format!("AWS:{}", account::ECR_PASSWORD).as_bytes());
+        assert_eq!(token, format!("AWS:{}", testkit::registry::ECR_PASSWORD).as_bytes());
         assert!(data.expires_at().unwrap().secs() > simulator.now().as_second());
 
         simulator.inject(Fault::error("AccessDenied").times(2));

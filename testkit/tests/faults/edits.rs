@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_ec2::types::Tag;
-use compute::fleet::tags;
+use compute::tags;
 use testkit::ec2::{Tags, account};
 
 use crate::world::World;

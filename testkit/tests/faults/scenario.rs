@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use compute::fleet::tags;
+use compute::tags;
 use testkit::ec2::{InstanceSeed, InterfaceSeed, account};
 use tokio::time::{Instant, sleep, timeout};
 

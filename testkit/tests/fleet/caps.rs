@@ -15,7 +15,7 @@ async fn caps_hold_through_a_burst_with_lost_replies_and_late_listings() {
     rig.ec2.configure(|settings| settings.delays.visibility = 8 * SECOND);
     rig.ec2.inject(Fault::lost_reply().on("RunInstances").every(2));
     let over_a_cap = rig.ec2.wait_until(|all| {
-        let of_default = all.live_instances().filter(|it| it.tags[compute::fleet::tags::CLASS] == "default");
+        let of_default = all.live_instances().filter(|it| it.tags[compute::tags::CLASS] == "default");
         of_default.count() > 4 || all.live_instances().count() > 7
     });
     let run = async |n: u32| {

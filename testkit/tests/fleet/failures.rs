@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use compute::admin::Inventory;
 use compute::ec2::SdkEc2;
-use compute::fleet::Inventory;
 use provider_core::{ComputeManager, Presence};
 use serde_json::json;
 use testkit::ec2::account::IMAGE_X86_64;
@@ -143,7 +143,7 @@ async fn a_named_release_cleans_up_after_a_node_that_it_no_longer_has() {
     rig.settings.nodes[0].name = "renamed".into();
     let rig = rig.restart().await;
     sleep(MINUTE).await;
-    assert_eq!(rig.live().iter().map(|it| &it.tags[compute::fleet::tags::NODE]).collect::<Vec<_>>(), ["renamed"]);
+    assert_eq!(rig.live().iter().map(|it| &it.tags[compute::tags::NODE]).collect::<Vec<_>>(), ["renamed"]);
 }
 
 #[tokio::test(start_paused = true)]

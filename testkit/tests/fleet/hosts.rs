@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use compute::admin::Inventory;
 use compute::ec2::SdkEc2;
-use compute::fleet::{Inventory, tags};
+use compute::tags;
 use provider_core::{Architecture, OperatingSystem};
 use serde_json::{Value, json};
 use testkit::ec2::account::{IMAGE_MAC_ARM64, ZONES};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use compute::fleet::tags;
+use compute::tags;
 use provider_core::{Architecture, ComputeManager, Presence};
 use serde_json::json;
 use testkit::ec2::account::*;
@@ -67,8 +67,8 @@ async fn architecture_gpus_and_size_choose_the_type() {
     }
     assert_eq!(rig.ec2.snapshot().instances.len(), 4);
     rig.ec2.configure(|settings| settings.empty_pages = true);
-    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[0]).await.unwrap(), None);
-    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[1]).await.unwrap().as_deref(), Some(ZONES[0]));
+    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[0]).await, None);
+    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[1]).await.as_deref(), Some(ZONES[0]));
 }
 
 #[tokio::test(start_paused = true)]

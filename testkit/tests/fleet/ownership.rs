@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use aws_sdk_ec2::types::Tag;
+use compute::admin::Inventory;
 use compute::ec2::SdkEc2;
-use compute::fleet::{FleetSettings, Inventory, tags};
+use compute::fleet::FleetSettings;
+use compute::tags;
 use provider_core::{ComputeError, Presence};
 use serde_json::json;
 use testkit::ec2::account::{GROUP_AGENT, GROUP_DATABASE, GROUP_WEB};

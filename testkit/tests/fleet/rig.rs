@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use compute::agent::{Agent, AgentError, Agents, MockAgent};
-use compute::class::{InstanceClass, InstanceClassStatus};
+use compute::class::{Classes, InstanceClass, InstanceClassStatus};
 use compute::ec2::SdkEc2;
-use compute::fleet::{Classes, Cluster, Fleet, FleetParts, FleetSettings, InstancePhase, PodRecord};
+use compute::fleet::{Cluster, Fleet, FleetParts, FleetSettings, InstancePhase, PodRecord};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
@@ -58,7 +58,7 @@ pub struct AgentStates {
 
 #[async_trait]
 impl Agents for World {
-    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<Description, AgentError> {
+    async fn bootstrap(&self, id: &InstanceId, address: SocketAddr) -> Result<Description, AgentError> {
         let mut agents = self.agents.lock();
         let is_up = self.ec2.instance(id.as_str()).is_some_and(|it| {
             let is_silent = agents.silent.contains(&it.id) || agents.silent.contains(&it.image_id);

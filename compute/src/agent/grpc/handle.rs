@@ -14,10 +14,10 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1;
 
-use super::Shared;
+use super::GrpcClient;
 use super::channel::{self, Client, classify, quick, replies};
 use super::transport::Traffic;
-use crate::agent::enrolment::renewal_time;
+use crate::agent::bootstrap::renewal_time;
 use crate::agent::{Agent, AgentError, Replies};
 
 const RENEWAL_RETRY: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_mins(1));
@@ -29,14 +29,14 @@ pub(super) struct GrpcAgent {
 }
 
 struct Peer {
-    shared: Arc<Shared>,
+    shared: Arc<GrpcClient>,
     id: InstanceId,
     address: SocketAddr,
     certified_until: watch::Sender<Option<Timestamp>>,
 }
 
 impl GrpcAgent {
-    pub fn new(shared: Arc<Shared>, id: InstanceId, address: SocketAddr) -> Self {
+    pub fn new(shared: Arc<GrpcClient>, id: InstanceId, address: SocketAddr) -> Self {
         let peer = Arc::new(Peer { shared, id, address, certified_until: watch::Sender::new(None) });
         let renewal = AbortOnDropHandle::new(tokio::spawn(peer.clone().keep_certified()));
         Self { control: peer.client(Traffic::Control), peer, _renewal: renewal }
@@ -81,7 +81,7 @@ impl Peer {
                 continue;
             }
             // Boxed, or thousands of these idle tasks would each be the size of an enrolment.
-            match self.shared.enrol(&self.id, self.address).boxed().await {
+            match self.shared.bootstrap(&self.id, self.address).boxed().await {
                 Ok((_, end)) => {
                     self.certified_until.send_replace(Some(end));
                     backoff = RENEWAL_RETRY;

@@ -16,13 +16,13 @@ use vm_agent_proto::v1;
 
 use self::channel::quick;
 use self::handle::GrpcAgent;
+use super::bootstrap::{BootstrapAction, Bootstrapped, PeerCertificate, decide};
 use super::dial::Dialler;
-use super::enrolment::{Enrolled, Proof, Verdict, judge};
 use super::{Agent, AgentError, Agents, Authority, AuthorityError, EcrImages};
 
 /// Reaches agents over the network.
 #[derive(Clone)]
-pub struct GrpcAgents(Arc<Shared>);
+pub struct GrpcAgents(Arc<GrpcClient>);
 
 /// Settings for [`GrpcAgents`].
 pub struct GrpcAgentsBuilder {
@@ -32,10 +32,10 @@ pub struct GrpcAgentsBuilder {
     may_act: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
-struct Shared {
+struct GrpcClient {
     settings: GrpcAgentsBuilder,
     dialler: Dialler,
-    enrolled: Mutex<Enrolled>,
+    bootstrapped: Mutex<Bootstrapped>,
 }
 
 impl GrpcAgents {
@@ -74,14 +74,14 @@ impl GrpcAgentsBuilder {
     /// Makes the controller's certificate.
     pub fn build(self) -> Result<GrpcAgents, AuthorityError> {
         let dialler = Dialler::new(self.authority.clone()).map_err(AuthorityError::Tls)?;
-        Ok(GrpcAgents(Arc::new(Shared { settings: self, dialler, enrolled: Mutex::default() })))
+        Ok(GrpcAgents(Arc::new(GrpcClient { settings: self, dialler, bootstrapped: Mutex::default() })))
     }
 }
 
 #[async_trait]
 impl Agents for GrpcAgents {
-    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
-        Ok(self.0.enrol(id, address).await?.0)
+    async fn bootstrap(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
+        Ok(self.0.bootstrap(id, address).await?.0)
     }
 
     fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent> {
@@ -89,22 +89,26 @@ impl Agents for GrpcAgents {
     }
 }
 
-impl Shared {
+impl GrpcClient {
     /// Returns what the agent says of itself, and when its certificate now runs out.
-    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<(v1::Description, Timestamp), AgentError> {
+    async fn bootstrap(
+        &self,
+        id: &InstanceId,
+        address: SocketAddr,
+    ) -> Result<(v1::Description, Timestamp), AgentError> {
         let (clock, lifetime) = (Clock::default(), self.settings.certificate_lifetime);
         let dialled = self.dialler.dial(id, address).await?;
         let mut client = channel::over(dialled.stream);
         let description = quick(client.describe(v1::Empty {})).await?;
-        let proof = Proof {
+        let peer = PeerCertificate {
             remaining: dialled.certified_until.map(|end| clock.until(end)),
-            enrolled_before: self.enrolled.lock().contains(id),
+            bootstrapped_before: self.bootstrapped.lock().contains(id),
         };
-        let remaining = match judge(id, &description, &proof, lifetime) {
-            Verdict::Refuse(why) => return Err(AgentError::Unreachable(why.into())),
-            Verdict::OtherRevision => return Err(AgentError::OtherRevision(description.protocol_revision)),
-            Verdict::Current => proof.remaining.unwrap_or_default(),
-            Verdict::Certify => {
+        let remaining = match decide(id, &description, &peer, lifetime) {
+            BootstrapAction::Refuse(why) => return Err(AgentError::Unreachable(why.into())),
+            BootstrapAction::OtherRevision => return Err(AgentError::OtherRevision(description.protocol_revision)),
+            BootstrapAction::Current => peer.remaining.unwrap_or_default(),
+            BootstrapAction::Certify => {
                 let request = quick(client.get_signing_request(v1::Empty {})).await?;
                 let certificate = dialled.authority.certify_agent(id, &request.der, lifetime).map_err(|error| {
                     AgentError::Failed(format!("the agent's signing request is no good: {}", error_chain(&error)))
@@ -114,7 +118,7 @@ impl Shared {
                 lifetime
             }
         };
-        self.enrolled.lock().insert(id);
+        self.bootstrapped.lock().insert(id);
         Ok((description, clock.now().checked_add(remaining).unwrap_or(Timestamp::MAX)))
     }
 

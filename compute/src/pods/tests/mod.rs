@@ -19,7 +19,7 @@ fn succeeded() -> Value {
 
 async fn log(world: &World) -> Result<Vec<u8>, LifecycleError> {
     let records = world.pods.logs(&uid(), "c", LogOptions::default()).await?;
-    records.map_ok(|record| record.data.to_vec()).try_concat().await
+    records.map_ok(|binding| binding.data.to_vec()).try_concat().await
 }
 
 #[tokio::test(start_paused = true)]
@@ -224,14 +224,14 @@ async fn a_run_once_pod_that_another_controller_may_have_started_does_not_move()
 async fn a_flood_of_statuses_is_heard_five_times_a_second() {
     let world = World::new();
     let machine = world.start(json!({})).await;
-    let mut notices = world.pods.shared.notices.subscribe();
+    let mut notices = world.pods.context.notices.subscribe();
     for started_at in 1..=10_000 {
         machine.say(State::Running(v1::Running { started_at: started_at * 1_000_000_000 }), false);
         pass(0).await;
     }
 
-    let heard = std::iter::from_fn(|| notices.try_recv().ok()).count();
-    assert!((50..=160).contains(&heard), "{heard}");
+    let observed = std::iter::from_fn(|| notices.try_recv().ok()).count();
+    assert!((50..=160).contains(&observed), "{observed}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -245,7 +245,7 @@ async fn a_log_that_passes_a_limit_loses_its_start_and_never_its_end() {
 
     let kept = log(&world).await.unwrap();
     assert!(kept.ends_with(b"9998\n9999\n") && !kept.starts_with(b"0\n"));
-    assert!(world.report().await.annotations[wind_up::ARCHIVE_FAILURE_ANNOTATION].contains("only the last"));
+    assert!(world.report().await.annotations[teardown::ARCHIVE_FAILURE_ANNOTATION].contains("only the last"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -289,4 +289,31 @@ async fn an_agent_that_trusts_another_ca_is_never_given_up() {
     pass(7200).await;
 
     assert!(world.report().await.unreachable.is_some() && world.cloud.released().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_label_that_changes_during_a_slow_look_up_reaches_the_manager() {
+    let world = World::new();
+    world.start(json!({})).await;
+    let world = world.restarted();
+    *world.cloud.delay.lock() = Duration::from_secs(3);
+    world.show(placed_on("i-1", json!({"metadata": {"labels": {"role": "admin"}}}))).await;
+    world.show(placed_on("i-1", json!({"metadata": {"labels": {"role": "guest"}}}))).await;
+    pass(5).await;
+
+    assert_eq!(world.cloud.last_seen.lock().metadata.labels.as_ref().unwrap()["role"], "guest");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unclaimed_instance_that_refuses_its_pod_is_replaced() {
+    let world = World::new();
+    *world.cloud.refusals.lock() = Some(1);
+    world.show(json!({})).await;
+    assert_eq!(world.report().await.placement, None);
+    pass(60).await;
+
+    assert_eq!(
+        (world.cloud.released(), world.report().await.placement.unwrap().id),
+        (vec!["i-1".into()], "i-2".into())
+    );
 }

@@ -27,6 +27,12 @@ pub struct Cloud {
     pub released: Mutex<BTreeSet<String>>,
     /// Whether the next look-up of an instance panics.
     pub panics: Mutex<bool>,
+    /// How long the next look-up takes.
+    pub delay: Mutex<Duration>,
+    /// The pod as the last look-up to end saw it.
+    pub last_seen: Mutex<Arc<Pod>>,
+    /// If set, agents are left to the caller, and this many refuse their pod.
+    pub refusals: Mutex<Option<usize>>,
 }
 
 pub struct Machine {
@@ -87,11 +93,18 @@ impl Cloud {
 #[async_trait]
 impl ComputeManager for Cloud {
     async fn obtain(&self, pod: Arc<Pod>, _: Progress) -> Result<Instance, ComputeError> {
-        Ok(instance(&self.add(pod.metadata.uid.as_ref().unwrap())))
+        let mut instance = instance(&self.add(pod.metadata.uid.as_ref().unwrap()));
+        instance.is_claimed = self.refusals.lock().is_none();
+        Ok(instance)
     }
 
-    async fn find(&self, _: Arc<Pod>, id: &InstanceId, _: bool) -> Result<Presence, ComputeError> {
+    async fn find(&self, pod: Arc<Pod>, id: &InstanceId, _: bool) -> Result<Presence, ComputeError> {
         assert!(!std::mem::take(&mut *self.panics.lock()), "on purpose");
+        let delay = std::mem::take(&mut *self.delay.lock());
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        *self.last_seen.lock() = pod;
         let has_ended = *self.machine(id.as_str()).has_ended.lock();
         Ok(if has_ended { Presence::Ended("terminated".into()) } else { Presence::Running(instance(id.as_str())) })
     }
@@ -122,13 +135,13 @@ impl Machine {
     }
 
     fn agent(self: Arc<Self>) -> Arc<dyn Agent> {
-        let silence = || AgentError::Unreachable("silence".into());
+        let unreachable = || AgentError::Unreachable("silence".into());
         let (mut agent, for_apply, for_stop, for_log) = (MockAgent::new(), self.clone(), self.clone(), self.clone());
         agent.expect_watch_status().returning(move || {
             if *self.trusts_another_ca.lock() {
                 return Err(AgentError::UnknownAuthority);
             }
-            Ok(WatchStream::new(self.status.subscribe()).map(move |status| status.ok_or_else(silence)).boxed())
+            Ok(WatchStream::new(self.status.subscribe()).map(move |status| status.ok_or_else(unreachable)).boxed())
         });
         agent.expect_apply().returning(move |spec| {
             for_apply.applied.lock().push(spec);
@@ -138,6 +151,7 @@ impl Machine {
             for_stop.stops.lock().push(grace);
             Ok(())
         });
+        agent.expect_claim().returning(|_| Ok(()));
         agent.expect_sync_services().returning(|_| Ok(()));
         agent.expect_read_log().returning(move |request| for_log.log.lock().read(&request));
         Arc::new(agent)
@@ -177,6 +191,14 @@ impl World {
 
     fn around(cloud: Arc<Cloud>, archive: LogArchive) -> Self {
         let (mut agents, machines) = (MockAgents::new(), cloud.clone());
+        let refusing = cloud.clone();
+        agents.expect_bootstrap().returning(move |_, _| match refusing.refusals.lock().as_mut().unwrap() {
+            0 => Ok(v1::Description::default()),
+            left => {
+                *left -= 1;
+                Err(AgentError::OtherRevision(0))
+            }
+        });
         agents.expect_agent().returning(move |id, _| machines.machine(id.as_str()).agent());
         Self { pods: InstancePods::builder(cloud.clone(), Arc::new(agents), archive.clone()).build(), cloud, archive }
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aws_config::SdkConfig;
-use compute::fleet::{Classes, Preflight};
+use compute::admin::Preflight;
+use compute::class::Classes;
 use eni::ec2::{InterfaceApi, SdkEc2};
 use eni::permissions::DryRunChecks;
 use k8s_openapi::api::core::v1::Node;

@@ -1,6 +1,7 @@
 //! Checks of the cluster.
 
-use compute::fleet::{Classes, KubeCluster};
+use compute::class::Classes;
+use compute::fleet::KubeCluster;
 use kube::Client;
 use provider_core::{CheckResult, error_chain};
 

@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use provider_core::{CheckResult, CheckStatus, error_chain};
 use serde_json::json;
 
-use crate::manifests;
+use crate::commands::manifests;
 use crate::settings::Settings;
 
 const AT_ONCE: usize = 8;

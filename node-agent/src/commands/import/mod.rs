@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 
-use crate::cli::print;
+use crate::commands::output::print;
 use crate::settings::parse;
 
 #[derive(Args)]

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use compute::class::{InstanceClass, annotations};
+use compute::class::{Classes, InstanceClass, annotations};
 use compute::ec2::{CapacityType, Host, Instance, InstanceState};
-use compute::fleet::{Classes, tags};
+use compute::tags;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use provider_core::pod::{is_terminal, recorded_placement};
+use provider_core::pod::{is_terminal, recorded_containers, recorded_placement};
 use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode};
 use serde::Serialize;
 
@@ -100,12 +100,24 @@ pub struct PodRow {
     pub node: Option<String>,
     pub class: String,
     pub phase: String,
+    /// None unless it is on an instance and has not finished.
+    pub health: Option<Health>,
+    pub restarts: i32,
     pub instance: Option<String>,
     pub instance_type: Option<String>,
     pub market: Option<CapacityType>,
     pub created_at: Option<Timestamp>,
     #[serde(flatten)]
     pub why: Why,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Health {
+    Ready,
+    /// Its agent answers, but a container has not started or fails its readiness probe.
+    NotReady,
+    /// Its agent does not answer, or cannot show that it has the pod.
+    Unreachable,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -246,12 +258,24 @@ fn pod_row(pod: &Pod, settings: &Settings, instances: &BTreeMap<&str, &Instance>
         node: node_of(pod).cloned(),
         class: class.unwrap_or(&settings.default_class).to_owned(),
         phase: phase.to_owned(),
+        health: id.and_then(|_| health(pod)),
+        restarts: recorded_containers(pod).map(|container| container.restart_count).fold(0, i32::saturating_add),
         instance: id.map(str::to_owned),
         instance_type: instance.map(|it| it.instance_type.clone()),
         market: instance.map(|it| it.market),
         created_at: pod.creation_timestamp().map(|time| time.0),
         why: why_it_waits(pod).unwrap_or_default(),
     }
+}
+
+fn health(pod: &Pod) -> Option<Health> {
+    let conditions = pod.status.as_ref().filter(|_| !is_terminal(pod))?.conditions.as_ref()?;
+    let ready = conditions.iter().find(|condition| condition.type_ == "Ready")?;
+    Some(match (ready.status.as_str(), ready.reason.as_deref()) {
+        ("True", _) => Health::Ready,
+        (_, Some("InstanceUnreachable" | "InstanceUnverified")) => Health::Unreachable,
+        _ => Health::NotReady,
+    })
 }
 
 /// The most telling reason that a pod's status has.
@@ -296,6 +320,19 @@ mod tests {
         ] {
             let pod = serde_json::from_value(json!({"status": status})).unwrap();
             assert_eq!(why_it_waits(&pod).and_then(|why| why.reason).as_deref(), reason);
+        }
+    }
+
+    #[test]
+    fn health_tells_an_unready_container_from_an_unreachable_agent() {
+        for (phase, status, reason, expected) in [
+            ("Running", "True", None, Some(Health::Ready)),
+            ("Running", "False", Some("ContainersNotReady"), Some(Health::NotReady)),
+            ("Running", "False", Some("InstanceUnreachable"), Some(Health::Unreachable)),
+            ("Failed", "False", Some("PodFailed"), None),
+        ] {
+            let status = json!({"phase": phase, "conditions": [{"type": "Ready", "status": status, "reason": reason}]});
+            assert_eq!(health(&serde_json::from_value(json!({"status": status})).unwrap()), expected);
         }
     }
 }

@@ -39,13 +39,29 @@ pub fn render(report: &Report, now: Timestamp) -> Result<String> {
     let pods = pods.iter().map(|it| {
         let [node, instance, kind] = [&it.node, &it.instance, &it.instance_type].map(|text| or_dash(text.as_ref()));
         let (name, market) = (format!("{}/{}", it.namespace, it.name), or_dash(it.market));
-        [name, node, it.class.clone(), it.phase.clone(), instance, kind, market, age(it.created_at), why(&it.why)]
+        let health = or_dash(it.health.map(|health| format!("{health:?}")));
+        [
+            name,
+            node,
+            it.class.clone(),
+            it.phase.clone(),
+            health,
+            it.restarts.to_string(),
+            instance,
+            kind,
+            market,
+            age(it.created_at),
+            why(&it.why),
+        ]
     });
     let sections = [
         table(["NODE", "READY", "PLATFORM", "PODS"], nodes)?,
         table(["CLASS", "READY", "IN USE", "PENDING", "WARM", "STOPPED", "POOL PER NODE", "REASON"], classes)?,
         table(["SPARE INSTANCE", "CLASS", "NODE", "STATE", "TYPE", "MARKET", "AGE"], spares)?,
-        table(["POD", "NODE", "CLASS", "PHASE", "INSTANCE", "TYPE", "MARKET", "AGE", "REASON"], pods)?,
+        table(
+            ["POD", "NODE", "CLASS", "PHASE", "HEALTH", "RESTARTS", "INSTANCE", "TYPE", "MARKET", "AGE", "REASON"],
+            pods,
+        )?,
         table(["RESOURCE", "PROBLEM"], problems.iter().map(|it| [it.subject.clone(), it.problem.to_owned()]))?,
     ];
     let head = format!("{installation} of cluster {cluster}; leader: {}\n", leader.as_deref().unwrap_or("none"));

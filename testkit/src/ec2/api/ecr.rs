@@ -26,7 +26,7 @@ pub(super) fn call(cloud: &Cloud, action: &str, params: &Params) -> ApiResult<Va
     };
     match action {
         "GetAuthorizationToken" => Ok(json!({"authorizationData": [{
-            "authorizationToken": BASE64_STANDARD.encode(format!("AWS:{}", account::ECR_PASSWORD)),
+            "authorizationToken": BASE64_STANDARD.encode(format!("AWS:{}", crate::registry::ECR_PASSWORD)),
             "expiresAt": (cloud.wall_time() + Duration::from_hours(12)).as_second(),
             "proxyEndpoint": format!("https://{}.dkr.ecr.{}.amazonaws.com", account::ID, account::REGION),
         }]})),

@@ -50,7 +50,7 @@ async fn answer(world: Arc<World>, mut stream: UnixStream) -> Result<()> {
             Request::RestartAgent { replica, down } => json!(world.restart_agent(replica, down).await?),
             Request::Audit { patience } => json!(world.audit(patience).await?),
             Request::Fault(fault) => json!(world.inject(fault).await?),
-            Request::WindUp { patience } => json!(world.wind_up(patience).await?),
+            Request::WindUp { patience } => json!(world.teardown(patience).await?),
             Request::Leader => json!(replica::leader(&world.replicas).await?),
             Request::Calls => json!(world.ec2.call_counts()),
             Request::Snapshot => json!(world.ec2.snapshot()),

@@ -11,7 +11,7 @@ mod no_op;
 mod objects;
 mod replica;
 mod settings;
-mod wind_up;
+mod teardown;
 mod workers;
 
 use std::os::fd::AsFd;

@@ -61,15 +61,15 @@ pub async fn run(options: Options, words: &[OsString]) -> Result<u8> {
         let mut command = sandbox.command(program);
         tools::die_with_parent(command.args(arguments));
         let code = control::exit_code(tokio::process::Command::from(command).kill_on_drop(true).status().await?);
-        let clean = wind_up(sandbox).await?;
+        let clean = teardown(sandbox).await?;
         Ok(if code == 0 { u8::from(!clean) } else { code })
     };
     with_sandbox(options, work).await
 }
 
 /// Deletes the remaining pods and audits. Returns whether all is well.
-async fn wind_up(sandbox: &Sandbox) -> Result<bool> {
-    let remaining = sandbox.wind_up(WIND_UP_LIMIT).await.context("could not delete the pods")?;
+async fn teardown(sandbox: &Sandbox) -> Result<bool> {
+    let remaining = sandbox.teardown(WIND_UP_LIMIT).await.context("could not delete the pods")?;
     for pod in &remaining {
         eprintln!("sandbox: pod {pod} was deleted and is still there after {WIND_UP_LIMIT:?}");
     }

@@ -10,14 +10,14 @@ use testkit::sandbox::{AgentSignal, Fault, Switch};
 
 use super::{assert_undisturbed, cluster_with, node_lease_renewals, steady};
 use crate::harness::pods::{instance, with};
-use crate::harness::{Cluster, Space, node_agent};
+use crate::harness::{Cluster, TestNamespace, node_agent};
 
 fn edit_settings(cluster: &Cluster, replica: u8, patch: Value) {
     let settings = serde_json::from_slice(&std::fs::read(cluster.settings(replica)).unwrap()).unwrap();
     std::fs::write(cluster.settings(replica), with(settings, patch).to_string()).unwrap();
 }
 
-async fn node(space: &Space, name: &str) -> Value {
+async fn node(space: &TestNamespace, name: &str) -> Value {
     json!(Api::<Node>::all(space.client.clone()).get_opt(name).await.unwrap())
 }
 

@@ -9,14 +9,14 @@ use testkit::sandbox::{AgentSignal, Fault};
 
 use super::{assert_undisturbed, steady};
 use crate::harness::pods::{condition, spec};
-use crate::harness::{Cluster, PATIENCE, Space};
+use crate::harness::{Cluster, PATIENCE, TestNamespace};
 
-async fn node(space: &Space) -> Value {
+async fn node(space: &TestNamespace) -> Value {
     json!(Api::<Node>::all(space.client.clone()).get("solopod").await.unwrap())
 }
 
 /// Waits until the node has another address than in `before`, and checks that it has been Ready all along.
-async fn taken_over(space: &Space, before: &Value) -> Value {
+async fn taken_over(space: &TestNamespace, before: &Value) -> Value {
     let moved =
         async || Some(node(space).await).filter(|now| now["status"]["addresses"] != before["status"]["addresses"]);
     let after = space.eventually("another replica to serve the node", moved).await;

@@ -6,7 +6,7 @@ use testkit::sandbox::Fault;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{always, assert_undisturbed, on_machine, steady};
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, condition, container, first, instance, is_ready, pod, spec, with};
 
 fn has_restarted(pod: &Value) -> bool {
@@ -27,7 +27,7 @@ fn with_host_folder(script: &str) -> Value {
 
 #[tokio::test]
 async fn a_killed_agent_loses_no_container_log_line_or_exit_code() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = "seq 500; until test -e /host/go; do sleep 0.02; done; seq 501 1000; exit 7";
     let (steady, counter) =
         tokio::join!(space.start("steady", steady()), space.start("counter", with_host_folder(script)));
@@ -47,7 +47,7 @@ async fn a_killed_agent_loses_no_container_log_line_or_exit_code() {
 
 #[tokio::test]
 async fn a_reboot_restarts_what_should_restart_and_nothing_else() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let (again, once) =
         tokio::join!(space.start("again", steady()), space.start("once", spec(&format!("echo ran; {IDLE}"))));
     space.eventually("the first line", async || (space.logs("once").await == "ran\n").then_some(())).await;
@@ -64,7 +64,7 @@ async fn a_reboot_restarts_what_should_restart_and_nothing_else() {
 
 #[tokio::test]
 async fn a_lost_instance_fails_a_run_once_pod_and_moves_a_bare_one() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let print_address = format!("echo $IP; {IDLE}");
     let address = json!({"env": [{"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]});
     let mover = with(always(""), json!({"containers": [with(container("main", &print_address), address)]}));
@@ -86,7 +86,7 @@ async fn a_lost_instance_fails_a_run_once_pod_and_moves_a_bare_one() {
 
 #[tokio::test]
 async fn a_spot_notice_stops_the_pod_gracefully_as_disrupted() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let images = json!({"amd64": account::IMAGE_X86_64, "arm64": account::IMAGE_ARM64});
     let class = json!({
         "apiVersion": "solopod.io/v1alpha1", "kind": "InstanceClass", "metadata": {"name": space.name},
@@ -110,7 +110,7 @@ async fn a_spot_notice_stops_the_pod_gracefully_as_disrupted() {
 
 #[tokio::test]
 async fn a_full_disk_is_named_and_the_pod_starts_once_there_is_room() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let before = space.start("full", steady()).await;
     let shrink = "cd /var/lib/solopod/images/v1; folders=$(echo */); mount -t tmpfs -o size=64k small $PWD; cd $PWD; mkdir $folders";
     on_machine(&space, &instance(&before), shrink).await;
@@ -124,7 +124,7 @@ async fn a_full_disk_is_named_and_the_pod_starts_once_there_is_room() {
 
 #[tokio::test]
 async fn a_log_reader_that_stalls_delays_nobody() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let flood = format!("yes $(seq 200 | tr -d '\\n') | head -c 30000000; touch /tmp/done; {IDLE}");
     let flooder = space.start("flood", always(&flood)).await;
     let mut reader = space.command(&["logs", "--follow", "flood"]).spawn().unwrap();

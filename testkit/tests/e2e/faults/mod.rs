@@ -10,7 +10,7 @@ use kube::Api;
 use serde_json::{Value, json};
 
 use crate::harness::pods::{IDLE, first, instance, spec, with};
-use crate::harness::{Cluster, Space};
+use crate::harness::{Cluster, TestNamespace};
 
 /// A sandbox with `settings` laid over its own.
 async fn cluster_with(settings: Value, flags: &[&str]) -> Cluster {
@@ -29,7 +29,7 @@ pub fn steady() -> Value {
 }
 
 /// Fails unless a [`steady`] pod is still in the run that `before` shows, and can be reached.
-pub async fn assert_undisturbed(space: &Space, before: &Value) {
+pub async fn assert_undisturbed(space: &TestNamespace, before: &Value) {
     let name = before["metadata"]["name"].as_str().unwrap();
     let after = space.ready(name).await;
     assert_eq!((instance(&after), first(&after)), (instance(before), first(before)));
@@ -38,7 +38,7 @@ pub async fn assert_undisturbed(space: &Space, before: &Value) {
 }
 
 /// Waits for the node's Lease to be renewed `count` times, which are ten seconds apart.
-async fn node_lease_renewals(space: &Space, count: usize) {
+async fn node_lease_renewals(space: &TestNamespace, count: usize) {
     let leases = Api::<Lease>::namespaced(space.client.clone(), "kube-node-lease");
     let renewed_at = async || leases.get("solopod").await.unwrap().spec.unwrap().renew_time;
     for _ in 0..count {
@@ -48,7 +48,7 @@ async fn node_lease_renewals(space: &Space, count: usize) {
 }
 
 /// Runs a script as root on an instance or beside a replica.
-async fn on_machine(space: &Space, machine: &str, script: &str) -> String {
+async fn on_machine(space: &TestNamespace, machine: &str, script: &str) -> String {
     let output = space.sandbox.exec(machine, &["sh", "-ec", script]).await.unwrap();
     assert_eq!(output.code, 0, "{output:?}");
     output.stdout

@@ -1,18 +1,18 @@
 //! What end-to-end tests share.
 //!
-//! Most tests take a namespace in the one shared sandbox with [`Space::new`]. A test that would disturb others, or
+//! Most tests take a namespace in the one shared sandbox with [`TestNamespace::new`]. A test that would disturb others, or
 //! that counts instances or calls, starts a [`Cluster`] of its own and ends with [`Cluster::finish`], which audits.
 
 pub mod iam;
+mod namespace;
 pub mod pods;
-mod space;
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use space::Space;
+pub use namespace::TestNamespace;
 use testkit::ec2::Instance;
 use testkit::sandbox::{Output, OwnedSandbox, Sandbox};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -58,8 +58,8 @@ impl Cluster {
         Self { sandbox: spawn_blocking(start).await.unwrap().unwrap(), _turn }
     }
 
-    pub async fn space(&self) -> Space {
-        Space::within(Sandbox::clone(self)).await
+    pub async fn space(&self) -> TestNamespace {
+        TestNamespace::within(Sandbox::clone(self)).await
     }
 
     /// Every instance that `node-agent` has launched, ended ones too.

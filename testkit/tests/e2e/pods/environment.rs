@@ -9,11 +9,11 @@ use provider_core::ParsedQuantity;
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::pod;
 
 /// Runs `env` in a container with these fields.
-async fn variables(space: &Space, name: &str, fields: Value) -> BTreeMap<String, String> {
+async fn variables(space: &TestNamespace, name: &str, fields: Value) -> BTreeMap<String, String> {
     let mut main = shell("main", "", fields);
     main["command"] = json!(["env"]);
     let output = space.output(name, spec_of([main], json!({}))).await;
@@ -26,7 +26,7 @@ fn from(name: &str, source: &str, selector: Value) -> Value {
 
 #[tokio::test]
 async fn references_are_expanded_in_later_values_the_command_and_its_arguments() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let env = [("A", "one"), ("B", "two"), ("BOTH", "$(A);;$(B) $(LATER)"), ("LATER", "three")];
     let main = json!({
         "env": env.map(|(name, value)| json!({"name": name, "value": value})),
@@ -39,7 +39,7 @@ async fn references_are_expanded_in_later_values_the_command_and_its_arguments()
 
 #[tokio::test]
 async fn config_maps_and_secrets_give_single_keys_or_all_with_any_prefix() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(config_map("plain", json!({"colour": "red", "shape.kind": "round"}))).await;
     space.apply(secret("hidden", json!({"word": "a b=c"}))).await;
     let env = [
@@ -60,7 +60,7 @@ async fn config_maps_and_secrets_give_single_keys_or_all_with_any_prefix() {
 
 #[tokio::test]
 async fn a_container_waits_for_a_missing_key_and_starts_when_it_comes() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let env = [from("WORD", "secretKeyRef", json!({"name": "late", "key": "word"}))];
     space.apply(pod("patient", spec_of([shell("main", "echo $WORD", json!({"env": env}))], json!({})))).await;
     assert_eq!(space.held_up("patient", "main", "CreateContainerConfigError").await, r#"secret "late" not found"#);
@@ -73,7 +73,7 @@ async fn a_container_waits_for_a_missing_key_and_starts_when_it_comes() {
 
 #[tokio::test]
 async fn field_and_resource_references_have_real_values_at_the_first_start() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let fields = [
         ("metadata.name", "/metadata/name"),
         ("metadata.namespace", "/metadata/namespace"),
@@ -103,7 +103,7 @@ async fn field_and_resource_references_have_real_values_at_the_first_start() {
 
 #[tokio::test]
 async fn a_service_that_exists_is_named_in_variables() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let service = space.apply(service("my-db", json!({"ports": [{"port": 5432}]}))).await;
     let ip = text(&service["spec"]["clusterIP"]);
 

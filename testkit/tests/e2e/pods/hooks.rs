@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, container, pod};
 
 #[tokio::test]
 async fn exec_hooks_run_after_the_start_and_before_the_stop() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let hooks = json!({"postStart": run("echo started > /tmp/notes"), "preStop": run("sleep 0.5; echo stopping >> /tmp/notes")});
     let script = "trap 'xargs < /tmp/notes; exit 0' TERM; echo up; sleep 3600 & wait";
     let main = shell("main", script, json!({"lifecycle": hooks}));
@@ -27,7 +27,7 @@ async fn exec_hooks_run_after_the_start_and_before_the_stop() {
 
 #[tokio::test]
 async fn http_hooks_reach_their_server() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let listens = json!({"tcpSocket": {"port": 8080}, "periodSeconds": 1, "failureThreshold": AGES});
     let server = shell("server", &web_server(8080), json!({"restartPolicy": "Always", "startupProbe": listens}));
     let get = |path| json!({"httpGet": {"port": 8080, "path": path}});
@@ -45,7 +45,7 @@ async fn http_hooks_reach_their_server() {
 
 #[tokio::test]
 async fn a_failed_post_start_hook_kills_its_container() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let main = shell("main", "sleep 3600; true", json!({"lifecycle": {"postStart": run("exit 4")}}));
     space.apply(pod("unlucky", spec_of([main], json!({})))).await;
     assert_eq!(end(&space.ended("unlucky", "Failed").await, "main")["exitCode"], 137);
@@ -54,7 +54,7 @@ async fn a_failed_post_start_hook_kills_its_container() {
 
 #[tokio::test]
 async fn a_sleep_hook_delays_a_stop_within_the_grace_period_and_only_for_a_running_container() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let sleeper = |script, seconds: u64| {
         let main = shell("main", script, json!({"lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}}));
         spec_of([main, container("other", IDLE)], json!({"terminationGracePeriodSeconds": AGES}))

@@ -1,11 +1,11 @@
 //! What a container takes from its image, and who may pull it.
 
 use serde_json::{Value, json};
-use testkit::ec2::account::ECR_PASSWORD;
+use testkit::registry::ECR_PASSWORD;
 use testkit::registry::{ECR_HOST, HOST, PASSWORD, USERNAME};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, container, instance, pod, with};
 
 fn image(name: &str) -> Value {
@@ -14,7 +14,7 @@ fn image(name: &str) -> Value {
 
 #[tokio::test]
 async fn a_command_replaces_the_entrypoint_and_arguments_replace_the_cmd() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let cases = [
         ("neither", json!({}), "entrypoint cmd\n"),
         ("args", json!({"args": ["own"]}), "entrypoint own\n"),
@@ -32,7 +32,7 @@ async fn a_command_replaces_the_entrypoint_and_arguments_replace_the_cmd() {
 
 #[tokio::test]
 async fn an_image_gives_its_user_variables_folder_and_stop_signal() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = "trap 'echo USR1; exit 0' USR1; echo `id -u` `id -G` $GREETING $HOME `pwd`; sleep 3600 & wait";
     let fields = json!({"terminationGracePeriodSeconds": AGES});
     space.start("app", spec_of([shell("main", script, image("user:1"))], fields)).await;
@@ -46,7 +46,7 @@ async fn an_image_gives_its_user_variables_folder_and_stop_signal() {
 
 #[tokio::test]
 async fn an_index_gives_the_instances_platform_by_tag_and_by_digest() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let platform = if cfg!(target_arch = "aarch64") { "arm64\n" } else { "amd64\n" };
     let reader = |image| spec_of([shell("main", "cat /platform", image)], json!({}));
     assert_eq!(space.output("tag", reader(image("multi:1"))).await, platform);
@@ -58,7 +58,7 @@ async fn an_index_gives_the_instances_platform_by_tag_and_by_digest() {
 
 #[tokio::test]
 async fn an_image_that_cannot_be_had_leaves_its_container_waiting_with_the_reason() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let containers = [
         shell("missing", "true", image("busybox:none")),
         shell("never", "true", with(image("busybox:2"), json!({"imagePullPolicy": "Never"}))),
@@ -75,7 +75,7 @@ async fn an_image_that_cannot_be_had_leaves_its_container_waiting_with_the_reaso
 
 #[tokio::test]
 async fn a_private_image_is_pulled_once_its_secret_is_right() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let login = |password| {
         let config = json!({"auths": {HOST: {"username": USERNAME, "password": password}}}).to_string();
         with(secret("login", json!({".dockerconfigjson": config})), json!({"type": "kubernetes.io/dockerconfigjson"}))
@@ -95,7 +95,7 @@ async fn a_private_image_is_pulled_once_its_secret_is_right() {
 
 #[tokio::test]
 async fn an_image_in_ecr_needs_no_secret_and_its_instance_gets_no_login() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let from_ecr = |name: &str, script: &str, image: &str| {
         with(container(name, script), json!({"image": format!("{ECR_HOST}/{image}")}))
     };

@@ -8,7 +8,7 @@ use kube::api::EvictParams;
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{condition, is_ready, spec, with};
 
 fn job(pod: Value, fields: Value) -> Value {
@@ -16,7 +16,7 @@ fn job(pod: Value, fields: Value) -> Value {
     json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "work"}, "spec": spec})
 }
 
-async fn outcome(space: &Space, kind: &str) -> Value {
+async fn outcome(space: &TestNamespace, kind: &str) -> Value {
     space
         .until("batch/v1", "Job", "work", &format!("become {kind}"), |job| condition(job, kind)["status"] == "True")
         .await
@@ -24,7 +24,7 @@ async fn outcome(space: &Space, kind: &str) -> Value {
 
 #[tokio::test]
 async fn a_job_that_fails_once_is_restarted_in_place() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = "test -e /kept/tried || { touch /kept/tried; exit 1; }";
     let main = shell("main", script, json!({"volumeMounts": [mount("kept", "/kept")]}));
     space
@@ -36,7 +36,7 @@ async fn a_job_that_fails_once_is_restarted_in_place() {
 
 #[tokio::test]
 async fn an_exit_code_can_fail_a_job_early() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}});
     space.apply(job(spec("exit 42"), json!({"backoffLimit": 6, "podFailurePolicy": {"rules": [rule]}}))).await;
     let job = outcome(&space, "Failed").await;
@@ -48,7 +48,7 @@ async fn an_exit_code_can_fail_a_job_early() {
 
 #[tokio::test]
 async fn an_evicted_pod_is_replaced_and_not_counted() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = "trap 'exit 1' TERM; until test -e /tmp/done; do sleep 0.2; done";
     let rule = json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]});
     space.apply(job(spec(script), json!({"backoffLimit": 0, "podFailurePolicy": {"rules": [rule]}}))).await;
@@ -69,7 +69,7 @@ async fn an_evicted_pod_is_replaced_and_not_counted() {
 
 #[tokio::test]
 async fn each_pod_of_an_indexed_job_knows_its_index() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let indexed = json!({"completionMode": "Indexed", "completions": 2, "parallelism": 2});
     space.apply(job(spec("echo $JOB_COMPLETION_INDEX `hostname`"), indexed)).await;
     outcome(&space, "Complete").await;

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 use testkit::sandbox::BUSYBOX;
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, condition, container, is_ready, pod, spec, with};
 
 #[tokio::test]
 async fn the_restart_policy_decides_which_exits_are_followed_by_another_run() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script =
         format!("echo >> /kept/runs; n=`wc -l < /kept/runs`; echo run $n; [ $n -gt 2 ] || exit `expr 2 - $n`; {IDLE}");
     for policy in ["Always", "OnFailure", "Never"] {
@@ -32,7 +32,7 @@ async fn the_restart_policy_decides_which_exits_are_followed_by_another_run() {
 
 #[tokio::test]
 async fn a_crash_loop_backs_off_with_its_last_state_and_can_be_deleted() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(pod("crash", with(spec("exit 7"), json!({"restartPolicy": "Always"})))).await;
     let backs_off = |pod: &Value| waiting(pod, "main")["reason"] == "CrashLoopBackOff";
     let pod = space.pod_where("crash", "back off", backs_off).await;
@@ -44,7 +44,7 @@ async fn a_crash_loop_backs_off_with_its_last_state_and_can_be_deleted() {
 
 #[tokio::test]
 async fn an_ended_container_has_a_message_from_its_file_or_its_log() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let from_log = || json!({"terminationMessagePolicy": "FallbackToLogsOnError"});
     let own_path = json!({"terminationMessagePath": "/var/last-words", "securityContext": {"runAsUser": 10000}});
     let containers = [
@@ -67,7 +67,7 @@ async fn an_ended_container_has_a_message_from_its_file_or_its_log() {
 
 #[tokio::test]
 async fn init_containers_run_one_by_one_before_the_others() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let step = |name, script| shell(name, script, json!({"volumeMounts": [mount("work", "/work")]}));
     let inits = [step("one", "sleep 0.5; echo one >> /work/order"), step("two", "echo two >> /work/order")];
     let fields = json!({"initContainers": inits, "volumes": [empty_dir("work")]});
@@ -82,7 +82,7 @@ async fn init_containers_run_one_by_one_before_the_others() {
 
 #[tokio::test]
 async fn a_failing_init_container_holds_back_all_that_follow() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let with_inits = |one, two, policy| {
         let inits = [container("one", one), container("two", two)];
         with(spec("true"), json!({"initContainers": inits, "restartPolicy": policy}))
@@ -130,7 +130,7 @@ fn noting_pod(main_does: &str) -> Value {
 
 #[tokio::test]
 async fn sidecars_start_in_order_and_stop_last_in_reverse() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(pod("finishes", noting_pod("true"))).await;
     space.start("deleted", noting_pod("sleep 3600 & wait")).await;
     space.comes_true("deleted", "main", "test -e /tmp/up").await;
@@ -146,7 +146,7 @@ async fn sidecars_start_in_order_and_stop_last_in_reverse() {
 
 #[tokio::test]
 async fn a_watcher_sees_a_deletion_begin_before_the_pod_goes() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let pod = space.start("watched", with(spec(IDLE), json!({"terminationGracePeriodSeconds": AGES}))).await;
     let api = space.api("v1", "Pod");
     let changes = api.watch(&WatchParams::default(), text(&pod["metadata"]["resourceVersion"])).await.unwrap();
@@ -168,7 +168,7 @@ async fn a_watcher_sees_a_deletion_begin_before_the_pod_goes() {
 
 #[tokio::test]
 async fn a_deadline_set_on_a_running_pod_fails_it() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("late", with(spec(IDLE), json!({"restartPolicy": "Always"}))).await;
     space.patch_pod("late", json!({"spec": {"activeDeadlineSeconds": 1}})).await;
     assert_eq!(space.ended("late", "Failed").await["status"]["reason"], "DeadlineExceeded");
@@ -176,7 +176,7 @@ async fn a_deadline_set_on_a_running_pod_fails_it() {
 
 #[tokio::test]
 async fn a_pod_is_ready_only_while_all_its_gates_are_open() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let gates = json!([{"conditionType": "example.com/a"}, {"conditionType": "example.com/b"}]);
     space.apply(pod("gated", with(spec(IDLE), json!({"readinessGates": gates})))).await;
     let set = async |gate: &str, value: &str| {
@@ -202,7 +202,7 @@ async fn a_pod_is_ready_only_while_all_its_gates_are_open() {
 
 #[tokio::test]
 async fn a_new_image_restarts_its_container_alone_and_the_generation_is_observed() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let containers = [container("main", IDLE), container("other", IDLE)];
     let before = space.start("changing", spec_of(containers, json!({"restartPolicy": "Always"}))).await;
     assert_eq!([&before["metadata"]["generation"], &before["status"]["observedGeneration"]], [1, 1]);
@@ -219,7 +219,7 @@ async fn a_new_image_restarts_its_container_alone_and_the_generation_is_observed
 
 #[tokio::test]
 async fn kubectl_debug_adds_a_container_that_sees_its_targets_processes() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("sick", spec(&format!("touch /tmp/symptom; {IDLE}"))).await;
     space.comes_true("sick", "main", "test -e /tmp/symptom").await;
 

@@ -2,12 +2,12 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, instance, spec};
 
 #[tokio::test]
 async fn options_pick_the_same_lines_from_a_running_pod_and_from_a_finished_one() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = "echo old; until test -e /tmp/more; do sleep 0.1; done; sleep 1.1; echo new; \
                   until test -e /tmp/done; do sleep 0.1; done";
     let pod = space.start("talker", spec(script)).await;
@@ -39,7 +39,7 @@ async fn options_pick_the_same_lines_from_a_running_pod_and_from_a_finished_one(
 
 #[tokio::test]
 async fn a_websocket_gets_exactly_the_printed_bytes() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.output("bytes", spec(r"printf 'a\377\000\r\n\nno end'")).await;
     // The last bytes are lost only when they happen to travel with the end of the body.
     for _ in 0..30 {
@@ -50,7 +50,7 @@ async fn a_websocket_gets_exactly_the_printed_bytes() {
 #[tokio::test]
 async fn a_long_log_is_split_into_files_and_read_back_whole() {
     const LINES: usize = 3000;
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = format!(r#"seq {LINES} | awk '{{ printf "%4000d\n", $1 }}'; echo end; {IDLE}"#);
     let pod = space.start("chatty", spec(&script)).await;
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, container, pod, spec, with};
 
 /// The sandbox's own addresses: its CoreDNS, the Service before it, and its simulated metadata service.
@@ -13,7 +13,7 @@ const METADATA: &str = "10.0.255.2";
 
 #[tokio::test]
 async fn the_hosts_file_names_the_pod_and_its_aliases_unless_a_mount_covers_it() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(config_map("own", json!({"hosts": "127.0.0.1 own\n"}))).await;
     let cover = with(mount("own", "/etc/hosts"), json!({"subPath": "hosts"}));
     let containers =
@@ -35,7 +35,7 @@ async fn the_hosts_file_names_the_pod_and_its_aliases_unless_a_mount_covers_it()
 
 #[tokio::test]
 async fn each_dns_policy_gives_its_resolver() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let search = format!("search {}.svc.cluster.local svc.cluster.local cluster.local", space.name);
     let cluster = format!("nameserver {CLUSTER_DNS}\noptions ndots:5\n{search}\n");
     let instances = format!("nameserver {CORE_DNS}\n");
@@ -65,7 +65,7 @@ async fn each_dns_policy_gives_its_resolver() {
 
 #[tokio::test]
 async fn a_short_name_leads_to_a_services_endpoints_as_they_change() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let select = |app| service("web", json!({"selector": {"app": app}, "ports": [{"port": 80, "targetPort": 8080}]}));
     space.apply(select("blue")).await;
     for name in ["blue", "green"] {
@@ -87,7 +87,7 @@ async fn a_short_name_leads_to_a_services_endpoints_as_they_change() {
 
 #[tokio::test]
 async fn a_udp_service_follows_its_endpoints() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let service = space.apply(service("names", json!({"ports": [{"port": 53, "protocol": "UDP"}]}))).await;
     let client = space.start("client", spec(IDLE)).await;
     let lead_to = async |address: &str| {
@@ -117,7 +117,7 @@ async fn a_udp_service_follows_its_endpoints() {
 
 #[tokio::test]
 async fn the_api_server_answers_at_its_cluster_address() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("client", spec(IDLE)).await;
     let ask = r"printf 'GET / HTTP/1.0\r\n\r\n' | timeout 5 nc kubernetes.default $KUBERNETES_SERVICE_PORT";
     space.comes_true("client", "main", &format!("{ask} | grep -q 'HTTP request to an HTTPS server'")).await;
@@ -125,7 +125,7 @@ async fn the_api_server_answers_at_its_cluster_address() {
 
 #[tokio::test]
 async fn the_metadata_service_is_open_only_to_a_pod_with_an_instance_profile() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let ask = || spec(&format!("wget -qO- http://{METADATA}/latest/meta-data/instance-id 2>&1; true"));
     let profile = json!({"metadata": {"annotations": {"compute.amazonaws.com/instance-profile": "reader"}}});
     space.apply(with(pod("granted", ask()), profile)).await;
@@ -139,7 +139,7 @@ async fn the_metadata_service_is_open_only_to_a_pod_with_an_instance_profile() {
 
 #[tokio::test]
 async fn the_agents_port_is_closed_to_its_own_pod() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let pod = space.start("curious", spec(IDLE)).await;
     let (ip, port) = (text(&pod["status"]["podIP"]), space.agent_port());
     space.sandbox.connect(format!("{ip}:{port}").parse().unwrap()).await.unwrap();
@@ -150,7 +150,7 @@ async fn the_agents_port_is_closed_to_its_own_pod() {
 
 #[tokio::test]
 async fn a_host_port_leads_to_its_container_port() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let fields = json!({"ports": [{"containerPort": 8080, "hostPort": 18080}], "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1}});
     let pod = space.start("mapped", spec_of([shell("main", &web_server(8080), fields)], json!({}))).await;
     let address = format!("{}:18080", text(&pod["status"]["podIP"])).parse().unwrap();

@@ -5,7 +5,7 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, condition, is_ready, pod, with};
 
 const HEALTHY: &str = "test -e /etc/passwd";
@@ -29,7 +29,7 @@ fn counted(otherwise: &str) -> Value {
     run(&format!("{otherwise} || {{ echo >> /tmp/tries; false; }}"))
 }
 
-async fn tried(space: &Space, pod: &str, container: &str, times: u32) {
+async fn tried(space: &TestNamespace, pod: &str, container: &str, times: u32) {
     space.comes_true(pod, container, &format!("[ `cat /tmp/tries | wc -l` -ge {times} ]")).await;
 }
 
@@ -39,7 +39,7 @@ fn always() -> Value {
 
 #[tokio::test]
 async fn readiness_waits_out_its_initial_delay_and_then_follows_the_probe() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let delayed = with(probe(run(HEALTHY)), json!({"initialDelaySeconds": 3}));
     let pod = space.start("slow", spec_of([shell("main", IDLE, json!({"readinessProbe": delayed}))], always())).await;
     let started = time(&status(&pod, "main")["state"]["running"]["startedAt"]);
@@ -53,7 +53,7 @@ async fn readiness_waits_out_its_initial_delay_and_then_follows_the_probe() {
 
 #[tokio::test]
 async fn a_readiness_probe_that_fails_or_hangs_restarts_nothing() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let containers = [
         shell("fails", IDLE, json!({"readinessProbe": probe(counted("false"))})),
         shell("hangs", IDLE, json!({"readinessProbe": too_slow()})),
@@ -73,7 +73,7 @@ async fn a_readiness_probe_that_fails_or_hangs_restarts_nothing() {
 
 #[tokio::test]
 async fn failed_liveness_restarts_that_container_and_no_other() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let by_file = || json!({"livenessProbe": probe(run(HEALTHY))});
     let server = |name, port: u16, action| {
         let listens = patient(json!({"tcpSocket": {"port": port}}));
@@ -107,7 +107,7 @@ async fn failed_liveness_restarts_that_container_and_no_other() {
 
 #[tokio::test]
 async fn a_probes_own_grace_period_replaces_the_pods() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let liveness = with(probe(run("false")), json!({"terminationGracePeriodSeconds": 1}));
     let deaf = shell("main", "sleep 3600; true", json!({"livenessProbe": liveness}));
     space.apply(pod("deaf", spec_of([deaf], json!({"terminationGracePeriodSeconds": AGES})))).await;
@@ -116,7 +116,7 @@ async fn a_probes_own_grace_period_replaces_the_pods() {
 
 #[tokio::test]
 async fn a_startup_probe_holds_the_other_probes_until_it_passes_or_runs_out() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let (gate, fails) = (patient(counted("test -e /tmp/go")), probe(run("false")));
     let rarely = with(probe(run("true")), json!({"periodSeconds": AGES}));
     let containers = [
@@ -141,7 +141,7 @@ async fn a_startup_probe_holds_the_other_probes_until_it_passes_or_runs_out() {
 
 #[tokio::test]
 async fn during_a_stop_readiness_goes_on_and_liveness_does_not() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let liveness = probe(run(&format!("{HEALTHY} || touch /tmp/liveness-ran")));
     let script = "trap 'touch /tmp/stopping' TERM; touch /tmp/up; while true; do sleep 3600 & wait; done";
     let main = shell("main", script, json!({"readinessProbe": probe(counted(HEALTHY)), "livenessProbe": liveness}));

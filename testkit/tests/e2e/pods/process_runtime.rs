@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, is_ready, pod, with};
 
 /// Makes a class like the sandbox's own, for this namespace alone, and returns what a pod needs to ask for it.
-async fn process_class(space: &Space) -> Value {
+async fn process_class(space: &TestNamespace) -> Value {
     let default: Value =
         serde_json::from_str(&space.kubectl(&["get", "instanceclass/default", "-o=json"]).await).unwrap();
     let spec = with(default["spec"].clone(), json!({"runtime": "Process", "namespaces": [space.name]}));
@@ -19,7 +19,7 @@ async fn process_class(space: &Space) -> Value {
 
 #[tokio::test]
 async fn a_plain_process_has_a_pods_lifecycle_inputs_and_streams() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let class = process_class(&space).await;
     space.apply(secret("word", json!({"word": "hush"}))).await;
     let mounts = [mount("word", "/secret"), mount("work", "/work")];
@@ -58,7 +58,7 @@ async fn a_plain_process_has_a_pods_lifecycle_inputs_and_streams() {
 
 #[tokio::test]
 async fn what_a_plain_process_cannot_have_is_refused_or_warned_of() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let class = process_class(&space).await;
     let read_only = with(mount("work", "/work"), json!({"readOnly": true}));
     let main = shell("main", IDLE, json!({"resources": {"limits": {"memory": "64Mi"}}, "volumeMounts": [read_only]}));

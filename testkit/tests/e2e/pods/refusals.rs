@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{condition, pod, spec, with};
 
 #[tokio::test]
 async fn an_unsupported_feature_is_named_in_an_event_and_the_status_and_gets_no_instance() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let volume = |source| json!({"volumes": [with(json!({"name": "data"}), source)]});
     let main = |fields| json!({"containers": [shell("main", "true", fields)]});
     let port = space.agent_port();

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, pod, spec};
 
 #[tokio::test]
 async fn a_container_is_held_to_its_limits() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let limits = |limits| json!({"resources": {"limits": limits}});
     let containers = [
         shell(
@@ -26,7 +26,7 @@ async fn a_container_is_held_to_its_limits() {
 
 #[tokio::test]
 async fn a_pod_that_writes_past_a_storage_limit_is_evicted() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let script = |path| format!("head -c 2000000 /dev/urandom > {path}; {IDLE}");
     let in_root = shell("main", &script("/file"), json!({"resources": {"limits": {"ephemeral-storage": "1Mi"}}}));
     let in_volume = shell("main", &script("/work/file"), json!({"volumeMounts": [mount("work", "/work")]}));
@@ -42,7 +42,7 @@ async fn a_pod_that_writes_past_a_storage_limit_is_evicted() {
 
 #[tokio::test]
 async fn a_pod_waits_for_a_gpu_that_the_instance_cannot_hand_over() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let main = shell("main", "true", json!({"resources": {"limits": {"nvidia.com/gpu": 1}}}));
     space.apply(pod("gpu", spec_of([main], json!({})))).await;
     assert_holds(&space.held_up("gpu", "main", "CreateContainerError").await, "no CDI spec");
@@ -51,7 +51,7 @@ async fn a_pod_waits_for_a_gpu_that_the_instance_cannot_hand_over() {
 #[tokio::test]
 async fn the_summary_and_the_resource_metrics_show_what_a_container_uses() {
     const HELD: u64 = 24 << 20;
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("holder", spec(&format!("head -c {HELD} /dev/zero > /dev/shm/held; {IDLE}"))).await;
     let read =
         async |path: &str| space.kubectl(&["get", "--raw", &format!("/api/v1/nodes/solopod/proxy/{path}")]).await;

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, container, instance, pod, spec, with};
 
 /// Runs each script in a container with that security context, and compares what it prints.
 async fn check(pod_context: Value, cases: &[(&str, Value, &str)]) {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let containers = cases.iter().enumerate().map(|(index, (script, context, _))| {
         shell(
             &format!("case-{index}"),
@@ -60,7 +60,7 @@ async fn a_sysctl_reads_back() {
 
 #[tokio::test]
 async fn run_as_non_root_keeps_root_from_starting() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let user = |id: u32| json!({"securityContext": {"runAsUser": id}});
     let containers = [shell("zero", "true", user(0)), container("image", "true"), shell("other", "true", user(1000))];
     space.apply(pod("careful", spec_of(containers, json!({"securityContext": {"runAsNonRoot": true}})))).await;
@@ -73,7 +73,7 @@ async fn run_as_non_root_keeps_root_from_starting() {
 
 #[tokio::test]
 async fn containers_share_network_ipc_and_shared_memory_and_processes_only_if_asked() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let check = async |name: &str, share: bool| {
         let containers = [container("a", IDLE), container("b", IDLE)];
         space.start(name, spec_of(containers, json!({"shareProcessNamespace": share}))).await;
@@ -91,7 +91,7 @@ async fn containers_share_network_ipc_and_shared_memory_and_processes_only_if_as
 
 #[tokio::test]
 async fn host_pid_and_host_ipc_are_the_instances() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let pod = space.start("host", with(spec(IDLE), json!({"hostPID": true, "hostIPC": true}))).await;
     let script = "readlink /proc/self/ns/pid; readlink /proc/self/ns/ipc";
     let outside = space.sandbox.exec(&instance(&pod), &["sh", "-c", script]).await.unwrap();

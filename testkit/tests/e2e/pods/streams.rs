@@ -9,7 +9,7 @@ use testkit::sandbox::Fault;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, instance, spec};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,7 +20,7 @@ enum Transport {
 
 const TRANSPORTS: [Transport; 2] = [Transport::WebSocket, Transport::Spdy];
 
-fn kubectl(space: &Space, transport: Transport, arguments: &[&str]) -> Talk {
+fn kubectl(space: &TestNamespace, transport: Transport, arguments: &[&str]) -> Talk {
     let mut command = space.command(arguments);
     for switch in ["KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "KUBECTL_PORT_FORWARD_WEBSOCKETS"] {
         command.env(switch, (transport == Transport::WebSocket).to_string());
@@ -30,7 +30,7 @@ fn kubectl(space: &Space, transport: Transport, arguments: &[&str]) -> Talk {
 
 #[tokio::test]
 async fn exec_carries_input_both_outputs_and_the_exit_code() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;
     for transport in TRANSPORTS {
         let script = "read first; echo got $first; cat; echo problem >&2; exit 9";
@@ -49,7 +49,7 @@ async fn exec_carries_input_both_outputs_and_the_exit_code() {
 
 #[tokio::test]
 async fn the_oldest_websocket_protocol_sends_output_and_no_status() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;
     let messages =
         space.websocket_messages("idle/exec?command=echo&command=hi&stdout=1&stderr=1", "channel.k8s.io").await;
@@ -58,7 +58,7 @@ async fn the_oldest_websocket_protocol_sends_output_and_no_status() {
 
 #[tokio::test]
 async fn a_terminal_is_resized_and_takes_control_characters() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;
     let pods = Api::<Pod>::namespaced(space.client.clone(), &space.name);
     let script = "trap 'exit 0' INT; while true; do stty size; sleep 0.1; done";
@@ -78,7 +78,7 @@ async fn a_terminal_is_resized_and_takes_control_characters() {
 
 #[tokio::test]
 async fn attach_talks_to_the_containers_own_process_and_leaves_it_running() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let main = shell("main", "while read line; do echo heard $line; done", json!({"stdin": true}));
     space.start("listener", spec_of([main], json!({}))).await;
     for transport in TRANSPORTS {
@@ -91,7 +91,7 @@ async fn attach_talks_to_the_containers_own_process_and_leaves_it_running() {
 
 #[tokio::test]
 async fn a_file_copied_in_and_out_is_unchanged() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;
     let folder = tempfile::tempdir().unwrap();
     let [sent, back] = ["sent", "back"].map(|name| folder.path().join(name).display().to_string());
@@ -108,7 +108,7 @@ async fn a_file_copied_in_and_out_is_unchanged() {
 
 #[tokio::test]
 async fn kubectl_and_kube_rs_forward_a_port_that_is_bound_to_loopback() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space
         .start("server", spec(&format!("echo inside > /tmp/index.html; httpd -p 127.0.0.1:8080 -h /tmp; {IDLE}")))
         .await;
@@ -124,7 +124,7 @@ async fn kubectl_and_kube_rs_forward_a_port_that_is_bound_to_loopback() {
 
 #[tokio::test]
 async fn a_stream_cut_by_a_lost_instance_is_a_failure() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let pod = space.start("doomed", spec(&format!("echo up; {IDLE}"))).await;
     let mut execs =
         TRANSPORTS.map(|it| kubectl(&space, it, &["exec", "doomed", "--", "sh", "-c", "echo up; sleep 3600"]));

@@ -12,7 +12,7 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::harness::pods::{IDLE, container, spec, with};
-use crate::harness::{PATIENCE, Space};
+use crate::harness::{PATIENCE, TestNamespace};
 
 /// Seconds that outlast [`PATIENCE`]: a test that ends proves that nothing waited for them.
 pub const AGES: u64 = 3000;
@@ -94,7 +94,7 @@ pub fn assert_holds(whole: &str, part: &str) {
     assert!(whole.contains(part), "{part:?} is not in {whole:?}");
 }
 
-impl Space {
+impl TestNamespace {
     pub(super) fn agent_port(&self) -> u64 {
         let settings: Value = serde_json::from_slice(&std::fs::read(self.sandbox.settings(0)).unwrap()).unwrap();
         settings["agent"]["port"].as_u64().unwrap()

@@ -6,7 +6,7 @@ use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::harness::Space;
+use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, instance, pod, with};
 
 /// A spec whose one container has each volume at `/NAME`.
@@ -27,7 +27,7 @@ fn sub_path(volume: &str, path: &str, field: &str, value: &str) -> Value {
 
 #[tokio::test]
 async fn files_have_their_sources_content_and_any_user_can_read_them() {
-    let (space, neighbour) = tokio::join!(Space::new(), Space::new());
+    let (space, neighbour) = tokio::join!(TestNamespace::new(), TestNamespace::new());
     neighbour.apply(secret("source", json!({"key": "theirs"}))).await;
     space.apply(secret("source", json!({"key": "ours"}))).await;
     space.apply(with(config_map("source", json!({"key": "plain"})), json!({"binaryData": {"raw": "AP8K/g=="}}))).await;
@@ -60,7 +60,7 @@ async fn files_have_their_sources_content_and_any_user_can_read_them() {
 
 #[tokio::test]
 async fn modes_paths_and_the_fs_group_are_as_asked() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(config_map("source", json!({"key": "plain", "other": "left out"}))).await;
     space.apply(secret("source", json!({"key": "hidden"}))).await;
     let item = json!({"key": "key", "path": "deep/file", "mode": 0o500});
@@ -87,7 +87,7 @@ async fn modes_paths_and_the_fs_group_are_as_asked() {
 
 #[tokio::test]
 async fn files_follow_their_sources_as_they_come_change_and_go() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let optional = json!({"name": "source", "optional": true});
     let volumes = json!([
         {"name": "map", "configMap": optional},
@@ -113,7 +113,7 @@ async fn files_follow_their_sources_as_they_come_change_and_go() {
 
 #[tokio::test]
 async fn a_pod_waits_for_a_source_that_is_not_optional() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let volumes = json!([{"name": "map", "configMap": {"name": "late"}}]);
     space.apply(pod("patient", mounting("cat /map/key", volumes, json!({})))).await;
     assert_eq!(space.warning("patient", r#"configmap "late" not found"#).await["reason"], "FailedMount");
@@ -126,7 +126,7 @@ async fn a_pod_waits_for_a_source_that_is_not_optional() {
 
 #[tokio::test]
 async fn label_and_annotation_files_follow_the_pod() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let items = ["labels", "annotations"]
         .map(|name| json!({"path": name, "fieldRef": {"fieldPath": format!("metadata.{name}")}}));
     space.start("mirror", mounting(IDLE, json!([{"name": "self", "downwardAPI": {"items": items}}]), json!({}))).await;
@@ -141,7 +141,7 @@ async fn label_and_annotation_files_follow_the_pod() {
 
 #[tokio::test]
 async fn an_empty_dir_is_open_to_all_users_and_shared_by_containers() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let member = |name: &str, other: &str, user: u32| {
         let script = format!(
             "touch /disk/{name} /memory/{name}; until test -e /memory/{other}; do sleep 0.1; done; \
@@ -159,7 +159,7 @@ async fn an_empty_dir_is_open_to_all_users_and_shared_by_containers() {
 
 #[tokio::test]
 async fn a_sub_path_shows_one_file_or_folder_of_its_volume() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(config_map("source", json!({"group": "replaced\n"}))).await;
     let mounts = [
         mount("work", "/work"),
@@ -181,7 +181,7 @@ async fn a_sub_path_shows_one_file_or_folder_of_its_volume() {
 
 #[tokio::test]
 async fn a_sub_path_that_leaves_its_volume_keeps_the_container_from_starting() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let cases = [("up", ".."), ("absolute", "/tmp"), ("linked", "link")];
     let containers = cases.map(|(name, path)| {
         let mounts = [sub_path("work", "/part", "subPathExpr", "$(PART)")];
@@ -198,7 +198,7 @@ async fn a_sub_path_that_leaves_its_volume_keeps_the_container_from_starting() {
 
 #[tokio::test]
 async fn a_sub_path_from_a_missing_annotation_is_mended_by_adding_it() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let env = json!([{"name": "PART", "valueFrom": {"fieldRef": {"fieldPath": "metadata.annotations['part']"}}}]);
     let mounts = [mount("work", "/work"), sub_path("work", "/part", "subPathExpr", "$(PART)")];
     let main = shell("main", "ls /work", json!({"env": env, "volumeMounts": mounts}));
@@ -213,7 +213,7 @@ async fn a_sub_path_from_a_missing_annotation_is_mended_by_adding_it() {
 
 #[tokio::test]
 async fn a_host_path_is_the_instances_own_and_its_type_is_checked() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let volume = |kind| json!([{"name": "host", "hostPath": {"path": "/var/tmp/made", "type": kind}}]);
     space.apply(pod("strict", mounting("true", volume("Directory"), json!({})))).await;
     let pod = space.start("maker", mounting(IDLE, volume("DirectoryOrCreate"), json!({}))).await;
@@ -226,7 +226,7 @@ async fn a_host_path_is_the_instances_own_and_its_type_is_checked() {
 
 #[tokio::test]
 async fn tokens_are_bound_to_the_pod_and_good_only_for_their_audience() {
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     let source = json!({"serviceAccountToken": {"path": "token", "audience": "vault", "expirationSeconds": 600}});
     let volumes = json!([{"name": "vault", "projected": {"sources": [source]}}]);
     let pod = space.start("bearer", mounting(IDLE, volumes, json!({}))).await;
@@ -251,7 +251,7 @@ async fn tokens_are_bound_to_the_pod_and_good_only_for_their_audience() {
 #[tokio::test]
 async fn a_secret_reaches_neither_the_instances_disk_nor_a_log() {
     const WORD: &str = "a-word-to-keep-secret";
-    let space = Space::new().await;
+    let space = TestNamespace::new().await;
     space.apply(secret("source", json!({"key": WORD}))).await;
     let mut spec = mounting(IDLE, json!([{"name": "secret", "secret": {"secretName": "source"}}]), json!({}));
     spec["containers"][0]["envFrom"] = json!([{"secretRef": {"name": "source"}}]);

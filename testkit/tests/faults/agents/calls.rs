@@ -29,8 +29,8 @@ struct Handle {
 
 #[async_trait]
 impl Agents for ModelAgents {
-    async fn enrol(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
-        let enrolment =
+    async fn bootstrap(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError> {
+        let bootstrap =
             Handle { wire: self.0.clone(), id: id.clone(), address }.reach(Traffic::Routine, |wire, machine| {
                 machine.is_certified = true;
                 let pod_uid = machine.pod_uid.clone().filter(|_| !wire.world.suffers(Sabotage::AgentsForgetClaims));
@@ -41,7 +41,7 @@ impl Agents for ModelAgents {
                     ..Default::default()
                 })
             });
-        enrolment.await
+        bootstrap.await
     }
 
     fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent> {

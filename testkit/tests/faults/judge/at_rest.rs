@@ -91,7 +91,7 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
     workload.pools().into_iter().filter_map(move |(class, size)| {
         let cap = workload.class_spec(&class)["maxInstances"].as_u64().map_or(usize::MAX, |cap| cap as usize);
         let instances = account.live_instances().filter(|instance| !instance.seeded);
-        let instances = instances.filter(|instance| instance.tags.get(compute::fleet::tags::CLASS) == Some(&class));
+        let instances = instances.filter(|instance| instance.tags.get(compute::tags::CLASS) == Some(&class));
         (instances.count() < cap.min(size + of_class(pods, &class).count())).then_some(class)
     })
 }

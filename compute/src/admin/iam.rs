@@ -1,0 +1,245 @@
+//! The least that IAM must allow a fleet.
+
+use std::collections::BTreeSet;
+
+use provider_core::cloud::iam::{Arns, Statement};
+
+use crate::archive::{ArchiveError, ArchiveSettings};
+use crate::class::{InstanceClassSpec, MarketPolicy};
+use crate::ec2::action;
+use crate::settings::FleetSettings;
+use crate::tags;
+
+/// Works out the IAM statements for some settings and classes. What changes a resource is limited to those that are
+/// tagged with the cluster's name.
+pub struct Permissions<'a> {
+    settings: &'a FleetSettings,
+    classes: &'a [InstanceClassSpec],
+    arns: &'a Arns,
+    policy_groups: Vec<String>,
+    volume_keys: Vec<String>,
+}
+
+impl<'a> Permissions<'a> {
+    /// For a fleet with these classes, and no security group policies.
+    pub fn new(settings: &'a FleetSettings, classes: &'a [InstanceClassSpec], arns: &'a Arns) -> Self {
+        Self { settings, classes, arns, policy_groups: Vec::new(), volume_keys: Vec::new() }
+    }
+
+    /// Adds the groups that policies may give, with wildcards.
+    pub fn policy_groups(self, policy_groups: Vec<String>) -> Self {
+        Self { policy_groups, ..self }
+    }
+
+    /// Adds KMS keys that volumes need although no class names them: the account's default key for EBS, or an image's.
+    pub fn volume_keys(self, volume_keys: Vec<String>) -> Self {
+        Self { volume_keys, ..self }
+    }
+
+    /// The names of the instance profiles that the classes give or allow, with wildcards, and with a path if known.
+    pub fn profiles(&self) -> BTreeSet<&'a str> {
+        let of_class = |class: &'a InstanceClassSpec| {
+            class.instance_profile.iter().chain(class.overrides.iter().flat_map(|rule| &rule.instance_profiles))
+        };
+        let all = self.classes.iter().flat_map(of_class);
+        all.map(|profile| profile.split_once(":instance-profile/").map_or(profile.as_str(), |(_, name)| name)).collect()
+    }
+
+    /// The statements for EC2. `roles` are those in the [`profiles`](Self::profiles), by name or ARN.
+    pub fn statements(&self, roles: &[&str]) -> Vec<Statement> {
+        use action::*;
+
+        let (arns, cluster) = (self.arns, self.settings.cluster.as_str());
+        let ec2 = |name, actions: &[&str], kinds: &[&str]| Statement::allow(name, "ec2", actions, arns.every(kinds));
+        let on_ours =
+            |name, actions: &[&str], kinds: &[&str]| ec2(name, actions, kinds).when_tagged(tags::CLUSTER, cluster);
+        let creating = |name, actions: &[&str], kinds| ec2(name, actions, kinds).when_tagging(tags::CLUSTER, cluster);
+
+        let reads = [
+            DESCRIBE_HOSTS,
+            DESCRIBE_IMAGES,
+            DESCRIBE_INSTANCE_TYPES,
+            DESCRIBE_INSTANCES,
+            DESCRIBE_SUBNETS,
+            DESCRIBE_GROUPS,
+        ];
+        let mut all = vec![Statement::allow("Describe", "ec2", &reads, ["*"])];
+        let launched = ["instance", "volume", "network-interface"];
+        let (mut created, mut creators) = (launched.to_vec(), vec![RUN_INSTANCES]);
+        let mut changes = vec![TERMINATE_INSTANCES];
+        if self.any(|class| class.warm_pool.stopped > 0) {
+            changes.extend([START_INSTANCES, STOP_INSTANCES]);
+        }
+        if self.any(|class| class.dedicated_hosts.as_ref().is_some_and(|hosts| hosts.max_allocated > 0)) {
+            created.push("dedicated-host");
+            creators.push(ALLOCATE_HOSTS);
+            all.push(creating("AllocateHosts", &[ALLOCATE_HOSTS], &["dedicated-host"]));
+            all.push(on_ours("ReleaseOurHosts", &[RELEASE_HOSTS], &["dedicated-host"]));
+        }
+        let keeps_cluster = format!("aws:RequestTag/{}", tags::CLUSTER);
+        all.extend([
+            Statement::allow("LaunchFrom", "ec2", &[RUN_INSTANCES], self.launch_inputs()),
+            creating("Launch", &[RUN_INSTANCES], &launched),
+            creating("TagOnCreation", &[CREATE_TAGS], &created).when("StringEquals", "ec2:CreateAction", &creators),
+            on_ours("TagOurs", &[CREATE_TAGS], &launched).when("StringEqualsIfExists", keeps_cluster, &[cluster]),
+            on_ours("ChangeOurInstances", &changes, &["instance"]),
+            // EC2 judges this action on the interface, its instance and each group.
+            on_ours("RegroupOurs", &[MODIFY_INTERFACE], &["instance", "network-interface"]),
+            Statement::allow("RegroupTo", "ec2", &[MODIFY_INTERFACE], self.groups()),
+        ]);
+        all.extend(self.beyond_ec2(roles));
+        all
+    }
+
+    /// What a launch needs of other services.
+    fn beyond_ec2(&self, roles: &[&str]) -> Vec<Statement> {
+        let mut all = Vec::new();
+        if !roles.is_empty() {
+            let pass = Statement::allow("PassRoles", "iam", &["PassRole"], roles.iter().map(|it| self.arns.role(it)));
+            all.push(pass.when("StringEquals", "iam:PassedToService", &["ec2.amazonaws.com", "ec2.amazonaws.com.cn"]));
+        }
+        if self.uses_spot() {
+            let role = self.arns.role("aws-service-role/spot.amazonaws.com/*");
+            let create = Statement::allow("FirstUseOfSpot", "iam", &["CreateServiceLinkedRole"], [role]);
+            all.push(create.when("StringEquals", "iam:AWSServiceName", &["spot.amazonaws.com"]));
+        }
+        let keys = self.classes.iter().filter_map(|class| class.root_volume.as_ref()?.kms_key_id.as_deref());
+        let keys: Vec<_> = keys.chain(self.volume_keys.iter().map(String::as_str)).map(key_arn).collect();
+        if !keys.is_empty() {
+            let uses = ["CreateGrant", "Decrypt", "DescribeKey", "GenerateDataKeyWithoutPlaintext", "ReEncrypt*"];
+            let encrypt = Statement::allow("EncryptVolumes", "kms", &uses, keys);
+            all.push(encrypt.when("StringLike", "kms:ViaService", &["ec2.*.amazonaws.com"]));
+        }
+        all
+    }
+
+    fn any(&self, test: impl Fn(&InstanceClassSpec) -> bool) -> bool {
+        self.classes.iter().any(test)
+    }
+
+    fn uses_spot(&self) -> bool {
+        self.any(|class| class.market != MarketPolicy::OnDemand)
+    }
+
+    /// What a launch names and does not tag.
+    fn launch_inputs(&self) -> Vec<String> {
+        let mut named: Vec<(&str, &str)> = vec![("snapshot", "*")];
+        named.extend(self.uses_spot().then_some(("spot-instances-request", "*")));
+        named.extend(self.settings.nodes.iter().flat_map(|node| &node.subnets).map(|id| ("subnet", id.as_str())));
+        for class in self.classes {
+            let images = self.settings.nodes.iter().filter_map(|node| class.images.get(node.architecture));
+            named.extend(images.map(|id| ("image", id.as_str())));
+            named.extend(class.key_pair.as_deref().map(|name| ("key-pair", name)));
+            for rule in &class.overrides {
+                for (kind, ids) in [("image", &rule.images), ("subnet", &rule.subnets), ("key-pair", &rule.key_pairs)] {
+                    named.extend(ids.iter().map(|id| (kind, id.as_str())));
+                }
+            }
+        }
+        named.into_iter().map(|(kind, id)| self.arns.ec2(kind, id)).chain(self.groups()).collect()
+    }
+
+    fn groups(&self) -> Vec<String> {
+        let agent = self.settings.agent.security_group.as_ref();
+        let mut ids: Vec<&str> = self.policy_groups.iter().map(String::as_str).collect();
+        ids.extend(agent.map(|id| id.as_str()));
+        for class in self.classes {
+            ids.extend(class.security_groups.iter().map(|id| id.as_str()));
+            ids.extend(class.overrides.iter().flat_map(|rule| &rule.security_groups).map(String::as_str));
+        }
+        // A launch that names no group gets the VPC's default one, whose id is not known here.
+        if ids.is_empty() || (agent.is_none() && self.any(|class| class.security_groups.is_empty())) {
+            ids.push("*");
+        }
+        ids.into_iter().map(|id| self.arns.ec2("security-group", id)).collect()
+    }
+
+    /// The statement for reading images in ECR on behalf of pods.
+    pub fn ecr_images() -> Statement {
+        Statement::allow("PullFromEcr", "ecr", &["BatchGetImage", "GetDownloadUrlForLayer"], ["*"])
+    }
+
+    /// The statements for a log archive in S3; none for a folder.
+    pub fn log_archive(archive: &ArchiveSettings, arns: &Arns) -> Result<Vec<Statement>, ArchiveError> {
+        let Some((bucket, prefix)) = archive.bucket()? else { return Ok(Vec::new()) };
+        let objects = if prefix.is_empty() { format!("{bucket}/*") } else { format!("{bucket}/{prefix}/*") };
+        let uses = ["AbortMultipartUpload", "DeleteObject", "GetObject", "PutObject"];
+        Ok(vec![
+            // Without the right to list the bucket, S3 answers "denied" in place of "not found".
+            Statement::allow("ListLogArchive", "s3", &["ListBucket"], [arns.s3(bucket)]),
+            Statement::allow("UseLogArchive", "s3", &uses, [arns.s3(&objects)]),
+        ])
+    }
+}
+
+/// A policy cannot name a key by its alias.
+fn key_arn(key: &str) -> String {
+    match key {
+        _ if key.contains("alias/") => "*".into(),
+        _ if key.starts_with("arn:") => key.into(),
+        _ => format!("arn:*:kms:*:*:key/{key}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn policy(more: Value) -> Vec<Value> {
+        let settings = json!({"cluster": "prod", "nodes": [{"name": "a", "subnets": ["subnet-1"]}]});
+        let settings = serde_json::from_value(settings).unwrap();
+        let mut class = json!({"images": {"amd64": "ami-1"}, "instanceTypes": ["*"], "securityGroups": ["sg-1"]});
+        class.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let (classes, arns) = ([serde_json::from_value(class).unwrap()], Arns::new(Some("eu-west-1")));
+        let permissions = Permissions::new(&settings, &classes, &arns);
+        permissions.statements(&Vec::from_iter(permissions.profiles())).iter().map(|it| json!(it)).collect()
+    }
+
+    fn actions(policy: &[Value]) -> BTreeSet<&str> {
+        policy.iter().flat_map(|it| it["Action"].as_array().unwrap()).filter_map(Value::as_str).collect()
+    }
+
+    fn resources<'a>(policy: &'a [Value], name: &str) -> &'a Value {
+        &policy.iter().find(|it| it["Sid"] == name).unwrap()["Resource"]
+    }
+
+    fn everything() -> Value {
+        json!({"warmPool": {"stopped": 1}, "dedicatedHosts": {"maxAllocated": 1}, "market": "Spot",
+            "instanceProfile": "arn:aws:iam::1:instance-profile/team/web", "rootVolume": {"kmsKeyId": "k"},
+            "overrides": [{"namespaces": ["a"], "instanceProfiles": ["batch-*"]}]})
+    }
+
+    #[test]
+    fn only_what_the_classes_use_is_allowed() {
+        let (plain, full) = (policy(json!({})), policy(everything()));
+        for action in crate::ec2::ACTIONS {
+            assert!(actions(&full).contains(format!("ec2:{action}").as_str()), "{action}");
+        }
+        let added: Vec<_> = actions(&full).difference(&actions(&plain)).copied().collect();
+        let expected = "ec2:AllocateHosts ec2:ReleaseHosts ec2:StartInstances ec2:StopInstances \
+            iam:CreateServiceLinkedRole iam:PassRole kms:CreateGrant kms:Decrypt kms:DescribeKey \
+            kms:GenerateDataKeyWithoutPlaintext kms:ReEncrypt*";
+        assert_eq!(added.join(" "), expected);
+        assert_eq!(
+            resources(&full, "PassRoles"),
+            &json!(["arn:aws:iam::*:role/batch-*", "arn:aws:iam::*:role/team/web"])
+        );
+        let inputs = ["*:security-group/sg-1", "*:subnet/subnet-1", ":image/ami-1", ":snapshot/*"];
+        assert_eq!(resources(&plain, "LaunchFrom"), &json!(inputs.map(|it| format!("arn:aws:ec2:eu-west-1:{it}"))));
+    }
+
+    #[test]
+    fn nothing_that_lacks_our_tag_can_be_made_or_changed() {
+        for statement in policy(everything()) {
+            let resources = statement["Resource"].to_string();
+            let kinds = [":instance/", ":volume/", ":network-interface/", ":dedicated-host/", "\"*\""];
+            if statement["Sid"] != "Describe" && kinds.iter().any(|kind| resources.contains(kind)) {
+                let equal = &statement["Condition"]["StringEquals"];
+                let tags = ["RequestTag", "ResourceTag"].map(|it| &equal[format!("aws:{it}/solopod.io/cluster")]);
+                assert!(tags.contains(&&json!(["prod"])), "{statement:#}");
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What interchangeable instances have in common.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use provider_core::ImageId;
+
+use super::spec::DedicatedHosts;
+use crate::ec2::{RootVolume, Tags};
+use crate::tags::OwnerTags;
+
+/// All of a launch but its type, market and subnet.
+#[derive(Clone, Debug)]
+pub(crate) struct LaunchSpec {
+    /// Node, class and groups, and the digest that identifies this launch spec.
+    pub owner: OwnerTags,
+    pub image: ImageId,
+    pub profile: Option<String>,
+    pub key_pair: Option<String>,
+    pub root_volume: Option<RootVolume>,
+    pub user_data: Arc<str>,
+    pub tags: Tags,
+    pub hosts: Option<DedicatedHosts>,
+    pub boot_timeout: Duration,
+}
+
+impl LaunchSpec {
+    /// Works out the hash. What does not change an instance, such as the boot time-out, is no part of it.
+    pub(super) fn hashed(mut self) -> Arc<Self> {
+        let OwnerTags { node, class, groups, pod_has_profile, .. } = &self.owner;
+        let parts = serde_json::json!([
+            node,
+            class,
+            groups,
+            pod_has_profile,
+            self.image,
+            self.profile,
+            self.key_pair,
+            self.root_volume,
+            self.user_data,
+            self.tags,
+            self.hosts.is_some(),
+            // A stopped member cannot be asked which agent it has.
+            vm_agent_proto::PROTOCOL_REVISION,
+        ]);
+        self.owner.spec_hash = hex::encode(&digest(&SHA256, parts.to_string().as_bytes()).as_ref()[..16]);
+        Arc::new(self)
+    }
+
+    pub fn spec_hash(&self) -> &str {
+        &self.owner.spec_hash
+    }
+}
+
+impl PartialEq for LaunchSpec {
+    fn eq(&self, other: &Self) -> bool {
+        (self.spec_hash(), &self.hosts, self.boot_timeout) == (other.spec_hash(), &other.hosts, other.boot_timeout)
+    }
+}

@@ -1,0 +1,158 @@
+//! EC2 with pacing, retries, paging and batching.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryFutureExt;
+use parking_lot::Mutex;
+use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate, all_pages};
+use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
+
+use super::api::{Ec2, action};
+use super::types::{Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page};
+
+/// How long EC2 may deny that a new resource exists.
+pub const VISIBLE_WITHIN: Duration = Duration::from_mins(5);
+pub const MAX_BATCH: usize = 500;
+pub const MAX_FILTER_VALUES: usize = 200;
+const MAX_CACHED_IMAGES: usize = 256;
+
+/// A stopped instance, with what decides whether EC2 has room to start it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StoppedInstance {
+    pub instance_type: String,
+    pub subnet: SubnetId,
+    pub id: InstanceId,
+}
+
+impl StoppedInstance {
+    fn shares_capacity(&self, other: &Self) -> bool {
+        self.instance_type == other.instance_type && self.subnet == other.subnet
+    }
+}
+
+pub(crate) struct Ec2Client {
+    pub api: Arc<dyn Ec2>,
+    pub gate: Gate,
+    pub describe: Batcher<InstanceId, Instance>,
+    pub start: Batcher<StoppedInstance, ()>,
+    pub stop: Batcher<InstanceId, ()>,
+    pub terminate: Batcher<InstanceId, ()>,
+    images: Mutex<BTreeMap<ImageId, ImageVolumes>>,
+    default_groups: tokio::sync::Mutex<BTreeMap<SubnetId, SecurityGroupId>>,
+}
+
+impl Ec2Client {
+    pub fn new(ec2: Arc<dyn Ec2>, gate: Gate) -> Self {
+        let millis = Duration::from_millis;
+        Self {
+            api: ec2,
+            gate,
+            describe: Batcher::new(action::DESCRIBE_INSTANCES, MAX_FILTER_VALUES, millis(200)),
+            start: Batcher::new(action::START_INSTANCES, MAX_BATCH, millis(50))
+                .sharing_capacity(StoppedInstance::shares_capacity),
+            stop: Batcher::new(action::STOP_INSTANCES, MAX_BATCH, millis(200)),
+            terminate: Batcher::new(action::TERMINATE_INSTANCES, MAX_BATCH, millis(20)),
+            images: Mutex::default(),
+            default_groups: Default::default(),
+        }
+    }
+
+    /// Serves the batchers, for ever.
+    pub async fn run(&self) {
+        let (ec2, gate, nothing) = (&self.api, &self.gate, |()| BTreeMap::new());
+        tokio::join!(
+            self.describe.run(|ids| async move { self.instances_by_id(&ids).await }),
+            self.start.run(|stopped: Vec<StoppedInstance>| async move {
+                let ids: Vec<InstanceId> = stopped.into_iter().map(|it| it.id).collect();
+                gate.call(action::START_INSTANCES, || ec2.start_instances(&ids)).await.map(|()| BTreeMap::new())
+            }),
+            self.stop.run(|ids| async move {
+                gate.call(action::STOP_INSTANCES, || ec2.stop_instances(&ids)).await.map(nothing)
+            }),
+            self.terminate.run(|ids| async move { self.terminate_now(&ids).await.map(nothing) }),
+        );
+    }
+
+    async fn terminate_now(&self, ids: &[InstanceId]) -> Result<(), CloudError> {
+        self.gate.call(action::TERMINATE_INSTANCES, || self.api.terminate_instances(ids)).await
+    }
+
+    /// The instances that match any of `filters`.
+    pub async fn instances(&self, filters: &[InstanceFilter]) -> Result<BTreeMap<InstanceId, Instance>, CloudError> {
+        let mut found = BTreeMap::new();
+        for filter in filters {
+            let listed = self.all_pages(action::DESCRIBE_INSTANCES, |token| self.api.describe_instances(filter, token));
+            found.extend(listed.await?.into_iter().map(|instance| (instance.id.clone(), instance)));
+        }
+        Ok(found)
+    }
+
+    pub async fn default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError> {
+        let mut known = self.default_groups.lock().await;
+        if let Some(group) = known.get(subnet) {
+            return Ok(group.clone());
+        }
+        let group = self.gate.call(action::DESCRIBE_GROUPS, || self.api.describe_default_group(subnet)).await?;
+        known.insert(subnet.clone(), group.clone());
+        Ok(group)
+    }
+
+    /// Those of these instances that EC2 knows, in as few calls as it allows.
+    pub async fn instances_by_id(&self, ids: &[InstanceId]) -> Result<BTreeMap<InstanceId, Instance>, CloudError> {
+        let filters: Vec<_> = ids.chunks(MAX_FILTER_VALUES).map(|ids| InstanceFilter::Ids(ids.to_vec())).collect();
+        self.instances(&filters).await
+    }
+
+    pub async fn instance_types(&self) -> Result<Vec<InstanceType>, CloudError> {
+        self.all_pages(action::DESCRIBE_INSTANCE_TYPES, |token| self.api.describe_instance_types(token)).await
+    }
+
+    pub async fn hosts(&self) -> Result<Vec<Host>, CloudError> {
+        self.all_pages(action::DESCRIBE_HOSTS, |token| self.api.describe_hosts(token)).await
+    }
+
+    /// A host that is gone counts as released, as the try after a lost reply finds it so.
+    pub async fn release_host(&self, id: &HostId) -> Result<(), CloudError> {
+        match self.gate.call(action::RELEASE_HOSTS, || self.api.release_host(id)).await {
+            Err(error) if error.class == ErrorClass::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    pub async fn zones(&self, subnets: &[SubnetId]) -> Result<BTreeMap<SubnetId, String>, CloudError> {
+        let mut zones = BTreeMap::new();
+        for subnets in subnets.chunks(MAX_FILTER_VALUES) {
+            zones.extend(self.gate.call(action::DESCRIBE_SUBNETS, || self.api.describe_subnets(subnets)).await?);
+        }
+        Ok(zones)
+    }
+
+    pub async fn image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError> {
+        if let Some(volumes) = self.images.lock().get(image) {
+            return Ok(volumes.clone());
+        }
+        let volumes = self.gate.call(action::DESCRIBE_IMAGES, || self.api.describe_image_volumes(image)).await?;
+        let mut cache = self.images.lock();
+        if cache.len() == MAX_CACHED_IMAGES {
+            cache.clear();
+        }
+        cache.insert(image.clone(), volumes.clone());
+        Ok(volumes)
+    }
+
+    /// A whole listing, or an error: never a part.
+    async fn all_pages<T, F>(
+        &self,
+        action: &'static str,
+        get: impl Fn(Option<String>) -> F,
+    ) -> Result<Vec<T>, CloudError>
+    where
+        F: Future<Output = Result<Page<T>, CloudError>>,
+    {
+        let get = &get;
+        let page = |token: Option<String>| self.gate.call(action, move || get(token.clone()));
+        all_pages(action, |token| page(token).map_ok(|page| (page.items, page.next))).await
+    }
+}

@@ -1,0 +1,110 @@
+//! The classes and EC2's instance types, with each class resolved for each node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use provider_core::SubnetId;
+use provider_core::pod::Cause;
+
+use crate::class::{
+    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, Pool, ResolvedClass, annotations,
+};
+use crate::ec2::InstanceType;
+use crate::settings::FleetSettings;
+
+pub type InstanceTypes = Arc<[InstanceType]>;
+
+pub fn class_of<'a>(pod: &'a Pod, settings: &'a FleetSettings) -> &'a str {
+    annotations::get(pod, annotations::CLASS).unwrap_or(&settings.default_class)
+}
+
+pub struct Class {
+    pub spec: Result<Arc<InstanceClassSpec>, String>,
+    pub generation: Option<i64>,
+    pub status: Option<InstanceClassStatus>,
+    by_node: BTreeMap<String, Result<Arc<ResolvedClass>, ClassError>>,
+    /// Why a pool's member last failed to pull its images or to stop.
+    pub pool_error: Option<Cause>,
+}
+
+impl Class {
+    /// A class need not suit every node, but must suit one.
+    pub fn error(&self) -> Option<&ClassError> {
+        let mut errors = self.by_node.values().filter_map(|resolved| resolved.as_ref().err());
+        let mistake = errors.clone().find(|error| matches!(error, ClassError::Invalid(_)));
+        mistake.or(errors.next().filter(|_| !self.by_node.values().any(Result::is_ok)))
+    }
+}
+
+pub struct Catalog {
+    settings: Arc<FleetSettings>,
+    ca_pem: String,
+    pub classes: BTreeMap<String, Class>,
+    pub zones: BTreeMap<SubnetId, String>,
+    pub types: Option<InstanceTypes>,
+    pub has_classes: bool,
+    pub class_error: Option<Cause>,
+    pub type_error: Option<Cause>,
+}
+
+impl Catalog {
+    pub fn new(settings: Arc<FleetSettings>, ca_pem: String) -> Self {
+        let (classes, zones, types, has_classes, class_error, type_error) = Default::default();
+        Self { settings, ca_pem, classes, zones, types, has_classes, class_error, type_error }
+    }
+
+    pub fn resolved(&self, class: &str, node: &str) -> Result<&Arc<ResolvedClass>, Cause> {
+        let Some(found) = self.classes.get(class) else {
+            let (shown, key) = (class.chars().take(253).collect::<String>(), annotations::CLASS);
+            let message =
+                format!("there is no InstanceClass {shown:?}; create it, or change {key} or the setting defaultClass");
+            return Err(Cause::new("ClassNotFound", message));
+        };
+        let unknown = || Cause::new("UnknownNode", format!("node {node:?} is not in the setting nodes"));
+        found.by_node.get(node).ok_or_else(unknown)?.as_ref().map_err(|error| error.cause(class))
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.classes.values().flat_map(|class| class.by_node.values().flatten()).filter_map(|it| it.pool.as_ref())
+    }
+
+    /// Returns the names of those that were added, edited or deleted.
+    pub fn set_classes(&mut self, classes: Classes) -> Vec<String> {
+        let (mut old, mut changed) = (std::mem::take(&mut self.classes), Vec::new());
+        (self.has_classes, self.class_error) = (true, None);
+        for (name, read) in classes {
+            let (generation, status) =
+                read.as_ref().map_or((None, None), |class| (class.metadata.generation, class.status.clone()));
+            let spec = read.map(|class| Arc::new(class.spec));
+            let class = match old.remove(&name).filter(|class| class.spec == spec) {
+                // The status of a class that cannot be read is known only from our own writes.
+                Some(class) if spec.is_err() => class,
+                Some(class) => Class { generation, status, ..class },
+                None => {
+                    changed.push(name.clone());
+                    self.resolve(&name, Class { spec, generation, status, by_node: BTreeMap::new(), pool_error: None })
+                }
+            };
+            self.classes.insert(name, class);
+        }
+        changed.into_iter().chain(old.into_keys()).collect()
+    }
+
+    pub fn set_types(&mut self, types: Vec<InstanceType>, zones: BTreeMap<SubnetId, String>) {
+        (self.types, self.zones, self.type_error) = (Some(types.into()), zones, None);
+        let classes = std::mem::take(&mut self.classes).into_iter();
+        self.classes = classes.map(|(name, class)| (name.clone(), self.resolve(&name, class))).collect();
+    }
+
+    fn resolve(&self, name: &str, class: Class) -> Class {
+        let Some(types) = &self.types else { return class };
+        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types };
+        let for_node = |node| match &class.spec {
+            Ok(spec) => ResolvedClass::new(name, spec, node, environment).map(Arc::new),
+            Err(why) => Err(ClassError::Invalid(why.clone())),
+        };
+        let by_node = self.settings.nodes.iter().map(|node| (node.name.clone(), for_node(node))).collect();
+        Class { by_node, ..class }
+    }
+}

@@ -1,0 +1,173 @@
+//! The steps of a pod that waits for an instance.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use provider_core::pod::{Cause, node_name, recorded_placement};
+use provider_core::{Instance, InstanceId, PodUid};
+
+use super::catalog::{InstanceTypes, class_of};
+use super::drift::pod_details;
+use super::effects::Effect;
+use super::instances::{Claim, ClaimState, ManagedInstance, Role};
+use super::pending::{Ticket, WaitStatus, Waiter};
+use super::state::Model;
+use super::termination::Trigger;
+use crate::class::{Requirements, ResolvedClass};
+use crate::ec2::StateReason;
+use crate::fleet::cluster::PROVISIONING;
+use crate::fleet::status::PendingPod;
+
+impl Model {
+    pub fn add_pending(&mut self, pod: &Pod, uid: &PodUid) -> Ticket {
+        let shown = PendingPod {
+            namespace: pod.metadata.namespace.clone().unwrap_or_default(),
+            name: pod.metadata.name.clone().unwrap_or_default(),
+            node: node_name(pod).into(),
+            class: class_of(pod, &self.settings).chars().take(253).collect(),
+            since: self.wall_time,
+            reason: PROVISIONING.into(),
+            message: String::new(),
+        };
+        self.pending.add(Waiter { pod: uid.clone(), since: self.now, status: WaitStatus::Queued, shown })
+    }
+
+    pub fn remove_pending(&mut self, ticket: Ticket) {
+        self.withdraw(ticket);
+        self.pending.all.remove(&ticket);
+    }
+
+    /// A pod's class on its node. The error is why there is none, or nothing while the fleet is starting.
+    pub fn class_for(&self, pod: &Pod) -> Result<(Arc<ResolvedClass>, InstanceTypes), Option<Cause>> {
+        let Some(types) = self.catalog.types.clone().filter(|_| self.is_synced) else {
+            let errors = [&self.listing_error, &self.catalog.type_error, &self.catalog.class_error];
+            return Err(errors.into_iter().find_map(Clone::clone));
+        };
+        Ok((self.catalog.resolved(class_of(pod, &self.settings), node_name(pod))?.clone(), types))
+    }
+
+    /// The pod can have no instance for now, so none from before a restart is kept for it.
+    pub fn pod_refused(&mut self, uid: &PodUid) {
+        if self.is_synced {
+            self.restart.has_asked(uid);
+        }
+    }
+
+    /// The instances that have accepted the pod, other than one that it has lost.
+    fn earlier_claims(&self, pod: &Pod, uid: &PodUid) -> impl Iterator<Item = (&ManagedInstance, &Claim)> {
+        let lost = recorded_placement(pod);
+        let usable = self
+            .instances
+            .of_pod(uid)
+            .filter(move |it| it.running().is_some() && lost != Some(it.observed.id.as_str()));
+        usable.filter_map(|it| Some((it, it.claim().filter(|claim| claim.state != ClaimState::Assigned)?)))
+    }
+
+    pub fn resume(&mut self, ticket: Ticket, pod: &Pod, requirements: Option<&Requirements>) -> Option<InstanceId> {
+        let uid = &self.pending.all.get(&ticket)?.pod;
+        // On an agent's word alone, a pod gets only the kind of instance that it would get anyway.
+        let credible = self.earlier_claims(pod, uid).filter(|(instance, claim)| {
+            claim.state != ClaimState::Reported
+                || instance.owner.pod.as_ref() == Some(uid)
+                || requirements.is_some_and(|it| it.launch_spec.spec_hash() == instance.owner.spec_hash)
+        });
+        let (instance, claim) = credible.max_by_key(|(_, claim)| claim.is_recorded())?;
+        let id = instance.observed.id.clone();
+        if !claim.has_caller() {
+            let state = if claim.is_recorded() { ClaimState::Adopted } else { ClaimState::Accepted };
+            self.instances.edit_claim(&id, |claim| claim.state = state);
+            self.pending.set_status(ticket, WaitStatus::Resumed(id.clone()));
+        }
+        Some(id)
+    }
+
+    pub fn enqueue(&mut self, ticket: Ticket, uid: &PodUid, requirements: &Arc<Requirements>) {
+        self.pending.enqueue(ticket, requirements);
+        self.restart.has_asked(uid);
+    }
+
+    pub fn wait_status(&self, ticket: Ticket) -> Option<WaitStatus> {
+        Some(self.pending.all.get(&ticket)?.status.clone())
+    }
+
+    /// `None` if the pod has left the queue: it needs something else, or an earlier claim of its own has turned up.
+    pub fn keep_place(&mut self, ticket: Ticket, pod: &Pod, has_same_requirements: bool) -> Option<()> {
+        let waiter = self.pending.all.get(&ticket)?;
+        let has_claim = self.earlier_claims(pod, &waiter.pod).next().is_some();
+        let stays = has_same_requirements && !has_claim && self.pending.is_queued(ticket);
+        if stays || matches!(waiter.status, WaitStatus::Assigned(..)) {
+            return Some(());
+        }
+        self.pending.dequeue(ticket);
+        None
+    }
+
+    /// Returns whether that is news.
+    pub fn set_wait_reason(&mut self, ticket: Ticket, cause: &Cause) -> bool {
+        self.pending.all.get_mut(&ticket).is_some_and(|Waiter { shown, .. }| {
+            let is_news = (&shown.reason, &shown.message) != (&cause.reason, &cause.message);
+            (shown.reason, shown.message) = (cause.reason.clone(), cause.message.clone());
+            is_news
+        })
+    }
+
+    /// Returns whether the instance is still there for the pod.
+    pub fn claim_accepted(&mut self, id: &InstanceId, spec_hash: &str) -> bool {
+        self.agent_answered();
+        self.unavailable.claimed(spec_hash);
+        let accept = |claim: &mut Claim| {
+            if claim.state == ClaimState::Assigned {
+                claim.state = ClaimState::Accepted;
+            }
+        };
+        self.instances.edit_claim(id, accept).is_some()
+    }
+
+    /// The agent has another pod, which may be running. So garbage collection decides.
+    pub fn claim_taken(&mut self, ticket: Ticket, id: &InstanceId) {
+        self.pending.set_status(ticket, WaitStatus::Queued);
+        self.instances.set_role(id, Role::Claimed(Claim::new(None, ClaimState::Reported)));
+        self.effects.push(Effect::CollectGarbage);
+    }
+
+    pub fn claim_failed(&mut self, ticket: Ticket, id: &InstanceId, spec_hash: &str, why: &str) {
+        let Some((uid, since)) = self.pending.all.get(&ticket).map(|it| (it.pod.clone(), it.since)) else { return };
+        // A pool member may have died while it waited, but one that fails straight after its boot has a bad launch spec.
+        if self.instances.get(id).is_some_and(|instance| instance.known_since >= since) {
+            self.count_boot_failure(id, &format!("did not accept the pod ({why})"), StateReason::Other);
+            self.unavailable.failed_at_claim(spec_hash);
+        }
+        self.terminate(id, Trigger::Abandoned(&uid, "it did not accept the pod"));
+    }
+
+    /// The instance and what it is, in words; `None` if it has ended meanwhile.
+    pub fn hand_over(&mut self, ticket: Ticket, id: &InstanceId, pod: &Pod) -> Option<(Instance, String)> {
+        self.instances.edit_claim(id, |claim| claim.details = Some(pod_details(pod)))?;
+        self.instances.sync(id);
+        self.restart.has_asked(&self.pending.all.get(&ticket)?.pod);
+        let managed = self.instances.get(id)?;
+        let instance = managed.for_pod()?;
+        self.pending.set_status(ticket, WaitStatus::Queued);
+        Some((instance, format!("{} {}", managed.observed.market, managed.observed.instance_type)))
+    }
+
+    /// Gives up the pod's place, and an instance that was not handed over.
+    pub fn withdraw(&mut self, ticket: Ticket) -> Option<()> {
+        self.pending.dequeue(ticket);
+        let uid = self.pending.all.get(&ticket)?.pod.clone();
+        match self.pending.set_status(ticket, WaitStatus::Queued)? {
+            WaitStatus::Assigned(id, _) => {
+                drop(self.terminate(&id, Trigger::Abandoned(&uid, "its pod no longer waits for it")))
+            }
+            // An earlier process may have recorded it, so garbage collection decides.
+            WaitStatus::Resumed(id) => {
+                let without_caller =
+                    |claim: &Claim| if claim.is_recorded() { ClaimState::Recorded } else { ClaimState::Reported };
+                self.instances.edit_claim(&id, |claim| claim.state = without_caller(claim));
+                self.effects.push(Effect::CollectGarbage);
+            }
+            WaitStatus::Queued | WaitStatus::Provisioning | WaitStatus::Blocked(_) => {}
+        }
+        Some(())
+    }
+}

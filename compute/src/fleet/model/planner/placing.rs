@@ -1,0 +1,293 @@
+//! Chooses the type, market, subnet and host of launches.
+
+use std::collections::BTreeMap;
+
+use provider_core::SubnetId;
+use provider_core::pod::{Cause, PodEvent};
+
+use super::state::Planner;
+use super::types::{Allocation, KnownHost, Launch, Snapshot, Step};
+use crate::class::{DedicatedHosts, Requirements};
+use crate::ec2::{HostState, InstanceType};
+use crate::fleet::model::offerings::{Offering, Unavailable, zone_of};
+
+/// Instances by subnet.
+pub type Load = BTreeMap<SubnetId, u32>;
+
+impl Snapshot<'_> {
+    pub fn insufficient_capacity(&self, offering: &Offering) -> Option<&Cause> {
+        self.unavailable.get(&Unavailable::insufficient_capacity(offering, zone_of(self.zones, &offering.subnet)))
+    }
+
+    /// The offerings that are not known to fail, best first; or why there is none.
+    pub fn offerings(&self, requirements: &Requirements, load: &Load) -> Result<Vec<Offering>, Cause> {
+        let usual = self.offerings_among(&requirements.types, requirements, load);
+        // A policy may deny a whole family, and capacity comes back. So only a refusal is worth a much larger type.
+        let is_refused = |candidate: &InstanceType| {
+            let refused =
+                |market, subnet| Unavailable::refused(&requirements.launch_spec, &candidate.name, market, Some(subnet));
+            let mut all = requirements
+                .markets
+                .iter()
+                .flat_map(|&market| requirements.subnets.iter().map(move |it| refused(market, it)));
+            all.any(|key| self.unavailable.get(&key).is_some())
+        };
+        match usual {
+            Err(cause) if !requirements.other_families.is_empty() && requirements.types.iter().all(is_refused) => {
+                self.offerings_among(&requirements.other_families, requirements, load).or(Err(cause))
+            }
+            usual => usual,
+        }
+    }
+
+    fn offerings_among(
+        &self,
+        types: &[InstanceType],
+        requirements: &Requirements,
+        load: &Load,
+    ) -> Result<Vec<Offering>, Cause> {
+        let mut subnets: Vec<_> = requirements.subnets.iter().collect();
+        subnets.sort_by_key(|subnet| load.get(*subnet).copied().unwrap_or(0));
+        let (mut offerings, mut cause) = (Vec::new(), None);
+        for &market in requirements.markets {
+            let mut first_cause = None;
+            for candidate in types {
+                let refusal = |subnet| {
+                    self.unavailable.get(&Unavailable::refused(
+                        &requirements.launch_spec,
+                        &candidate.name,
+                        market,
+                        subnet,
+                    ))
+                };
+                if let Some(refusal) = refusal(None) {
+                    first_cause = Some(refusal);
+                    break;
+                }
+                for &subnet in &subnets {
+                    let offering = Offering { instance_type: candidate.name.clone(), market, subnet: subnet.clone() };
+                    let misconfigured =
+                        self.unavailable.get(&Unavailable::Subnet(subnet.clone())).or(refusal(Some(subnet)));
+                    match (misconfigured, self.insufficient_capacity(&offering)) {
+                        // The operator can fix a subnet or a refusal, so that is the cause to tell.
+                        (Some(misconfigured), _) => first_cause = Some(misconfigured),
+                        (None, Some(insufficient_capacity)) => {
+                            first_cause = first_cause.or(Some(insufficient_capacity))
+                        }
+                        (None, None) => offerings.push(offering),
+                    }
+                }
+            }
+            cause = first_cause.or(cause);
+        }
+        match cause {
+            Some(cause) if offerings.is_empty() => Err(cause.clone()),
+            _ => Ok(offerings),
+        }
+    }
+
+    fn suits(&self, known: &KnownHost, wanted: &DedicatedHosts, offering: &Offering) -> bool {
+        let matches = || wanted.match_tags.iter().all(|(key, value)| known.host.tags.get(key) == Some(value));
+        known.host.zone == zone_of(self.zones, &offering.subnet)
+            && known.host.is_for(&offering.instance_type)
+            && (known.class.is_some() || matches())
+    }
+
+    fn is_usable(&self, known: &KnownHost) -> bool {
+        known.host.state == HostState::Available
+            && self.unavailable.get(&Unavailable::Host(known.host.id.clone())).is_none()
+    }
+
+    fn occupy(&mut self, launch: &Launch) {
+        *self.load.entry(launch.offering.subnet.clone()).or_default() += launch.count;
+        if let Some(known) = self.hosts.iter_mut().find(|known| Some(&known.host.id) == launch.host.as_ref()) {
+            known.host.occupy(&launch.offering.instance_type, launch.count);
+        }
+    }
+}
+
+impl Planner<'_> {
+    /// Enters the calls that are under way.
+    pub fn count_launches(&mut self) {
+        for launch in self.snapshot.launches.clone() {
+            self.snapshot.occupy(launch);
+        }
+        // A new host may still be pending, or refuse a launch as EC2 does not know it everywhere yet.
+        let new = self.snapshot.hosts.iter().filter(|known| known.is_new && !known.host.is_occupied);
+        let new = new.filter(|known| known.host.state != HostState::Impaired && !self.snapshot.is_usable(known));
+        let allocating = self.snapshot.allocations.iter().map(|allocation| &allocation.launch_spec.owner.class);
+        for class in new.filter_map(|known| known.class.as_ref()).chain(allocating) {
+            *self.coming_hosts.entry(class.clone()).or_default() += 1;
+        }
+    }
+
+    /// How many of `count` are worth launching after recent failures, and why not the others.
+    pub fn launchable(&self, requirements: &Requirements, count: u32) -> (u32, Option<Cause>) {
+        if let Err(cause) = self.snapshot.offerings(requirements, &self.snapshot.load) {
+            return (0, Some(cause));
+        }
+        let spec_hash = requirements.launch_spec.spec_hash();
+        if self.snapshot.unavailable.pauses(spec_hash) {
+            return (0, None);
+        }
+        let Some(failure) = self.snapshot.unavailable.boot_failure(spec_hash) else { return (count, None) };
+        // One instance at a time tries a shape that has failed to boot.
+        let allowed =
+            u32::from(failure.allows_try(self.snapshot.now) && !self.booting.contains_key(spec_hash)).min(count);
+        (allowed, (allowed < count).then(|| failure.cause.clone()))
+    }
+
+    /// Launches `count` instances, for pods or for a pool with this load. Returns how many are on their way, and why
+    /// not the others.
+    pub fn place(
+        &mut self,
+        requirements: &Requirements,
+        count: u32,
+        mut pool: Option<Load>,
+    ) -> (u32, Option<PodEvent>) {
+        self.change_headroom(requirements.class(), |room| {
+            room.now -= i64::from(count);
+            room.soon -= i64::from(count);
+        });
+        let for_pods = pool.is_none();
+        let mut left = count;
+        while left > 0 {
+            let offerings =
+                self.snapshot.offerings(requirements, pool.as_ref().unwrap_or(&self.snapshot.load)).unwrap_or_default();
+            let Some(mut launch) = self.choose(requirements, &offerings, left) else {
+                let cause = requirements
+                    .launch_spec
+                    .hosts
+                    .as_ref()
+                    .map(|wanted| self.get_hosts(requirements, wanted, &offerings, left));
+                return (count - left, cause);
+            };
+            launch.for_pods = for_pods;
+            if let Some(load) = &mut pool {
+                let open = offerings.iter().filter(|offering| offering.instance_type == launch.offering.instance_type);
+                let open: Vec<_> = open.filter(|offering| offering.market == launch.offering.market).collect();
+                let members: u32 = open.iter().filter_map(|offering| load.get(&offering.subnet)).sum();
+                let share = (members + left).div_ceil(open.len().max(1) as u32);
+                let here = load.entry(launch.offering.subnet.clone()).or_default();
+                launch.count = launch.count.min(share.saturating_sub(*here).max(1));
+                *here += launch.count;
+            }
+            left -= launch.count;
+            self.snapshot.occupy(&launch);
+            *self.booting.entry(requirements.launch_spec.spec_hash().into()).or_default() += launch.count;
+            // Pools leave one call, so that a lone pod need not wait for one.
+            if self.snapshot.calls > u32::from(!for_pods) {
+                self.snapshot.calls -= 1;
+                self.plan.steps.push(Step::Launch(launch));
+            } else {
+                self.plan.wants_calls = true;
+                if launch.host.is_none() {
+                    break;
+                }
+            }
+        }
+        (count, None)
+    }
+
+    fn choose(&self, requirements: &Requirements, offerings: &[Offering], count: u32) -> Option<Launch> {
+        let launch = |offering: &Offering, host, room: u32| Launch {
+            launch_spec: requirements.launch_spec.clone(),
+            offering: offering.clone(),
+            host,
+            count: count.min(room).min(self.snapshot.batch_size.max(1)),
+            for_pods: true,
+            last_error: None,
+        };
+        let Some(wanted) = &requirements.launch_spec.hosts else {
+            return Some(launch(offerings.first()?, None, count));
+        };
+        offerings.iter().find_map(|offering| {
+            let hosts = self.snapshot.hosts.iter().filter(|known| self.snapshot.is_usable(known));
+            hosts.filter(|known| self.snapshot.suits(known, wanted, offering)).find_map(|known| {
+                let room = known.host.room.get(&offering.instance_type).filter(|room| **room > 0)?;
+                Some(launch(offering, Some(known.host.id.clone()), *room))
+            })
+        })
+    }
+
+    /// Allocates hosts for `count` instances as far as the class allows, and says what they wait for.
+    fn get_hosts(
+        &mut self,
+        requirements: &Requirements,
+        wanted: &DedicatedHosts,
+        offerings: &[Offering],
+        count: u32,
+    ) -> PodEvent {
+        self.plan.wants_hosts = true;
+        let class = requirements.class();
+        if let Some(cause) = self.snapshot.unavailable.get(&Unavailable::HostListing) {
+            return PodEvent::warning(cause.clone());
+        }
+        if !self.snapshot.hosts_are_fresh {
+            return PodEvent::normal(Cause::new("WaitingForHost", "looking for a dedicated host"));
+        }
+        let coming = self.coming_hosts.entry(class.into()).or_default();
+        let counted_on = count.min(*coming);
+        *coming -= counted_on;
+
+        let planned = self.plan.steps.iter().filter_map(|step| match step {
+            Step::Allocate(allocation) => Some(allocation),
+            _ => None,
+        });
+        let allocating = planned.chain(self.snapshot.allocations.iter().copied());
+        let allocating = allocating.filter(|allocation| allocation.launch_spec.owner.class == class).count();
+        let owned = self.snapshot.hosts.iter().filter(|known| known.class.as_deref() == Some(class)).count();
+        let mut more = (count - counted_on).min(wanted.max_allocated.saturating_sub((owned + allocating) as u32));
+        // A host that is not for a Mac takes several instances, so see how far one gets.
+        if requirements.types.iter().any(|candidate| candidate.os != provider_core::OperatingSystem::Darwin) {
+            more = more.min(u32::from(allocating == 0 && counted_on == 0));
+        }
+        let mut refusal = None;
+        let allocation = offerings.iter().find_map(|offering| {
+            let (instance_type, zone) =
+                (offering.instance_type.clone(), self.snapshot.zones.get(&offering.subnet)?.clone());
+            let key = self
+                .snapshot
+                .unavailable
+                .get(&Unavailable::InsufficientHostCapacity(instance_type.clone(), zone.clone()));
+            refusal = refusal.or(key);
+            key.is_none().then(|| Allocation { launch_spec: requirements.launch_spec.clone(), instance_type, zone })
+        });
+        let more = if allocation.is_some() { more } else { 0 };
+        self.plan.steps.extend(allocation.into_iter().cycle().take(more as usize).map(Step::Allocate));
+
+        let is_scrubbed = |known: &&KnownHost| {
+            known.host.state == HostState::Pending
+                && offerings.iter().any(|offering| self.snapshot.suits(known, wanted, offering))
+        };
+        if counted_on + more > 0 {
+            PodEvent::normal(Cause::new("WaitingForHost", "a dedicated host is being allocated"))
+        } else if let Some(known) = self.snapshot.hosts.iter().find(is_scrubbed) {
+            let id = &known.host.id;
+            PodEvent::normal(Cause::new(
+                "HostScrubbing",
+                format!("EC2 is scrubbing dedicated host {id}, which can take up to 3 hours"),
+            ))
+        } else {
+            PodEvent::warning(refusal.cloned().unwrap_or_else(|| {
+                let environment = format!("spec.dedicatedHosts.maxAllocated of InstanceClass {class}");
+                Cause::new("NoFreeHost", format!("no dedicated host is free; allocate one, or raise {environment}"))
+            }))
+        }
+    }
+
+    pub fn release_hosts(&mut self) {
+        let snapshot = &self.snapshot;
+        // A pod that waits for something else, such as room under a cap, will still want a host.
+        let is_wanted = |known: &KnownHost| {
+            let all_requirements = snapshot.demands.iter().map(|demand| &demand.requirements);
+            all_requirements
+                .flat_map(|requirements| &requirements.types)
+                .any(|candidate| known.host.is_for(&candidate.name))
+        };
+        let idle = snapshot.hosts.iter().filter(|known| known.may_release && !known.host.is_occupied);
+        let idle = idle.filter(|known| known.host.state != HostState::Pending && !is_wanted(known));
+        let idle = idle.filter(|known| snapshot.unavailable.get(&Unavailable::Host(known.host.id.clone())).is_none());
+        self.plan.steps.extend(idle.map(|known| Step::Release(known.host.id.clone())));
+    }
+}

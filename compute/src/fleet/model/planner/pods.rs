@@ -1,0 +1,116 @@
+//! Serves the waiting pods, within the caps.
+
+use std::cmp::Reverse;
+
+use provider_core::pod::{Cause, PodEvent};
+
+use super::state::{Planner, within};
+use super::types::{Snapshot, Stage, Step, Unclaimed, Wait};
+use crate::class::Requirements;
+
+impl Planner<'_> {
+    pub fn serve_pods(&mut self) {
+        let demands = self.snapshot.demands.clone();
+        self.plan.waits = vec![Wait::default(); demands.len()];
+        // Large pods choose first, or a small one could take the only instance that a large one can use.
+        let mut by_size: Vec<_> = demands.iter().enumerate().collect();
+        by_size.sort_by_key(|(_, demand)| Reverse(demand.requirements.size()));
+        let mut unmet = vec![0; demands.len()];
+        for (index, demand) in by_size {
+            unmet[index] = self.take_supply(index, &demand.requirements, demand.pods);
+        }
+        for (index, demand) in demands.iter().enumerate().filter(|(index, _)| unmet[*index] > 0) {
+            let (served, blocked) = self.launch_for_pods(&demand.requirements, unmet[index]);
+            self.plan.waits[index].served += served;
+            self.plan.waits[index].blocked = blocked;
+        }
+    }
+
+    /// Returns how many of the pods are left without.
+    fn take_supply(&mut self, index: usize, requirements: &Requirements, mut pods: u32) -> u32 {
+        let Self { snapshot, supply, plan, .. } = self;
+        supply.retain(|supply| {
+            let cannot_start =
+                || supply.stage == Stage::Stopped && snapshot.insufficient_capacity(supply.offering).is_some();
+            if pods == 0
+                || supply.rank().is_none()
+                || !requirements.accepts(supply.spec_hash, supply.offering)
+                || cannot_start()
+            {
+                return true;
+            }
+            pods -= 1;
+            match (supply.unclaimed, supply.stage) {
+                (Some(unclaimed), Stage::Ready | Stage::Preparing) => {
+                    plan.steps.push(Step::Assign(index, unclaimed.id.clone()));
+                    return false;
+                }
+                (Some(unclaimed), Stage::Stopped) => plan.steps.push(Step::Start(unclaimed.id.clone())),
+                _ => {}
+            }
+            let wait = &mut plan.waits[index];
+            wait.served += 1;
+            wait.last_error = wait.last_error.take().or_else(|| supply.last_error.cloned());
+            false
+        });
+        pods
+    }
+
+    /// Returns for how many pods an instance is on its way, and why not for the others.
+    fn launch_for_pods(&mut self, requirements: &Requirements, pods: u32) -> (u32, Option<PodEvent>) {
+        let (wanted, held_back) = self.launchable(requirements, pods);
+        let class_headroom = self.snapshot.class_headroom.get(requirements.class()).copied();
+        let class_allows = class_headroom.map_or(wanted, |room| within(wanted, room.now));
+        let allowed = within(class_allows, self.snapshot.headroom.now);
+        let (served, unplaced) = self.place(requirements, allowed, None);
+
+        // The others keep a claim on the room that evictions make, so that no pool takes it.
+        let waiting = i64::from(wanted - allowed);
+        let mut claim = waiting;
+        if let Some(room) = self.snapshot.class_headroom.get_mut(requirements.class()) {
+            room.soon -= waiting;
+            claim = (waiting + self.evict(Some(requirements.class()))).max(0);
+        }
+        self.snapshot.headroom.soon -= claim;
+
+        let capped = (allowed < wanted).then(|| cap_reached(requirements.class(), allowed == class_allows));
+        let problem = unplaced.or(held_back.map(PodEvent::warning));
+        if let Some(problem) = &problem {
+            self.plan.problems.insert(requirements.class().into(), problem.cause.clone());
+        }
+        (served, problem.or(capped.map(PodEvent::warning)))
+    }
+
+    pub fn enforce_caps(&mut self) {
+        for class in self.snapshot.class_headroom.keys().copied().collect::<Vec<_>>() {
+            self.evict(Some(class));
+        }
+        self.evict(None);
+    }
+
+    /// Terminates unclaimed instances until the cap of a class, or the global one, will hold. Returns the room still missing,
+    /// as a negative number.
+    fn evict(&mut self, class: Option<&str>) -> i64 {
+        let soon = |snapshot: &Snapshot| {
+            class.and_then(|class| snapshot.class_headroom.get(class)).unwrap_or(&snapshot.headroom).soon
+        };
+        let can_go = |unclaimed: &Unclaimed| {
+            unclaimed.stage != Stage::Adopting && class.is_none_or(|class| unclaimed.class == class)
+        };
+        while soon(&self.snapshot) < 0
+            && let Some(index) = self.supply.iter().rposition(|supply| supply.unclaimed.is_some_and(can_go))
+            && let Some(unclaimed) = self.supply.remove(index).unclaimed
+        {
+            self.terminate(unclaimed, "a cap on instances leaves no room for it");
+        }
+        soon(&self.snapshot).min(0)
+    }
+}
+
+fn cap_reached(class: &str, by_class: bool) -> Cause {
+    let message = match by_class {
+        true => format!("InstanceClass {class} has as many instances as its spec.maxInstances allows"),
+        false => "there are as many instances as the setting maxInstances allows".into(),
+    };
+    Cause::new("InstanceCapReached", message)
+}

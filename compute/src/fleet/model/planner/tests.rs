@@ -1,0 +1,247 @@
+//! Properties of the planner, over random worlds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use provider_core::pod::Cause;
+use provider_core::{InstanceId, SubnetId};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::*;
+use crate::class::tests::{pod, resolved, types};
+use crate::class::{LaunchSpec, Pool};
+use crate::ec2::CapacityType;
+use crate::fleet::model::offerings::{Offering, UNAVAILABLE_FOR, Unavailable, UnavailableOfferings};
+
+const CLASSES: [&str; 2] = ["a", "b"];
+const STAGES: [Stage; 8] = {
+    use Stage::*;
+    [Adopting, Starting, Booting, Preparing, Ready, Unreachable, Stopping, Stopped]
+};
+
+#[derive(Default)]
+struct World {
+    demands: Vec<Demand>,
+    pools: Vec<Pool>,
+    unclaimed: Vec<Unclaimed>,
+    launches: Vec<Launch>,
+    /// The class of each.
+    held: Vec<String>,
+    ending: Vec<String>,
+    cap: i64,
+    class_cap: i64,
+    calls: u32,
+    unavailable: UnavailableOfferings,
+    zones: BTreeMap<SubnetId, String>,
+    serial: u32,
+}
+
+impl World {
+    fn random(seed: u64, now: Instant) -> Self {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let mut world = Self { cap: rng.random_range(0..30), class_cap: rng.random_range(0..15), ..Self::default() };
+        world.calls = *[0, 1, 2, 100].choose(rng).unwrap();
+        for class in CLASSES {
+            let (running, stopped) = (rng.random_range(0..4), rng.random_range(0..3));
+            let pool = json!({"running": running, "stopped": stopped, "images": ["app"], "maxAge": "1h"});
+            let resolved = resolved(class, json!({"warmPool": pool})).unwrap();
+            world.pools.extend(resolved.pool.clone());
+            world.held.extend(vec![class.to_owned(); rng.random_range(0..4)]);
+            world.ending.extend(vec![class.to_owned(); rng.random_range(0..2)]);
+            for cpu in ["1", "3", "8"] {
+                let requirements =
+                    Arc::new(resolved.resolve(&pod("p", json!({}), json!({"cpu": cpu})), &types()).unwrap());
+                let offering = |rng: &mut StdRng| Offering {
+                    instance_type: requirements.types.choose(rng).unwrap().name.clone(),
+                    market: CapacityType::OnDemand,
+                    subnet: requirements.subnets.choose(rng).unwrap().clone(),
+                };
+                for _ in 0..rng.random_range(0..4) {
+                    let mut unclaimed = world.unclaimed(&requirements.launch_spec, offering(rng), now);
+                    (unclaimed.stage, unclaimed.for_pods) = (*STAGES.choose(rng).unwrap(), rng.random());
+                    unclaimed.age = Duration::from_mins(rng.random_range(0..70));
+                    unclaimed.images.extend(rng.random_bool(0.7).then(|| "app".into()));
+                    unclaimed.spec_hash.extend(rng.random_bool(0.1).then_some("-outdated"));
+                    world.unclaimed.push(unclaimed);
+                }
+                if rng.random_bool(0.2) {
+                    let offering = offering(rng);
+                    let key = Unavailable::insufficient_capacity(&offering, offering.subnet.as_str());
+                    world.unavailable.mark(key, now + UNAVAILABLE_FOR, Cause::new("InsufficientCapacity", ""));
+                }
+                if rng.random_bool(0.4) {
+                    world.demands.push(Demand { requirements, pods: rng.random_range(1..6) });
+                }
+            }
+        }
+        world
+    }
+
+    fn unclaimed(&mut self, launch_spec: &LaunchSpec, offering: Offering, now: Instant) -> Unclaimed {
+        self.serial += 1;
+        Unclaimed {
+            id: format!("i-{}", self.serial).parse().unwrap(),
+            class: launch_spec.owner.class.clone(),
+            spec_hash: launch_spec.spec_hash().into(),
+            offering,
+            stage: Stage::Booting,
+            for_pods: false,
+            is_adopted: false,
+            images: Vec::new(),
+            age: Duration::ZERO,
+            seen_at: now,
+            kept_until: now,
+        }
+    }
+
+    /// Class "a" has a cap of its own.
+    fn headroom(&self, only_a: bool) -> Headroom {
+        let launching = self.launches.iter().flat_map(|it| vec![&it.launch_spec.owner.class; it.count as usize]);
+        let staying = self.unclaimed.iter().map(|unclaimed| &unclaimed.class).chain(&self.held).chain(launching);
+        let counts = |class: &&String| !only_a || *class == "a";
+        let soon = if only_a { self.class_cap } else { self.cap } - staying.filter(counts).count() as i64;
+        Headroom { now: soon - self.ending.iter().filter(counts).count() as i64, soon }
+    }
+
+    fn plan(&self, now: Instant) -> Plan {
+        plan(Snapshot {
+            now,
+            demands: self.demands.clone(),
+            pools: self.pools.iter().collect(),
+            unclaimed: self.unclaimed.iter().collect(),
+            launches: self.launches.iter().collect(),
+            headroom: self.headroom(false),
+            class_headroom: [("a", self.headroom(true))].into(),
+            calls: self.calls,
+            batch_size: 500,
+            unavailable: &self.unavailable,
+            zones: &self.zones,
+            load: BTreeMap::new(),
+            hosts: Vec::new(),
+            hosts_are_fresh: true,
+            allocations: Vec::new(),
+        })
+    }
+
+    fn take(&mut self, id: &InstanceId) -> Unclaimed {
+        self.unclaimed.remove(self.unclaimed.iter().position(|unclaimed| unclaimed.id == *id).unwrap())
+    }
+
+    fn change(&mut self, id: &InstanceId, from: Stage, change: impl FnOnce(&mut Unclaimed)) {
+        change(self.unclaimed.iter_mut().find(|unclaimed| unclaimed.id == *id && unclaimed.stage == from).unwrap());
+    }
+
+    fn apply(&mut self, steps: Vec<Step>) {
+        for step in steps {
+            match step {
+                Step::Assign(demand, id) => {
+                    let unclaimed = self.take(&id);
+                    assert!(self.demands[demand].requirements.accepts(&unclaimed.spec_hash, &unclaimed.offering));
+                    assert!(matches!(unclaimed.stage, Stage::Ready | Stage::Preparing));
+                    self.demands[demand].pods = self.demands[demand].pods.checked_sub(1).unwrap();
+                    self.held.push(unclaimed.class);
+                }
+                Step::Start(id) => {
+                    self.change(&id, Stage::Stopped, |it| (it.stage, it.for_pods) = (Stage::Starting, true))
+                }
+                Step::Prepare(id, images) => {
+                    self.change(&id, Stage::Ready, |it| (it.stage, it.images) = (Stage::Preparing, images));
+                }
+                Step::Stop(id) => self.change(&id, Stage::Ready, |it| it.stage = Stage::Stopping),
+                Step::Terminate(id, _) => {
+                    let unclaimed = self.take(&id);
+                    assert_ne!(unclaimed.stage, Stage::Adopting, "it may be a pod's");
+                    self.ending.push(unclaimed.class);
+                }
+                Step::Launch(launch) => {
+                    self.calls = self.calls.checked_sub(1).unwrap();
+                    self.launches.push(launch);
+                }
+                Step::Allocate(_) | Step::Release(_) => panic!("no class uses hosts"),
+            }
+        }
+        self.demands.retain(|demand| demand.pods > 0);
+    }
+
+    /// Lets everything that is under way succeed.
+    fn settle(&mut self, now: Instant) {
+        self.ending.clear();
+        self.calls = 100;
+        for unclaimed in &mut self.unclaimed {
+            let is_off = matches!(unclaimed.stage, Stage::Stopping | Stage::Stopped);
+            unclaimed.stage = if is_off { Stage::Stopped } else { Stage::Ready };
+        }
+        for launch in std::mem::take(&mut self.launches) {
+            for _ in 0..launch.count {
+                let unclaimed = self.unclaimed(&launch.launch_spec, launch.offering.clone(), now);
+                self.unclaimed.push(Unclaimed { for_pods: launch.for_pods, ..unclaimed });
+            }
+        }
+    }
+}
+
+fn for_each_world(check: impl Fn(u64, World, Instant)) {
+    let now = Instant::now();
+    (0..400).for_each(|seed| check(seed, World::random(seed, now), now));
+}
+
+#[test]
+fn no_plan_goes_over_a_cap_or_uses_an_instance_twice() {
+    for_each_world(|seed, mut world, now| {
+        let (before, steps) = ([world.headroom(false), world.headroom(true)], world.plan(now).steps);
+        let mut used = BTreeSet::new();
+        for step in &steps {
+            if let Step::Assign(_, id)
+            | Step::Start(id)
+            | Step::Prepare(id, _)
+            | Step::Stop(id)
+            | Step::Terminate(id, _) = step
+            {
+                assert!(used.insert(id.clone()), "seed {seed}: {id} twice");
+            }
+        }
+        world.apply(steps);
+        for (before, after) in before.into_iter().zip([world.headroom(false), world.headroom(true)]) {
+            assert!(after.now >= before.now.min(0), "seed {seed}: {before:?} became {after:?}");
+        }
+    });
+}
+
+#[test]
+fn a_second_plan_is_empty() {
+    for_each_world(|seed, mut world, now| {
+        world.apply(world.plan(now).steps);
+        let again = world.plan(now).steps;
+        let brief = |step: &Step| format!("{step:?}").chars().take(100).collect::<String>();
+        assert!(again.is_empty(), "seed {seed}: {:?}", again.iter().map(brief).collect::<Vec<_>>());
+    });
+}
+
+#[test]
+fn every_world_comes_to_rest_with_pods_served_before_pools() {
+    for_each_world(|seed, mut world, now| {
+        world.unavailable = UnavailableOfferings::default();
+        for _ in 0..40 {
+            world.apply(world.plan(now).steps);
+            world.settle(now);
+        }
+        assert!(world.plan(now).steps.is_empty(), "seed {seed}");
+        for class in CLASSES {
+            let is_full = world.headroom(false).now <= 0 || (class == "a" && world.headroom(true).now <= 0);
+            let count =
+                |stage| world.unclaimed.iter().filter(|it| it.class == class && it.stage == stage).count() as u32;
+            let members = (count(Stage::Ready), count(Stage::Stopped));
+            let pool = world.pools.iter().find(|pool| pool.requirements.class() == class);
+            if world.demands.iter().any(|demand| demand.requirements.class() == class) {
+                assert!(is_full && members == (0, 0), "seed {seed}: pods of {class} still wait");
+            } else if !is_full {
+                assert_eq!(members, pool.map_or((0, 0), |pool| (pool.running, pool.stopped)), "seed {seed}");
+            }
+        }
+    });
+}

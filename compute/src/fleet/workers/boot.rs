@@ -1,0 +1,117 @@
+//! Talks to the agent of an instance that no pod has.
+
+use std::time::Duration;
+
+use provider_core::pod::Cause;
+use provider_core::{HumanDuration, error_chain};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::context::{InstanceWorker, RETRY};
+use crate::agent::AgentError;
+use crate::ec2::StateReason;
+use crate::fleet::model::{Stage, Trigger};
+
+const BOOT_CHECK: Duration = Duration::from_secs(15);
+const HEALTH_CHECK: Duration = Duration::from_secs(30);
+/// An unreachable pool member is replaced after the first of these if other agents answer, and else after the second.
+const UNREACHABLE_LIMIT: Duration = Duration::from_mins(1);
+const OUTAGE_LIMIT: Duration = Duration::from_mins(30);
+const PULL_TRIES: u32 = 3;
+const PULL_TIME_LIMIT: Duration = Duration::from_mins(30);
+
+pub async fn ask_agent(worker: &InstanceWorker<'_>) -> Option<()> {
+    match worker.bootstrap().await {
+        Ok(description) => worker.update(|model, id| model.agent_described(id, description)),
+        Err(_) => worker.update(|model, id| model.set_stage(id, Stage::Booting)),
+    }
+}
+
+pub async fn await_agent(worker: &InstanceWorker<'_>) -> Option<()> {
+    let (began, time_limit) = (Instant::now(), worker.read(|model, _| model.boot_timeout(worker.id()))?);
+    let ask_agent = async {
+        loop {
+            match worker.bootstrap().await {
+                // Only a failed try ends the wait, as a busy controller may come to an instance late.
+                Err(error) if began.elapsed() < time_limit && !matches!(error, AgentError::OtherRevision(_)) => {}
+                outcome => return outcome,
+            }
+            // The pause adds at most an eighth to the boot.
+            sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_secs(1))).await;
+        }
+    };
+    // EC2 can accept a launch and end it afterwards.
+    let ask_ec2 = async {
+        while let Some(has_ip) = worker.read(|_, instance| instance.observed.ip.is_some()) {
+            sleep(if has_ip { BOOT_CHECK } else { Duration::from_millis(500) }).await;
+            let _ = worker.context.refresh(worker.id()).await;
+        }
+    };
+    let answer = tokio::select! {
+        biased;
+        answer = ask_agent => answer,
+        () = ask_ec2 => return None,
+    };
+    let why = match answer {
+        Ok(description) => return worker.update(|model, id| model.agent_described(id, description)),
+        Err(error @ AgentError::OtherRevision(_)) => format!("cannot take a pod: {error}"),
+        Err(error) => {
+            worker.context.controller.metrics.boot_failures.inc();
+            format!("had no agent answering within {} ({})", HumanDuration(time_limit), error_chain(&error))
+        }
+    };
+    worker.update(|model, id| model.boot_failed(id, &why, StateReason::Other))
+}
+
+/// A pool member whose images cannot be pulled still saves a pod the boot, so it stays.
+pub async fn pull_images(worker: &InstanceWorker<'_>) -> Option<()> {
+    let (address, member) =
+        worker.read(|_, it| it.agent_address(&worker.context.settings).zip(it.unclaimed().cloned()))??;
+    let agent = worker.context.agents.agent(worker.id(), address);
+    let (mut backoff, mut last_error) = (RETRY, None);
+    for _ in 0..PULL_TRIES {
+        last_error = match timeout(PULL_TIME_LIMIT, agent.pull_images(member.images.clone())).await {
+            Ok(result) => result.err().map(|error| error_chain(&error)),
+            Err(_) => Some("it took too long".into()),
+        };
+        let Some(why) = &last_error else { break };
+        tracing::warn!(instance = %worker.id(), "cannot pull the pool's images: {why}");
+        backoff.wait().await;
+    }
+    let cause = last_error.map(|why| Cause::new("ImagePullFailed", format!("cannot pull warmPool.images: {why}")));
+    worker.update(|model, id| model.set_pool_error(id, cause));
+    worker.update(|model, id| model.set_stage(id, Stage::Ready))
+}
+
+/// Bootstrapping again also renews the agent's certificate.
+pub async fn check_health(worker: &InstanceWorker<'_>) -> Option<()> {
+    loop {
+        sleep(HEALTH_CHECK).await;
+        match worker.bootstrap().await {
+            Ok(description) if description.pod_uid.is_empty() => {}
+            Ok(description) => return worker.update(|model, id| model.agent_described(id, description)),
+            Err(why) => {
+                tracing::warn!(instance = %worker.id(), "a pool's member does not answer: {}", error_chain(&why));
+                return worker.update(|model, id| model.set_stage(id, Stage::Unreachable));
+            }
+        }
+    }
+}
+
+pub async fn await_recovery(worker: &InstanceWorker<'_>) -> Option<()> {
+    let (began, mut backoff, mut others_answer_since) = (Instant::now(), RETRY, None);
+    loop {
+        let _ = worker.context.refresh(worker.id()).await;
+        backoff.wait().await;
+        if let Ok(description) = worker.bootstrap().await {
+            return worker.update(|model, id| model.agent_described(id, description));
+        }
+        if worker.read(|model, _| model.last_answer() > Some(began))? {
+            others_answer_since.get_or_insert_with(Instant::now);
+        }
+        if others_answer_since.is_some_and(|time| time.elapsed() >= UNREACHABLE_LIMIT)
+            || began.elapsed() >= OUTAGE_LIMIT
+        {
+            return worker.update(|model, id| model.terminate(id, Trigger::Unneeded("its agent does not answer")));
+        }
+    }
+}

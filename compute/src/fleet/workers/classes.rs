@@ -1,0 +1,74 @@
+//! Follows the classes and EC2's instance types, and keeps the classes' status and the gauges current.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use provider_core::error_chain;
+use provider_core::pod::Cause;
+use tokio::time::{sleep, timeout};
+
+use super::context::{Context, RETRY};
+use crate::ec2::explain;
+use crate::fleet::model::Model;
+
+const REFRESH_TYPES: Duration = Duration::from_hours(12);
+const STATUS_PAUSE: Duration = Duration::from_secs(1);
+const WRITE_TIME_LIMIT: Duration = Duration::from_secs(30);
+
+pub async fn watch(context: Arc<Context>) {
+    let mut changes = context.cluster.watch_classes();
+    while let Some(change) = changes.next().await {
+        let change = change.map_err(|error| format!("cannot watch InstanceClasses: {}", error_chain(&*error)));
+        let change =
+            change.inspect_err(|why| tracing::warn!("{why}")).map_err(|why| Cause::new("ClassesUnavailable", why));
+        context.controller.update(|model| model.classes_listed(change));
+    }
+}
+
+pub async fn list_instance_types(context: Arc<Context>) {
+    let subnets: Vec<_> = context.settings.nodes.iter().flat_map(|node| node.subnets.clone()).collect();
+    let mut backoff = RETRY;
+    loop {
+        let result = tokio::try_join!(context.ec2.instance_types(), context.ec2.zones(&subnets));
+        let result = result.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| explain(&error));
+        let pause = if result.is_ok() { REFRESH_TYPES } else { backoff.step() };
+        context.controller.update(|model| model.types_listed(result));
+        sleep(pause).await;
+    }
+}
+
+pub async fn write_status(context: Arc<Context>) {
+    let mut backoff = RETRY;
+    loop {
+        set_gauges(&context);
+        let mut has_failed = false;
+        for (name, old, status) in context.controller.read(Model::outdated_statuses) {
+            let mut patch = status.clone();
+            patch.releases.retain(|name, _| name == context.settings.status_key());
+            let result = timeout(WRITE_TIME_LIMIT, context.cluster.write_class_status(&name, &patch)).await;
+            if let Err(error) = result.unwrap_or_else(|late| Err(late.into())) {
+                tracing::warn!(class = name, "cannot write the class's status: {}", error_chain(&*error));
+                has_failed = true;
+            } else {
+                context.controller.update(|model| model.status_written(&name, old, status));
+            }
+        }
+        if has_failed {
+            backoff.wait().await;
+        } else {
+            backoff = RETRY;
+            tokio::join!(context.planned.notified(), sleep(STATUS_PAUSE));
+        }
+    }
+}
+
+fn set_gauges(Context { controller, ec2, .. }: &Context) {
+    let (readings, metrics) = (controller.read(Model::readings), &controller.metrics);
+    metrics.instances.replace(readings.instances);
+    metrics.pool_targets.replace(readings.pool_targets);
+    let depths = [readings.pods, readings.launches, ec2.describe.depth(), ec2.terminate.depth()];
+    for (queue, depth) in ["pods", "launch", "describe", "terminate"].into_iter().zip(depths) {
+        metrics.queues.get_or_create(&[("queue", queue)]).set(depth as i64);
+    }
+}

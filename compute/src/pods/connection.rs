@@ -1,0 +1,151 @@
+//! Staying in touch with one pod's agent, and judging its silence.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use provider_core::cloud::Backoff;
+use provider_core::pod::{Cause, PodEvent, recorded_placement};
+use provider_core::{Instance, Presence, error_chain};
+use tokio::time::Instant;
+use tracing::Span;
+
+use super::entry::{PodEntry, Source};
+use super::sync::{Disconnect, SyncSession};
+use super::unreachable::{GaugeGuard, Unreachable};
+use crate::agent::AgentError;
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
+/// A silent agent's instance is looked up at once, and then at most this seldom.
+const LONGEST_LOOKUP_GAP: Duration = Duration::from_secs(20);
+/// EC2 being down must not keep us from an agent that has come back.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
+/// A conversation that breaks sooner does not reset the back-off.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// Why a pod has lost its instance.
+pub(super) struct Loss {
+    pub cause: Cause,
+    /// Whether EC2 has shown the instance ended.
+    pub has_ended: bool,
+    /// Whether the agent may have been told to start anything.
+    pub may_have_run: bool,
+}
+
+impl Loss {
+    pub fn ended(how: &str, may_have_run: bool) -> Self {
+        Self {
+            cause: Cause::new("InstanceLost", format!("The pod's instance is lost: {how}")),
+            has_ended: true,
+            may_have_run,
+        }
+    }
+}
+
+pub(super) struct AgentConnection {
+    entry: Arc<PodEntry>,
+    sync: SyncSession,
+}
+
+/// What is kept while the agent does not answer.
+struct Outage {
+    unreachable: Unreachable,
+    next_lookup: Instant,
+    announced: bool,
+    gauge: Option<GaugeGuard>,
+}
+
+impl AgentConnection {
+    /// For an instance that this process has just claimed. `span` ends when the first container runs.
+    pub fn claimed(entry: Arc<PodEntry>, instance: Instance, span: Span) -> Self {
+        Self::new(entry, instance, Some(span))
+    }
+
+    /// For an instance that the pod's status already named.
+    pub fn adopted(entry: Arc<PodEntry>, instance: Instance) -> Self {
+        Self::new(entry, instance, None)
+    }
+
+    fn new(entry: Arc<PodEntry>, instance: Instance, start: Option<Span>) -> Self {
+        let port = instance.agent_port.unwrap_or(entry.context.parts.agent_port);
+        let agent = entry.context.parts.agents.agent(&instance.id, (instance.ip, port).into());
+        entry.source.send_replace(Source::Agent(agent.clone()));
+        Self { sync: SyncSession::new(entry.clone(), instance, agent, start), entry }
+    }
+
+    pub fn instance(&self) -> &Instance {
+        self.sync.instance()
+    }
+
+    /// Keeps the agent and the report current for as long as the instance lasts.
+    pub async fn follow(mut self) -> Loss {
+        let counts = self.entry.context.counts.clone();
+        let (mut outage, mut retry) = (None, RETRY);
+        loop {
+            self.entry.context.connections.wait().await;
+            let error = match self.sync.open().await {
+                Err(error) => error,
+                Ok(first_status) => {
+                    outage = None;
+                    let (_counted, began) = (GaugeGuard::increment(&counts.answering), Instant::now());
+                    let disconnect = self.sync.run(first_status).await;
+                    if began.elapsed() > STEADY {
+                        retry = RETRY;
+                    }
+                    match disconnect {
+                        Disconnect::Broken(error) => error,
+                        Disconnect::Reclaimed(cause) => {
+                            return Loss { cause, has_ended: false, may_have_run: self.sync.may_have_run() };
+                        }
+                    }
+                }
+            };
+            let now = Instant::now();
+            let outage = outage.get_or_insert_with(|| Outage {
+                unreachable: Unreachable::beginning(now),
+                next_lookup: now,
+                announced: false,
+                gauge: None,
+            });
+            // Such an agent is not silent: it answers, and its pod may be well. It is never given up.
+            if matches!(error, AgentError::UnknownAuthority) {
+                outage.gauge = None;
+                outage.unreachable.reset_alone(now);
+            } else {
+                outage.gauge.get_or_insert_with(|| GaugeGuard::increment(&counts.unreachable));
+            }
+            if let Some(loss) = self.check_instance(outage, &error).await {
+                // Whoever has seen the record may have started the pod, and this agent can no longer say.
+                let is_recorded = recorded_placement(&self.entry.pod()) == Some(self.instance().id.as_str());
+                return Loss { may_have_run: loss.may_have_run || is_recorded, ..loss };
+            }
+            retry.wait().await;
+        }
+    }
+
+    async fn check_instance(&self, outage: &mut Outage, error: &AgentError) -> Option<Loss> {
+        let (context, id, now) = (&self.entry.context, &self.instance().id, Instant::now());
+        let (settings, may_have_run) = (&context.parts.settings, self.sync.may_have_run());
+        let length = outage.unreachable.length(now);
+        tracing::debug!(instance = %id, error = error_chain(error), "agent unreachable");
+        if !outage.announced && length >= settings.unready_after.0 {
+            outage.announced = true;
+            let cause = Cause::new("InstanceUnreachable", format!("Instance {id}: {}", error_chain(error)));
+            self.entry.event(PodEvent::warning(cause.clone()));
+            self.entry.edit_report(|report| report.unreachable = Some(cause));
+        }
+        let alone =
+            outage.unreachable.length_alone(now, context.counts.unreachable.get(), context.counts.answering.get());
+        if alone >= settings.give_up_after.0 {
+            let message = format!("Instance {id} was given up after {} without an answer", settings.give_up_after);
+            return Some(Loss { cause: Cause::new("InstanceLost", message), has_ended: false, may_have_run });
+        }
+        if now < outage.next_lookup {
+            return None;
+        }
+        outage.next_lookup = now + (length / 2).clamp(Duration::from_secs(1), LONGEST_LOOKUP_GAP);
+        match tokio::time::timeout(LOOKUP_LIMIT, self.entry.find_instance(id, true)).await {
+            Ok(Ok(Presence::Ended(how))) => Some(Loss::ended(&how, may_have_run)),
+            _ => None,
+        }
+    }
+}

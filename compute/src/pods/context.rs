@@ -1,0 +1,76 @@
+//! What all pods' tasks have in common.
+
+use std::sync::Arc;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+use provider_core::pod::PodNotice;
+use provider_core::{Clock, ComputeManager, Pacer};
+use tokio::sync::{Semaphore, broadcast};
+
+use super::PodSettings;
+use super::routes::Routes;
+use super::unreachable::ConnectionCounts;
+use crate::agent::{Agents, EcrImages};
+use crate::archive::LogArchive;
+
+/// A kubelet that falls further behind than this rereads every report.
+const MAX_NOTICES: usize = 8192;
+/// Each holds up to two parts of an upload in memory.
+const MAX_ARCHIVING: usize = 16;
+
+/// The parts from which [`InstancePods`](super::InstancePods) is built.
+pub(super) struct Parts {
+    pub compute: Arc<dyn ComputeManager>,
+    pub agents: Arc<dyn Agents>,
+    pub archive: LogArchive,
+    pub settings: PodSettings,
+    pub agent_port: u16,
+    pub routes: Routes,
+    pub ecr: Option<Arc<EcrImages>>,
+    pub clock: Clock,
+}
+
+pub(super) struct Context {
+    pub parts: Parts,
+    pub notices: broadcast::Sender<PodNotice>,
+    pub archiving: Semaphore,
+    pub connections: Pacer,
+    pub counts: ConnectionCounts,
+    pub lost_instances: Counter,
+    pub archive_failures: Counter,
+    pub start_seconds: Histogram,
+}
+
+impl Context {
+    pub fn new(parts: Parts) -> Self {
+        Self {
+            parts,
+            notices: broadcast::Sender::new(MAX_NOTICES),
+            archiving: Semaphore::new(MAX_ARCHIVING),
+            connections: Pacer::default(),
+            counts: ConnectionCounts::default(),
+            lost_instances: Counter::default(),
+            archive_failures: Counter::default(),
+            start_seconds: Histogram::new(exponential_buckets(0.025, 2.0, 16)),
+        }
+    }
+
+    pub fn register_metrics(&self, registry: &mut Registry) {
+        registry.register("agents_answering", "Pods whose agent is connected", self.counts.answering.clone());
+        registry.register("agents_silent", "Pods whose agent cannot be reached", self.counts.unreachable.clone());
+        registry.register("instances_lost", "Instances that ended under a pod", self.lost_instances.clone());
+        registry.register(
+            "log_archive_failures",
+            "Finished pods whose logs were not all kept",
+            self.archive_failures.clone(),
+        );
+        registry.register_with_unit(
+            "container_start",
+            "Time from a pod's claim of an instance to its first running container, image pull included",
+            Unit::Seconds,
+            self.start_seconds.clone(),
+        );
+    }
+}

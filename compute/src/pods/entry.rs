@@ -1,0 +1,142 @@
+//! Where one pod's task meets the kubelet's calls.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use parking_lot::Mutex;
+use provider_core::pod::{DesiredPod, PodEvent, PodNotice, PodReport, is_terminal};
+use provider_core::{ComputeError, InstanceId, PodUid, Presence};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+use super::context::Context;
+use crate::agent::Agent;
+use crate::archive::ArchivedPod;
+
+/// What the kubelet wants.
+#[derive(Clone)]
+pub(super) struct DesiredState {
+    pub spec: DesiredPod,
+    /// When the grace period ends, once the pod is to stop.
+    pub stop_by: Option<Instant>,
+    pub forgotten: bool,
+    /// The labels that the manager last saw, from which the instance's tags and groups follow.
+    pub synced_labels: Arc<Option<BTreeMap<String, String>>>,
+}
+
+impl DesiredState {
+    /// Whether nothing of the pod should start any more.
+    pub fn is_ending(&self) -> bool {
+        let pod = &self.spec.pod;
+        self.stop_by.is_some() || pod.metadata.deletion_timestamp.is_some() || is_terminal(pod)
+    }
+}
+
+/// Where logs and streams come from.
+#[derive(Clone)]
+pub(super) enum Source {
+    /// The pod's instance is being looked up, as after a restart.
+    Unknown,
+    Nowhere,
+    Agent(Arc<dyn Agent>),
+    Archive,
+}
+
+pub(super) struct PodEntry {
+    pub context: Arc<Context>,
+    pub uid: PodUid,
+    pub desired: watch::Sender<DesiredState>,
+    pub source: watch::Sender<Source>,
+    /// Open logs and sessions, which get a moment to drain before the instance goes.
+    pub readers: TaskTracker,
+    report: Mutex<PodReport>,
+    was_adopted_finished: bool,
+}
+
+impl PodEntry {
+    pub fn new(context: Arc<Context>, desired: DesiredPod) -> Self {
+        Self {
+            context,
+            uid: desired.uid.clone(),
+            was_adopted_finished: is_terminal(&desired.pod),
+            desired: watch::Sender::new(DesiredState {
+                spec: desired,
+                stop_by: None,
+                forgotten: false,
+                synced_labels: Arc::default(),
+            }),
+            source: watch::Sender::new(Source::Unknown),
+            readers: TaskTracker::new(),
+            report: Mutex::default(),
+        }
+    }
+
+    pub fn pod(&self) -> Arc<Pod> {
+        self.desired.borrow().spec.pod.clone()
+    }
+
+    /// Whether the pod had finished before this process took it on.
+    pub fn was_adopted_finished(&self) -> bool {
+        self.was_adopted_finished
+    }
+
+    /// Waits until `pick` makes something of the desired state.
+    pub async fn when<T>(&self, mut pick: impl FnMut(&DesiredState) -> Option<T>) -> T {
+        let mut updates = self.desired.subscribe();
+        loop {
+            if let Some(picked) = pick(&updates.borrow_and_update()) {
+                return picked;
+            }
+            // The sender is ours, so it is still there.
+            let _ = updates.changed().await;
+        }
+    }
+
+    pub async fn until(&self, holds: impl Fn(&DesiredState) -> bool) {
+        self.when(|desired| holds(desired).then_some(())).await;
+    }
+
+    pub async fn find_instance(&self, id: &InstanceId, fresh: bool) -> Result<Presence, ComputeError> {
+        let pod = self.pod();
+        self.context.parts.compute.find(pod.clone(), id, fresh).await.inspect(|_| self.labels_synced(&pod))
+    }
+
+    /// The manager has taken in this version of the pod, which may have been relabelled during the call.
+    pub fn labels_synced(&self, pod: &Pod) {
+        self.desired.send_if_modified(|desired| {
+            desired.synced_labels = Arc::new(pod.metadata.labels.clone());
+            pod.metadata.labels != desired.spec.pod.metadata.labels
+        });
+    }
+
+    pub fn report(&self) -> PodReport {
+        self.report.lock().clone()
+    }
+
+    /// Edits the report, and wakes the kubelet if that changed it.
+    pub fn edit_report(&self, edit: impl FnOnce(&mut PodReport)) {
+        let mut report = self.report.lock();
+        let before = report.clone();
+        edit(&mut report);
+        if *report != before {
+            self.notify(PodNotice::Changed(self.uid.clone()));
+        }
+    }
+
+    pub fn event(&self, event: PodEvent) {
+        self.notify(PodNotice::Event(self.uid.clone(), event));
+    }
+
+    fn notify(&self, notice: PodNotice) {
+        // A kubelet that begins to listen later reads every report.
+        let _ = self.context.notices.send(notice);
+    }
+
+    pub fn archive_entry(&self) -> ArchivedPod {
+        let pod = self.pod();
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
+        self.context.parts.archive.entry(node.unwrap_or_default(), &self.uid)
+    }
+}

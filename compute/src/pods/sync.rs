@@ -1,0 +1,267 @@
+//! Sending an agent what is wanted and passing on what it says, over one connection.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use futures::{FutureExt, StreamExt};
+use prost::Message;
+use provider_core::pod::{Cause, PodEvent, is_terminal, recorded_placement};
+use provider_core::{Instance, error_chain};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::Span;
+use vm_agent_proto::v1::{self, container_state::State};
+
+use super::entry::{DesiredState, PodEntry};
+use super::{ecr, placement, routes, spec, status};
+use crate::agent::{Agent, AgentError, Replies};
+use crate::untrusted::nanos;
+
+const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
+const RETRY: Duration = Duration::from_secs(10);
+/// An agent is heard this often, after a burst; it merges what it could not send.
+const STATUS_GAP: Duration = Duration::from_millis(200);
+const STATUS_BURST: u32 = 50;
+
+/// Why a conversation is over.
+pub(super) enum Disconnect {
+    Broken(AgentError),
+    /// EC2 is taking the instance back, and a pod that will move has stopped.
+    Reclaimed(Cause),
+}
+
+/// An agent's first status, and those to come.
+pub(super) struct FirstStatus(v1::PodStatus, Replies<v1::PodStatus>);
+
+pub(super) struct SyncSession {
+    entry: Arc<PodEntry>,
+    instance: Instance,
+    agent: Arc<dyn Agent>,
+    /// Open until the first container runs on a freshly claimed instance.
+    start: Option<(Instant, Span)>,
+    may_have_run: bool,
+    last_event: u64,
+    /// An earlier process has recorded the events before this time.
+    events_since: i64,
+    observed: Observed,
+    sent: Sent,
+}
+
+#[derive(Default)]
+struct Observed {
+    generation: u64,
+    containers: Vec<String>,
+}
+
+/// What the agent has accepted on this connection.
+#[derive(Default)]
+struct Sent {
+    spec_digest: Vec<u8>,
+    stop_by: Option<Instant>,
+    resend_at: Option<Instant>,
+    is_ecr_due: bool,
+    /// When its images in ECR were last looked at, and are next.
+    ecr_refresh: Option<(Instant, Instant)>,
+}
+
+impl SyncSession {
+    pub fn new(entry: Arc<PodEntry>, instance: Instance, agent: Arc<dyn Agent>, start: Option<Span>) -> Self {
+        let adopted = start.is_none();
+        Self {
+            events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
+            start: start.map(|span| (Instant::now(), tracing::info_span!(parent: &span, "start_containers"))),
+            may_have_run: adopted,
+            last_event: 0,
+            observed: Observed::default(),
+            sent: Sent::default(),
+            entry,
+            instance,
+            agent,
+        }
+    }
+
+    pub fn instance(&self) -> &Instance {
+        &self.instance
+    }
+
+    pub fn may_have_run(&self) -> bool {
+        self.may_have_run
+    }
+
+    pub async fn open(&self) -> Result<Box<FirstStatus>, AgentError> {
+        let mut statuses = self.agent.watch_status().await?;
+        let first =
+            tokio::time::timeout(FIRST_STATUS_LIMIT, statuses.next()).await.ok().flatten().ok_or_else(ended)??;
+        if first.pod_uid != self.entry.uid.as_str() {
+            return Err(AgentError::Taken);
+        }
+        Ok(Box::new(FirstStatus(first, statuses)))
+    }
+
+    pub async fn run(&mut self, first_status: Box<FirstStatus>) -> Disconnect {
+        let (entry, agent) = (self.entry.clone(), self.agent.clone());
+        tokio::select! {
+            biased;
+            never = sync_services(&entry, &*agent) => match never {},
+            disconnect = self.exchange(first_status) => disconnect,
+        }
+    }
+
+    async fn exchange(&mut self, first_status: Box<FirstStatus>) -> Disconnect {
+        let FirstStatus(first, statuses) = *first_status;
+        let mut statuses = futures::stream::iter(vec![Ok(first)]).chain(statuses);
+        let mut updates = self.entry.desired.subscribe();
+        updates.mark_changed();
+        self.sent = Sent::default();
+        let (mut paid_until, mut is_first) = (Instant::now(), true);
+        loop {
+            let may_listen_at = paid_until.checked_sub(STATUS_GAP * STATUS_BURST).filter(|at| *at > Instant::now());
+            let resend_at = self.sent.resend_at.into_iter().chain(self.sent.ecr_refresh.map(|(_, next)| next)).min();
+            tokio::select! {
+                biased;
+                Ok(()) = updates.changed(), if !is_first => {}
+                () = sleep_until(resend_at.unwrap_or(paid_until)), if resend_at.is_some() => match self.sent.resend_at {
+                    Some(_) => self.sent = Sent::default(),
+                    None => (self.sent.ecr_refresh, self.sent.is_ecr_due) = (None, true),
+                },
+                () = sleep_until(may_listen_at.unwrap_or(paid_until)), if may_listen_at.is_some() => continue,
+                status = statuses.next(), if may_listen_at.is_none() => {
+                    (paid_until, is_first) = (paid_until.max(Instant::now()) + STATUS_GAP, false);
+                    match status.unwrap_or_else(|| Err(ended())).map(|status| self.on_status(&status)) {
+                        Ok(None) => continue,
+                        Ok(Some(cause)) => return Disconnect::Reclaimed(cause),
+                        Err(error) => return Disconnect::Broken(error),
+                    }
+                }
+            }
+            match self.send().boxed().await {
+                Ok(()) => {}
+                Err(error @ AgentError::Unreachable(_)) => return Disconnect::Broken(error),
+                Err(error) => {
+                    let cause = Cause::new("FailedSync", format!("The agent refused the pod: {}", error_chain(&error)));
+                    self.entry.event(PodEvent::warning(cause.clone()));
+                    self.entry.edit_report(|report| report.waiting = Some(cause));
+                    (self.sent.resend_at, self.sent.ecr_refresh) = (Some(Instant::now() + RETRY), None);
+                }
+            }
+        }
+    }
+
+    /// Passes a status on. Returns the interruption if the pod now has to move.
+    fn on_status(&mut self, reported: &v1::PodStatus) -> Option<Cause> {
+        let desired = self.entry.desired.borrow().clone();
+        let pod = &desired.spec.pod;
+        let containers = status::containers(pod, reported);
+        self.observed.generation = self.observed.generation.max(reported.generation);
+        self.observed.containers = containers.iter().map(|container| container.name.clone()).collect();
+        self.may_have_run |= reported.generation > 0 || !reported.containers.is_empty();
+        self.pass_on_events(reported);
+        let has_run = |c: &v1::ContainerStatus| {
+            matches!(c.state.as_ref().and_then(|s| s.state.as_ref()), Some(State::Running(_) | State::Terminated(_)))
+        };
+        if let Some((claimed_at, _span)) = self.start.take_if(|_| reported.containers.iter().any(has_run)) {
+            self.entry.context.start_seconds.observe(claimed_at.elapsed().as_secs_f64());
+        }
+        let interruption = reported.interruption.as_ref().map(status::cause);
+        let will_move = interruption.is_some() && (placement::moves(pod) || !self.may_have_run) && !desired.is_ending();
+        self.entry.edit_report(|report| {
+            report.unreachable = None;
+            report.sandbox_ready = Some(reported.sandbox_ready);
+            report.waiting = reported.problem.as_ref().map(status::cause);
+            report.failure = reported.failure.as_ref().map(status::cause);
+            report.finished = reported.finished && !will_move;
+            // Before the first spec, the report may hold the history of a pod that has moved.
+            report.containers.retain(|old| !self.observed.containers.contains(&old.name));
+            report.containers.splice(..0, containers);
+            report.containers.shrink_to_fit();
+            if let Some(cause) = &interruption {
+                placement::mark_disrupted(report, cause);
+                if !will_move {
+                    report.failure.get_or_insert_with(|| cause.clone());
+                }
+            }
+        });
+        if let Some((last, next)) =
+            self.sent.ecr_refresh.as_mut().filter(|_| ecr::has_failed_pull(&self.entry.report()))
+        {
+            *next = *last + ecr::RETRY;
+        }
+        interruption.filter(|_| will_move && reported.finished)
+    }
+
+    fn pass_on_events(&mut self, reported: &v1::PodStatus) {
+        let pod = self.entry.pod();
+        for event in reported.events.iter().take(vm_agent_proto::MAX_EVENTS) {
+            if event.sequence > self.last_event && event.time >= self.events_since {
+                self.entry.event(status::event(&pod, event));
+            }
+            self.last_event = self.last_event.max(event.sequence);
+        }
+    }
+
+    async fn send(&mut self) -> Result<(), AgentError> {
+        let desired = self.entry.desired.borrow().clone();
+        if let Some(stop_by) = desired.stop_by.filter(|&stop_by| self.sent.stop_by != Some(stop_by)) {
+            self.agent.stop(&self.entry.uid, stop_by - Instant::now()).await?;
+            self.sent.stop_by = Some(stop_by);
+        }
+        let pod = &desired.spec.pod;
+        // Nothing may start until the API server has stored whose instance this is.
+        let is_recorded = recorded_placement(pod) == Some(self.instance.id.as_str());
+        let would_start_in_vain = desired.is_ending() && self.observed.generation == 0;
+        if is_recorded && !would_start_in_vain && !is_terminal(pod) {
+            self.apply(&desired).await?;
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, desired: &DesiredState) -> Result<(), AgentError> {
+        let mut spec = spec::build(&desired.spec, &self.instance);
+        let spec_digest = digest(&SHA256, &spec.encode_to_vec());
+        let is_sent = spec_digest.as_ref() == self.sent.spec_digest;
+        if is_sent && !self.sent.is_ecr_due {
+            return Ok(());
+        }
+        if !self.resolve_images(&mut spec).await && is_sent {
+            return Ok(());
+        }
+        spec::continue_from(&mut spec, &desired.spec.pod, |name| {
+            self.observed.containers.iter().any(|known| known == name)
+        });
+        self.sent.resend_at = None;
+        self.observed.generation = self.observed.generation.saturating_add(1);
+        spec.generation = self.observed.generation;
+        self.may_have_run = true;
+        self.agent.apply(spec).await?;
+        self.sent.spec_digest = spec_digest.as_ref().to_vec();
+        Ok(())
+    }
+
+    /// Adds the images in ECR that the agent may need, and returns whether there is one.
+    async fn resolve_images(&mut self, spec: &mut v1::PodSpec) -> bool {
+        self.sent.is_ecr_due = false;
+        let Some((images, pause)) = self.entry.context.parts.ecr.as_ref().zip(ecr::next_refresh(spec)) else {
+            return false;
+        };
+        let report = self.entry.report();
+        let pause = if ecr::has_failed_pull(&report) { ecr::RETRY } else { pause };
+        self.sent.ecr_refresh = Some((Instant::now(), Instant::now() + pause));
+        ecr::resolve(images, spec, &report).await
+    }
+}
+
+fn ended() -> AgentError {
+    AgentError::Unreachable("its status stream ended".into())
+}
+
+async fn sync_services(entry: &PodEntry, agent: &dyn Agent) -> Infallible {
+    loop {
+        if let Err(AgentError::Failed(why)) =
+            agent.sync_services(routes::changes(entry.context.parts.routes.clone())).await
+        {
+            entry.event(PodEvent::warning(Cause::new("FailedServiceRules", why)));
+        }
+        sleep(RETRY).await;
+    }
+}

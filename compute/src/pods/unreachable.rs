@@ -1,0 +1,98 @@
+//! Telling one dead instance from a fault of our own.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::time::Instant;
+
+/// How many pods' agents answer, and how many do not.
+#[derive(Clone, Default)]
+pub(super) struct ConnectionCounts {
+    pub answering: Gauge,
+    pub unreachable: Gauge,
+}
+
+/// One agent's place in a count, for as long as this lives.
+pub(super) struct GaugeGuard(Gauge);
+
+impl GaugeGuard {
+    pub fn increment(count: &Gauge) -> Self {
+        count.inc();
+        Self(count.clone())
+    }
+}
+
+impl Drop for GaugeGuard {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+/// One spell of one agent's silence.
+pub(super) struct Unreachable {
+    began: Instant,
+    /// Since when it has been silent while the others were not.
+    alone_since: Instant,
+    was_shared: bool,
+}
+
+impl Unreachable {
+    pub fn beginning(now: Instant) -> Self {
+        Self { began: now, alone_since: now, was_shared: false }
+    }
+
+    pub fn length(&self, now: Instant) -> Duration {
+        now - self.began
+    }
+
+    /// Nothing so far counts as this agent's fault.
+    pub fn reset_alone(&mut self, now: Instant) {
+        self.alone_since = now;
+    }
+
+    /// For how long the silence has been this agent's own fault. `unreachable` includes it.
+    pub fn length_alone(&mut self, now: Instant, unreachable: i64, answering: i64) -> Duration {
+        let all = unreachable + answering;
+        let widespread = (unreachable >= 2 && unreachable * 2 >= all) || (unreachable >= 5 && unreachable * 10 >= all);
+        // That the others' pods have since been deleted does not show that the fault is over.
+        if widespread || (self.was_shared && answering == 0) {
+            self.was_shared = true;
+            self.alone_since = now;
+        }
+        now - self.alone_since
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The minutes alone after one reading of (silent, answering) a minute.
+    fn minutes_alone(readings: &[(i64, i64)]) -> u64 {
+        let start = Instant::now();
+        let mut outage = Unreachable::beginning(start);
+        let at = |minute: u64| start + Duration::from_secs(60 * minute);
+        let lengths = (1..)
+            .zip(readings)
+            .map(|(minute, &(unreachable, answering))| outage.length_alone(at(minute), unreachable, answering));
+        lengths.fold(0, |_, length| length.as_secs() / 60)
+    }
+
+    #[test]
+    fn a_lone_silence_counts() {
+        assert_eq!(minutes_alone(&[(1, 0), (1, 0)]), 2);
+        assert_eq!(minutes_alone(&[(2, 20), (5, 100)]), 2);
+    }
+
+    #[test]
+    fn a_shared_silence_does_not() {
+        assert_eq!(minutes_alone(&[(2, 0), (2, 2)]), 0);
+        assert_eq!(minutes_alone(&[(30, 70)]), 0);
+        assert_eq!(minutes_alone(&[(3, 0), (1, 0), (1, 0)]), 0);
+    }
+
+    #[test]
+    fn the_count_begins_again_when_the_others_return() {
+        assert_eq!(minutes_alone(&[(3, 0), (3, 0), (3, 0), (1, 2)]), 1);
+    }
+}

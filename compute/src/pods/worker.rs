@@ -1,0 +1,324 @@
+//! One pod's worker: gets it an instance, replaces a lost one, and releases the last.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use provider_core::cloud::Backoff;
+use provider_core::pod::{Cause, Placement, PodEvent, is_terminal};
+use provider_core::{ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
+
+use super::claim::claim;
+use super::connection::{AgentConnection, Loss};
+use super::entry::{DesiredState, PodEntry, Source};
+use super::placement::{self, Binding};
+use super::{spec, status, teardown};
+use crate::class::annotations;
+
+/// After the grace period, an agent has this long to kill what is left and say so.
+const STOP_MARGIN: Duration = Duration::from_secs(15);
+const CLOUD_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
+const PANIC_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(1));
+/// Only the latest few can still be in the pod's status.
+const MAX_ENDED: usize = 8;
+
+pub(super) async fn run(entry: Arc<PodEntry>) {
+    let mut worker = PodWorker { entry: entry.clone(), held: None, ended: Vec::new() };
+    tokio::select! {
+        biased;
+        () = entry.until(|desired| desired.forgotten) => {}
+        () = worker.reconcile_despite_panics() => entry.until(|desired| desired.forgotten).await,
+    }
+    worker.release().boxed().await;
+    if let Err(error) = entry.archive_entry().remove().boxed().await {
+        tracing::warn!(pod = %entry.uid, error = error_chain(&error), "archived logs not removed");
+    }
+}
+
+struct PodWorker {
+    entry: Arc<PodEntry>,
+    /// The instance that must be released, whenever the pod goes.
+    held: Option<InstanceId>,
+    ended: Vec<InstanceId>,
+}
+
+/// How the pod's time on one instance ended.
+enum Outcome {
+    /// The pod's status is terminal.
+    Finished,
+    /// The pod is to stop, and no agent will say that it has.
+    Abandoned,
+    /// The pod's status names another instance, or this one did not accept the pod.
+    Superseded,
+    Lost(Loss),
+}
+
+// The rarer steps are boxed: thousands of these tasks would each be the size of the largest.
+impl PodWorker {
+    /// After a panic the pod is picked up from its status, as after a restart. Left alone, it would hang and be billed.
+    async fn reconcile_despite_panics(&mut self) {
+        let mut backoff = PANIC_RETRY;
+        while AssertUnwindSafe(self.reconcile()).catch_unwind().await.is_err() {
+            tracing::error!(pod = %self.entry.uid, "the pod's task panicked, and starts over");
+            self.entry
+                .event(PodEvent::warning(Cause::new("ProviderFailed", "The pod's task panicked, and starts over")));
+            backoff.wait().await;
+        }
+    }
+
+    async fn reconcile(&mut self) {
+        loop {
+            let entry = self.entry.clone();
+            let outcome = tokio::select! {
+                biased;
+                outcome = self.run_on_instance() => outcome,
+                () = stop_overdue(&entry) => Outcome::Abandoned,
+            };
+            match outcome {
+                Outcome::Superseded => self.release().boxed().await,
+                Outcome::Lost(loss) => {
+                    if !self.handle_instance_loss(loss).boxed().await {
+                        break;
+                    }
+                }
+                Outcome::Abandoned => break self.release().boxed().await,
+                Outcome::Finished => {
+                    teardown::archive_logs(&entry).boxed().await;
+                    break self.release().boxed().await;
+                }
+            }
+        }
+        self.entry.source.send_replace(Source::Archive);
+        self.entry.edit_report(|report| {
+            report.finished = true;
+            report.unreachable = None;
+        });
+    }
+
+    async fn run_on_instance(&mut self) -> Outcome {
+        let (pod, entry) = (self.entry.pod(), self.entry.clone());
+        let connection = match placement::binding(&pod, &self.ended) {
+            Binding::Bound(id) => match self.adopt(&id).boxed().await {
+                Ok(instance) => AgentConnection::adopted(entry.clone(), instance),
+                Err(_) if is_terminal(&entry.pod()) => return Outcome::Finished,
+                Err(message) => return Outcome::Lost(Loss::ended(&message, true)),
+            },
+            Binding::Unbound { .. } => {
+                entry.source.send_replace(Source::Nowhere);
+                let span = tracing::info_span!(parent: None, "pod_start", pod = %entry.uid);
+                let moved_on = |desired: &DesiredState| {
+                    matches!(placement::binding(&desired.spec.pod, &self.ended), Binding::Bound(_))
+                };
+                let instance = tokio::select! {
+                    biased;
+                    () = entry.until(moved_on) => return Outcome::Superseded,
+                    () = entry.until(DesiredState::is_ending) => return Outcome::Abandoned,
+                    instance = obtain(&entry, &span).boxed() => instance,
+                };
+                self.held = Some(instance.id.clone());
+                if !instance.is_claimed {
+                    tokio::select! {
+                        biased;
+                        () = entry.until(DesiredState::is_ending) => return Outcome::Abandoned,
+                        is_claimed = claim(&entry, &instance).boxed() => if !is_claimed { return Outcome::Superseded },
+                    }
+                }
+                AgentConnection::claimed(entry.clone(), instance, span)
+            }
+        };
+        let instance = connection.instance().clone();
+        tokio::select! {
+            biased;
+            outcome = self.await_binding_end(&instance) => outcome,
+            loss = connection.follow() => Outcome::Lost(loss),
+        }
+    }
+
+    /// Finds the recorded instance, or says how it ended.
+    async fn adopt(&mut self, id: &InstanceId) -> Result<Instance, String> {
+        self.held = Some(id.clone());
+        let (entry, began, mut backoff, mut told) = (&self.entry, Instant::now(), CLOUD_RETRY, None);
+        loop {
+            let found = entry.find_instance(id, false).await;
+            // The instance of a pod that has just finished may be too new to be listed, and still hold its logs.
+            let is_wanted = async || {
+                began.elapsed() < entry.context.parts.settings.archive_time_limit.0
+                    && !teardown::is_archived(entry).await
+            };
+            let why = match found {
+                Ok(Presence::Running(instance)) => return Ok(instance),
+                Ok(Presence::Ended(message)) => return Err(message),
+                Ok(Presence::Uncertain) if is_terminal(&entry.pod()) && !is_wanted().await => return Err(String::new()),
+                Ok(Presence::Uncertain) => {
+                    Some(Cause::new("InstanceUnreachable", format!("Instance {id} is not running")))
+                }
+                Err(ComputeError::Unverified(cause)) => {
+                    if told.replace(cause.clone()).is_none() {
+                        tracing::warn!(pod = %entry.uid, "{}", cause.message);
+                        entry.event(PodEvent::warning(cause.clone()));
+                    }
+                    Some(cause)
+                }
+                Err(error) => {
+                    tracing::warn!(instance = %id, error = error_chain(&error), "cannot look up the pod's instance");
+                    None
+                }
+            };
+            entry.edit_report(|report| report.unreachable = why);
+            backoff.wait().await;
+        }
+    }
+
+    /// Asks for `instance` to be recorded, and returns when the pod's status says that its time is over.
+    async fn await_binding_end(&self, instance: &Instance) -> Outcome {
+        let mut backoff = CLOUD_RETRY;
+        loop {
+            let step = self.entry.when(|desired| {
+                let pod = &desired.spec.pod;
+                let replaces = match placement::binding(pod, &self.ended) {
+                    Binding::Bound(id) if id != instance.id => return Some(Err(Outcome::Superseded)),
+                    Binding::Bound(_) if is_terminal(pod) => return Some(Err(Outcome::Finished)),
+                    Binding::Bound(_) => None,
+                    Binding::Unbound { .. } if desired.is_ending() => return Some(Err(Outcome::Abandoned)),
+                    Binding::Unbound { replaces } => replaces,
+                };
+                self.entry.edit_report(|report| {
+                    report.placement = Some(Placement { id: instance.id.to_string(), replaces });
+                    report.ip = Some(instance.ip);
+                    report.annotations.insert(annotations::INSTANCE_ID.to_owned(), instance.id.to_string());
+                });
+                (pod.metadata.labels != *desired.synced_labels).then_some(Ok(()))
+            });
+            if let Err(outcome) = step.await {
+                return outcome;
+            }
+            // The pod was relabelled, and this brings the instance's tags and groups up to date.
+            if self.entry.find_instance(&instance.id, false).await.is_err() {
+                backoff.wait().await;
+            }
+        }
+    }
+
+    /// Makes sure that the lost instance has ended, and returns whether the pod goes on.
+    async fn handle_instance_loss(&mut self, loss: Loss) -> bool {
+        let entry = self.entry.clone();
+        tracing::warn!(pod = %entry.uid, "{}", loss.cause.message);
+        entry.context.lost_instances.inc();
+        entry.event(PodEvent::warning(loss.cause.clone()));
+        if let Some(id) = self.held.clone() {
+            if !loss.has_ended {
+                self.release().await;
+                self.held = Some(id.clone());
+                tokio::select! {
+                    () = await_end(&entry, &id) => {}
+                    () = stop_overdue(&entry) => {}
+                }
+            }
+            self.ended.truncate(MAX_ENDED - 1);
+            self.ended.insert(0, id);
+        }
+        let (pod, is_ending) = (entry.pod(), entry.desired.borrow().is_ending());
+        // If the agent said how the pod ended, that stands.
+        let has_outcome = is_ending || entry.report().finished;
+        let goes_on = !has_outcome && (placement::moves(&pod) || !loss.may_have_run);
+        entry.edit_report(|report| {
+            (report.unreachable, report.waiting, report.sandbox_ready) = (None, None, Some(false));
+            if goes_on {
+                report.containers = status::after_move(&pod, &report.containers);
+                (report.placement, report.disruption) = (None, None);
+            } else if !has_outcome {
+                placement::mark_disrupted(report, &loss.cause);
+                report.failure.get_or_insert(loss.cause);
+                report.finished = true;
+            }
+        });
+        if goes_on {
+            entry.event(PodEvent::normal(Cause::new("Moving", "Starting the pod on a fresh instance")));
+        }
+        self.release().await;
+        goes_on
+    }
+
+    async fn release(&mut self) {
+        let Some(id) = self.held.clone() else { return };
+        teardown::drain_readers(&self.entry).await;
+        let mut backoff = CLOUD_RETRY;
+        // The manager goes on trying by itself, but a pod must not be called finished while it may still run.
+        while let Err(error) = self.entry.context.parts.compute.release(&self.entry.uid, &id).await {
+            tracing::debug!(instance = %id, error = error_chain(&error), "instance not terminated yet");
+            if self.entry.desired.borrow().forgotten || is_terminal(&self.entry.pod()) {
+                break;
+            }
+            backoff.wait().await;
+        }
+        self.held = None;
+        self.entry.edit_report(|report| (report.placement, report.ip) = (None, None));
+    }
+}
+
+/// Gets an instance for a pod that can run, asking again whenever its labels or annotations are edited.
+async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> Instance {
+    let parts = &entry.context.parts;
+    if let Some(cause) = spec::refusal(&entry.pod(), parts.agent_port) {
+        entry.event(PodEvent::warning(cause.clone()));
+        entry.edit_report(|report| report.waiting = Some(cause));
+        // None of the fields that are refused can be edited.
+        return std::future::pending().await;
+    }
+    let (for_waiting, for_events) = (Arc::downgrade(entry), Arc::downgrade(entry));
+    let progress = Progress::new(
+        move |cause| for_waiting.upgrade().map_or((), |entry| entry.edit_report(|report| report.waiting = Some(cause))),
+        move |event| for_events.upgrade().map_or((), |entry| entry.event(event)),
+    );
+    let mut backoff = CLOUD_RETRY;
+    loop {
+        let pod = entry.pod();
+        let edited = entry.until(|desired| {
+            let (now, before) = (&desired.spec.pod.metadata, &pod.metadata);
+            now.annotations != before.annotations || now.labels != before.labels
+        });
+        let obtaining = parts.compute.obtain(pod.clone(), progress.clone());
+        tokio::select! {
+            biased;
+            obtained = obtaining.instrument(tracing::info_span!(parent: span, "obtain_instance")) => match obtained {
+                Ok(instance) => {
+                    entry.labels_synced(&pod);
+                    entry.edit_report(|report| report.waiting = None);
+                    return instance;
+                }
+                Err(error) => {
+                    progress.waiting(Cause::new("InstanceUnavailable", error_chain(&error)));
+                    backoff.wait().await;
+                }
+            },
+            () = edited => {}
+        }
+    }
+}
+
+async fn await_end(entry: &PodEntry, id: &InstanceId) {
+    let mut backoff = CLOUD_RETRY;
+    while !matches!(entry.find_instance(id, true).await, Ok(Presence::Ended(_))) {
+        backoff.wait().await;
+    }
+}
+
+/// Returns when the pod should have stopped, and its agent has not said that it has.
+async fn stop_overdue(entry: &PodEntry) {
+    let mut stop_by: Instant = entry.when(|desired| desired.stop_by).await;
+    while let Ok(sooner) = tokio::time::timeout_at(
+        stop_by + STOP_MARGIN,
+        entry.when(|desired| desired.stop_by.filter(|new| *new < stop_by)),
+    )
+    .await
+    {
+        stop_by = sooner;
+    }
+    if entry.report().finished {
+        // The instance holds the exit codes until the API server has them.
+        std::future::pending::<()>().await;
+    }
+}

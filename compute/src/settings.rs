@@ -1,0 +1,236 @@
+//! What an installation tells its fleet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The settings of a [`Fleet`](crate::fleet::Fleet).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FleetSettings {
+    /// The cluster's name, which is tagged on everything. IAM tells clusters apart by it, so each should have its own.
+    pub cluster: String,
+    /// Something that no other cluster has, such as the UID of the namespace `kube-system`. With it, instances are
+    /// known whatever becomes of `cluster` and their tags, and those of another cluster of the same name are left alone.
+    #[serde(default)]
+    pub cluster_uid: Option<String>,
+    /// A name for this installation that no other in the cluster has. With it, the instances of a node that was taken
+    /// out of `nodes` are still cleaned up.
+    #[serde(default)]
+    pub release: Option<String>,
+    /// The virtual nodes.
+    pub nodes: Vec<VirtualNode>,
+    /// Nodes that another release serves. Their instances are left alone, even if this release launched them.
+    #[serde(default)]
+    pub taken_nodes: Vec<String>,
+    /// The InstanceClass of a pod that names none.
+    #[serde(default = "FleetSettings::default_class")]
+    pub default_class: String,
+    /// The most instances at one time, pools included.
+    #[serde(default = "FleetSettings::default_max_instances")]
+    pub max_instances: u32,
+    /// How often EC2 is listed, to find leaked and lost instances.
+    #[serde(default = "FleetSettings::default_sweep_interval")]
+    pub sweep_interval: HumanDuration,
+    /// The agent on each instance.
+    #[serde(default)]
+    pub agent: AgentSettings,
+}
+
+/// How the agent gets onto an instance, and how it is reached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct AgentSettings {
+    /// The port that it listens on. Pods cannot use it. An instance keeps the port that it was launched with.
+    pub port: u16,
+    /// A security group for every instance, which lets the controller reach that port.
+    pub security_group: Option<SecurityGroupId>,
+    /// For each registry host, the URL to pull from instead.
+    pub registry_mirrors: BTreeMap<String, String>,
+    /// Where an instance gets the agent if its image has none.
+    pub downloads: Vec<AgentDownload>,
+}
+
+impl AgentSettings {
+    /// For each registry that has a mirror, the mirror's host and port.
+    pub fn mirror_hosts(&self) -> BTreeMap<String, String> {
+        let host = |url: &str| Some(url::Url::parse(url).ok()?.authority().to_owned());
+        self.registry_mirrors.iter().filter_map(|(registry, url)| Some((registry.clone(), host(url)?))).collect()
+    }
+}
+
+impl Default for AgentSettings {
+    fn default() -> Self {
+        Self {
+            port: vm_agent_proto::DEFAULT_PORT,
+            security_group: None,
+            registry_mirrors: BTreeMap::new(),
+            downloads: Vec::new(),
+        }
+    }
+}
+
+/// The agent's executable for one platform.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AgentDownload {
+    /// Its operating system.
+    #[serde(default)]
+    pub os: OperatingSystem,
+    /// Its architecture.
+    #[serde(default)]
+    pub architecture: Architecture,
+    /// An `https://` or `s3://` URL. S3 needs the AWS CLI in the image, and an instance profile that may read it.
+    pub url: String,
+    /// Its SHA-256, in hexadecimal.
+    pub sha256: String,
+}
+
+/// Where the agent can be downloaded from.
+#[derive(Clone, Copy)]
+pub(crate) enum Location {
+    Https,
+    S3,
+}
+
+impl Location {
+    pub fn of(url: &str) -> Option<Self> {
+        url::Url::parse(url).ok().filter(|parsed| parsed.has_host() && !url.contains(char::is_control))?;
+        match url.split_once("://")?.0 {
+            "https" => Some(Self::Https),
+            "s3" => Some(Self::S3),
+            _ => None,
+        }
+    }
+}
+
+/// A setting that cannot work.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{key}: {expected}")]
+#[non_exhaustive]
+pub struct SettingsError {
+    /// The path of its key.
+    pub key: String,
+    /// What was expected there.
+    pub expected: &'static str,
+}
+
+impl FleetSettings {
+    /// The defaults, for these nodes.
+    pub fn new(cluster: impl Into<String>, nodes: Vec<VirtualNode>) -> Self {
+        Self {
+            cluster: cluster.into(),
+            cluster_uid: None,
+            release: None,
+            nodes,
+            taken_nodes: Vec::new(),
+            default_class: Self::default_class(),
+            max_instances: Self::default_max_instances(),
+            sweep_interval: Self::default_sweep_interval(),
+            agent: AgentSettings::default(),
+        }
+    }
+
+    /// The default of `defaultClass`.
+    pub fn default_class() -> String {
+        "default".into()
+    }
+
+    /// The default of `maxInstances`.
+    pub fn default_max_instances() -> u32 {
+        1000
+    }
+
+    /// The default of `sweepInterval`.
+    pub fn default_sweep_interval() -> HumanDuration {
+        HumanDuration::from_secs(120)
+    }
+
+    /// Checks what the types cannot, without any call.
+    pub fn validate(&self) -> Result<(), SettingsError> {
+        const NAME: &str = "expected up to 253 letters, digits and characters of -_./";
+        let check = |holds: bool, key: &str, expected| match holds {
+            true => Ok(()),
+            false => Err(SettingsError { key: key.into(), expected }),
+        };
+        check(is_name(&self.cluster), "cluster", NAME)?;
+        check(self.release.as_deref().is_none_or(is_name), "release", NAME)?;
+        check(is_name(&self.default_class), "defaultClass", NAME)?;
+        check(self.sweep_interval >= HumanDuration::from_secs(1), "sweepInterval", "expected at least 1s")?;
+        let mut names = BTreeSet::new();
+        for (index, node) in self.nodes.iter().enumerate() {
+            let key = |field| format!("nodes[{index}].{field}");
+            check(is_name(&node.name), &key("name"), NAME)?;
+            check(names.insert(&node.name), &key("name"), "expected a name that no other node has")?;
+            check(node.is_draining || !node.subnets.is_empty(), &key("subnets"), "expected at least one subnet")?;
+        }
+        check(self.agent.port != 0, "agent.port", "expected a port from 1 to 65535")?;
+        for (host, url) in &self.agent.registry_mirrors {
+            let key = format!("agent.registryMirrors.{host}");
+            let is_host = !host.is_empty() && host.chars().all(|c| c.is_ascii_graphic() && c != '=');
+            check(is_host, &key, "expected a registry's host as the key")?;
+            let is_web = url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+            check(is_web && !url.contains(char::is_control), &key, "expected an http:// or https:// URL")?;
+        }
+        let mut platforms = BTreeSet::new();
+        for (index, download) in self.agent.downloads.iter().enumerate() {
+            let key = |field| format!("agent.downloads[{index}]{field}");
+            check(Location::of(&download.url).is_some(), &key(".url"), "expected an https:// or s3:// URL")?;
+            let is_digest = hex::decode(&download.sha256).is_ok_and(|digest| digest.len() == 32);
+            check(is_digest, &key(".sha256"), "expected 64 hexadecimal digits")?;
+            let is_new = platforms.insert((download.os, download.architecture));
+            check(is_new, &key(""), "expected one download for each os and architecture")?;
+        }
+        Ok(())
+    }
+
+    /// The name of this installation's part in a class's status.
+    pub(crate) fn status_key(&self) -> &str {
+        self.release.as_ref().or(self.nodes.first().map(|node| &node.name)).map_or("", String::as_str)
+    }
+
+    pub(crate) fn with_agent_group(&self, groups: &[SecurityGroupId]) -> Vec<SecurityGroupId> {
+        let mut all: Vec<_> = groups.iter().chain(&self.agent.security_group).cloned().collect();
+        all.sort();
+        all.dedup();
+        all
+    }
+}
+
+/// Leaves out the characters that EC2's filters take as wildcards.
+fn is_name(text: &str) -> bool {
+    (1..=253).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_is_named_by_its_path() {
+        let node = json!({"name": "a", "subnets": ["subnet-1"]});
+        let download = |url, sha256| json!({"downloads": [{"url": url, "sha256": sha256}]});
+        let digest = "ab".repeat(32);
+        for (key, value, path) in [
+            ("cluster", json!("prod*"), Some("cluster")),
+            ("nodes", json!([node, node]), Some("nodes[1].name")),
+            ("nodes", json!([{"name": "a"}]), Some("nodes[0].subnets")),
+            ("agent", download("http://example.com/agent", &*digest), Some("agent.downloads[0].url")),
+            ("agent", download("s3://bucket/agent", "abc"), Some("agent.downloads[0].sha256")),
+            ("agent", json!({"registryMirrors": {"a.io": "b.io"}}), Some("agent.registryMirrors.a.io")),
+            ("agent", download("s3://bucket/agent", &*digest), None),
+        ] {
+            let mut settings = json!({"cluster": "prod", "nodes": [node]});
+            settings[key] = value;
+            let result = serde_json::from_value::<FleetSettings>(settings).unwrap().validate();
+            assert_eq!(result.err().map(|error| error.key).as_deref(), path);
+        }
+    }
+}
