@@ -1,4 +1,4 @@
-//! Who says which security groups a pod gets.
+//! The trait that chooses security groups for pods.
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
@@ -10,9 +10,12 @@ use crate::{BoxError, SecurityGroupId};
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait GroupSource: Send + Sync {
-    /// The pod's groups, sorted; none if no policy matches. After an error the pod must wait, not run without them.
+    /// The pod's groups, sorted; none if no policy matches.
     ///
     /// For a pod in the phase Pending, the answer should cover every policy that was written before the call.
+    ///
+    /// # Errors
+    /// If the groups cannot be determined now. The pod must then wait, not run without them.
     async fn groups_for(&self, pod: &Pod) -> Result<Vec<SecurityGroupId>, BoxError>;
 
     /// After an error from [`groups_for`](Self::groups_for): the groups that a running pod may keep. `None` if that
@@ -26,7 +29,7 @@ pub trait GroupSource: Send + Sync {
 }
 
 /// What an interface should have while its pod's groups cannot all go on: those of `current` that are granted, or
-/// `fallback` if there are none, as EC2 demands at least one. `None` if it has nothing to lose.
+/// `fallback` if there are none, as EC2 demands at least one. `None` if nothing needs to change.
 pub fn without_revoked(
     current: &[SecurityGroupId],
     granted: &[SecurityGroupId],

@@ -28,68 +28,54 @@
 //! ```
 //!
 //! Your program picks the Kubernetes version by a feature of `k8s-openapi`, and installs a `rustls` provider.
-//! The feature `mock` adds `mockall` mocks of the traits. Whole programs are in the crate's `examples` folder.
+//! The feature `mock` adds `mockall` mocks of the traits. Whole programs are in the crate's `examples` directory.
 
 pub mod cloud;
-
 pub mod cluster;
-
 pub mod events;
-
 pub mod kubelet;
-
 pub mod leader;
-
 pub mod node;
-
 pub mod pod;
-
 pub mod policy;
-
+#[doc(hidden)]
 pub mod services;
-
+pub mod stats;
+#[doc(hidden)]
 pub mod tls;
 
-mod check_result;
-mod clock;
 mod compute_manager;
-mod error_chain;
+mod error;
 mod group_source;
-mod human_duration;
-mod ids;
-mod pacer;
-mod quantity;
 mod requests;
-mod single_flight;
-mod virtual_node;
+mod tasks;
+mod types;
 mod watch;
-mod work_queue;
 
-pub use check_result::{CheckResult, CheckStatus};
-pub use clock::Clock;
 #[cfg(any(test, feature = "mock"))]
 pub use compute_manager::MockComputeManager;
 pub use compute_manager::{ComputeError, ComputeManager, Instance, Presence, Progress};
-pub use error_chain::error_chain;
+pub use error::BoxError;
+pub use group_source::GroupSource;
 #[cfg(any(test, feature = "mock"))]
 pub use group_source::MockGroupSource;
-pub use group_source::{GroupSource, without_revoked};
-pub use human_duration::HumanDuration;
-pub use ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
-pub use pacer::Pacer;
 pub use pod::PodLifecycle;
-pub use quantity::{ParsedQuantity, QuantityError};
-pub use single_flight::SingleFlight;
-pub use virtual_node::{Architecture, OperatingSystem, VirtualNode};
-pub use watch::{Change, Watch, field_selector, watch_config};
-pub use work_queue::{Action, WorkQueue};
+pub use types::clock::Clock;
+pub use types::human_duration::HumanDuration;
+pub use types::ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
+pub use types::quantity::{ParsedQuantity, QuantityError};
+pub use types::virtual_node::{Architecture, OperatingSystem, VirtualNode};
 
-/// An error of any type, as the cause of one of this crate's.
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
-
-/// Panics if the task did. Whatever lacks one of its tasks must not go on looking healthy.
-pub fn pass_on_panic(ended: Result<(), tokio::task::JoinError>) {
-    if let Err(Ok(panic)) = ended.map_err(tokio::task::JoinError::try_into_panic) {
-        std::panic::resume_unwind(panic);
-    }
-}
+// Public only for the other crates of this workspace.
+#[doc(hidden)]
+pub use self::{
+    error::error_chain,
+    group_source::without_revoked,
+    tasks::pacer::Pacer,
+    tasks::pass_on_panic,
+    tasks::single_flight::SingleFlight,
+    tasks::work_queue::{Action, WorkQueue},
+    types::check_result::{CheckResult, CheckStatus},
+    types::node_condition::ready_condition,
+    watch::{Change, Watch, field_selector, watch_config},
+};

@@ -66,18 +66,18 @@ pub(crate) async fn delete_exactly<K: Clone + DeserializeOwned + Debug>(
 
 /// Lets a fixed number of requests through at a time, first come first served.
 #[derive(Clone)]
-pub(crate) struct Lane(Arc<Semaphore>);
+pub(crate) struct ConcurrencyLimit(Arc<Semaphore>);
 
-impl Lane {
-    pub(crate) fn new(width: usize) -> Self {
-        Self(Arc::new(Semaphore::new(width)))
+impl ConcurrencyLimit {
+    pub(crate) fn new(permits: usize) -> Self {
+        Self(Arc::new(Semaphore::new(permits)))
     }
 
     pub(crate) fn is_full(&self) -> bool {
         self.0.available_permits() == 0
     }
 
-    /// The request is made only once it has its turn, so that thousands can wait in little memory.
+    /// The request is made only once it has a permit, so that thousands can wait in little memory.
     pub(crate) async fn send<T, F>(&self, request: impl FnOnce() -> F) -> Result<T, RequestError>
     where
         F: Future<Output = kube::Result<T>>,
@@ -87,7 +87,7 @@ impl Lane {
 
     /// Like [`send`](Self::send), for work that has a time limit of its own.
     pub(crate) async fn admit<F: Future>(&self, work: impl FnOnce() -> F) -> F::Output {
-        let _turn = self.0.acquire().await;
+        let _permit = self.0.acquire().await;
         Box::pin(work()).await
     }
 }

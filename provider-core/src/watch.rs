@@ -41,6 +41,21 @@ pub enum Change<T> {
     Failed(String),
 }
 
+impl<T> Change<T> {
+    /// For a [`Watch::named`]: the object as it is now, or `None` if it does not exist.
+    ///
+    /// # Errors
+    /// The message of a [`Failed`](Self::Failed).
+    pub fn into_latest(self) -> Result<Option<T>, String> {
+        match self {
+            Self::Listed(mut objects) => Ok(objects.pop()),
+            Self::Applied(object) => Ok(Some(object)),
+            Self::Deleted(_) => Ok(None),
+            Self::Failed(error) => Err(error),
+        }
+    }
+}
+
 /// A list and then a watch, which shows no list before it is complete and recovers from every failure.
 pub struct Watch<K, T> {
     api: Api<K>,
@@ -64,12 +79,12 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T> Watch<K
         Self { api, config, reduce, events: None, listing: None, backoff: RETRY, resume_at: None }
     }
 
-    /// There may be thousands of these, so they reconnect only every five minutes.
+    /// Watches one object. There may be thousands of such watches, so they reconnect only every five minutes.
     pub fn named(api: Api<K>, name: &str, reduce: fn(K) -> T) -> Self {
         Self::selecting(api, watcher::Config::default().fields(&field_selector("metadata.name", name)), reduce)
     }
 
-    /// Dropping the future loses nothing.
+    /// Waits for the next change. It is cancel safe.
     pub async fn next(&mut self) -> Change<T> {
         if let Some(time) = self.resume_at.filter(|time| *time > Instant::now()) {
             sleep_until(time).await;
@@ -119,12 +134,40 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T> Watch<K
         if must_list {
             self.events = None;
         }
-        // A watch that sees no change has no other way to show that it was well.
+        // A quiet watch yields no event that would reset the back-off, so a long time without a failure does.
         if self.resume_at.is_some_and(|time| time.elapsed() > 2 * PAGE_TIMEOUT) {
             self.backoff = RETRY;
         }
         self.listing = None;
         self.resume_at = Some(Instant::now() + self.backoff.step());
         Change::Failed(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use k8s_openapi::api::core::v1::Node;
+    use kube::ResourceExt;
+    use kube::client::Body;
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_list_that_breaks_off_is_not_shown() {
+        let page = |name, next| json!({"metadata": {"resourceVersion": "1", "continue": next}, "items": [{"metadata": {"name": name}}]});
+        let mut replies =
+            [(200, page("gone", "2")), (500, json!({"code": 500})), (200, page("a", "2")), (200, page("b", ""))]
+                .into_iter();
+        let service = tower::service_fn(move |_: http::Request<Body>| {
+            let (code, body) = replies.next().unwrap();
+            let response = http::Response::builder().status(code).body(Body::from(body.to_string().into_bytes()));
+            std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+        });
+        let mut watch = Watch::new(Api::all(kube::Client::new(service, "default")), None, |node: Node| node.name_any());
+        assert!(matches!(watch.next().await, Change::Failed(_)));
+        assert!(matches!(watch.next().await, Change::Listed(names) if names == ["a", "b"]));
     }
 }

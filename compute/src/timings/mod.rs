@@ -19,6 +19,7 @@
 mod distribution;
 mod report;
 mod sink;
+mod timing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,30 +29,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use provider_core::InstanceId;
 use provider_core::cloud::{CloudError, Gate};
-use provider_core::cluster::{BadProviderIds, instance_ids, ready_condition};
+use provider_core::cluster::{BadProviderIds, instance_ids, partition_by_instance, ready_condition};
 
 pub use self::report::Report;
 #[cfg(any(test, feature = "mock"))]
 pub use self::sink::MockMetricSink;
-pub use self::sink::{Dimensions, Metric, MetricSink, publish};
+pub use self::sink::{Metric, MetricSink, publish};
+pub use self::timing::{Dimensions, NodeTiming};
 use crate::ec2::{Ec2, Instance};
 use crate::fleet::cloud::Cloud;
-
-/// One node's times. Both are `None` if EC2 no longer knows its instance.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct NodeTiming {
-    /// The node's name.
-    pub node: String,
-    /// Its instance.
-    pub instance: InstanceId,
-    /// What kind of node it is.
-    pub dimensions: Dimensions,
-    /// From the launch to the creation of the Node; `None` if the instance has been started again since.
-    pub to_registration: Option<Duration>,
-    /// From the launch to when the node last became ready, which is all that Kubernetes keeps; `None` if it is not.
-    pub to_ready: Option<Duration>,
-}
 
 /// Why nodes could not be timed.
 #[derive(Debug, thiserror::Error)]
@@ -65,11 +51,34 @@ pub enum TimingError {
     Describe(#[source] CloudError),
 }
 
-/// Times each node. It asks EC2 about 200 instances a call, with pacing and retries.
+/// The outcome of [`measure_available`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The times of the nodes that are EC2 instances.
+    pub timings: Vec<NodeTiming>,
+    /// The other nodes, such as Fargate or hybrid ones, if there are any.
+    pub skipped: Option<BadProviderIds>,
+}
+
+/// Times each node, where all must be EC2 instances. [`measure_available`] skips those that are not.
+///
+/// # Errors
+/// If any node's provider id names no EC2 instance, or if EC2 fails.
 pub async fn measure(nodes: &[Node], ec2: Arc<dyn Ec2>) -> Result<Vec<NodeTiming>, TimingError> {
-    let ids = instance_ids(nodes).map_err(TimingError::ProviderIds)?;
+    instance_ids(nodes).map_err(TimingError::ProviderIds)?;
+    Ok(measure_available(nodes, ec2).await?.timings)
+}
+
+/// Times each node that is an EC2 instance, and reports the others. It describes 200 instances a call, with retries.
+///
+/// # Errors
+/// [`TimingError::Describe`] if EC2 fails.
+pub async fn measure_available(nodes: &[Node], ec2: Arc<dyn Ec2>) -> Result<Measurement, TimingError> {
+    let (nodes, skipped) = partition_by_instance(nodes);
+    let ids: Vec<_> = nodes.iter().map(|(_, id)| id.clone()).collect();
     let instances = Cloud::new(ec2, Gate::default()).instances_by_id(&ids).await.map_err(TimingError::Describe)?;
-    Ok(nodes.iter().zip(&ids).map(|(node, id)| time(node, id, instances.get(id))).collect())
+    Ok(Measurement { timings: nodes.iter().map(|(node, id)| time(node, id, instances.get(id))).collect(), skipped })
 }
 
 fn time(node: &Node, id: &InstanceId, instance: Option<&Instance>) -> NodeTiming {

@@ -48,7 +48,7 @@ impl Report {
             let (os, image) = (kind.os.as_deref().unwrap_or("*"), kind.os_image.as_deref().unwrap_or("*"));
             let cells =
                 [kind.distribution.as_deref().unwrap_or("-"), &kind.instance_type, &kind.architecture, os, image];
-            // Nodes write these themselves.
+            // These values come from the nodes, so they may hold control characters.
             let cells = cells.map(|cell| cell.replace(char::is_control, " ")).join("\t");
             text += &format!("{cells}\t{metric}\t{nodes}\t{min_seconds}s\t{median_seconds}s\t{max_seconds}s\n");
         }

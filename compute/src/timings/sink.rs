@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
-
-use super::NodeTiming;
+use super::timing::{Dimensions, NodeTiming};
 
 /// What was timed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,26 +22,6 @@ impl Metric {
             Self::Ready => "ready",
         }
     }
-}
-
-/// A kind of node. The reduced set, which stays the same from one image to the next, has no OS and no OS image.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Dimensions {
-    /// Such as `Amazon Linux 2023`, where it is known.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub distribution: Option<String>,
-    /// Such as `m5.large`.
-    pub instance_type: String,
-    /// Such as `amd64`.
-    pub architecture: String,
-    /// Such as `linux`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub os: Option<String>,
-    /// Such as `Amazon Linux 2023.6.20241010`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub os_image: Option<String>,
 }
 
 /// Takes timings, for a metrics system or a [`Report`](super::Report).

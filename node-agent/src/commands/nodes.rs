@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use compute::ec2::SdkEc2;
-use compute::timings::{Report, measure, publish};
+use compute::timings::{Measurement, Report, measure_available, publish};
 use kube::ResourceExt;
 use provider_core::HumanDuration;
 use provider_core::cluster::NodeWaiter;
@@ -69,20 +69,23 @@ impl NodesCommand {
             }
             Self::WaitGone(nodes) => Ok(nodes.waiter().await?.until_gone().await?),
             Self::Timings { output, region, nodes } => {
-                let report = timings(nodes.waiter().await?, region.as_deref()).await?;
-                output.print(&report, |report| Ok(report.table()))
+                let measured = measure_nodes(nodes.waiter().await?, region.as_deref()).await?;
+                let mut report = Report::default();
+                publish(&measured.timings, &mut report);
+                output.print(&report, |report| Ok(report.table()))?;
+                measured.skipped.map_or(Ok(()), Err).context("skipped the nodes that are not EC2 instances")
             }
         }
     }
 }
 
-async fn timings(waiter: NodeWaiter, region: Option<&str>) -> Result<Report> {
+async fn measure_nodes(waiter: NodeWaiter, region: Option<&str>) -> Result<Measurement> {
     let ordinary = waiter.filter(|node| node.labels().get("type").is_none_or(|kind| kind != "virtual-kubelet"));
     let nodes = ordinary.list().await?;
     ensure!(!nodes.is_empty(), "found no node to time; virtual nodes have no instance of their own");
     let ec2 = SdkEc2::new(&aws_sdk_ec2::Client::new(&connect::aws(region).await?));
-    let timings = measure(&nodes, Arc::new(ec2)).await?;
-    for timing in &timings {
+    let measured = measure_available(&nodes, Arc::new(ec2)).await?;
+    for timing in &measured.timings {
         let gap = match (timing.to_registration, timing.to_ready) {
             (Some(_), Some(_)) => continue,
             (Some(_), None) => "it is not ready",
@@ -91,7 +94,5 @@ async fn timings(waiter: NodeWaiter, region: Option<&str>) -> Result<Report> {
         };
         eprintln!("node {} ({}) lacks a time: {gap}", timing.node, timing.instance);
     }
-    let mut report = Report::default();
-    publish(&timings, &mut report);
-    Ok(report)
+    Ok(measured)
 }

@@ -10,7 +10,7 @@ use crate::BoxError;
 
 const ROLES: &str = "mapRoles";
 const GROUPS: [&str; 2] = ["system:bootstrappers", "system:nodes"];
-/// Each lost race means that another writer has won, so this many may write at once.
+/// Each conflict means that another writer succeeded, so this many concurrent writers all succeed.
 const TRIES: usize = 20;
 
 /// What a node's name is taken from.
@@ -40,6 +40,9 @@ pub enum AwsAuthError {
 
 /// Lets nodes with this IAM role join the cluster. It creates `kube-system/aws-auth` if need be, and keeps every other
 /// mapping and any further groups of this one. A path in the ARN is left out, as EKS matches roles without it.
+///
+/// # Errors
+/// If the ARN is not a role's, the existing `mapRoles` cannot be parsed, or a request fails.
 pub async fn map_node_role(client: Client, role_arn: &str, naming: NodeNaming) -> Result<(), AwsAuthError> {
     let role = without_path(role_arn).ok_or_else(|| AwsAuthError::NotARole(role_arn.to_owned()))?;
     let api = Api::<ConfigMap>::namespaced(client, "kube-system");

@@ -1,35 +1,49 @@
 //! Choosing a context's caches and limits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use kube::Client;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::Selector;
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, ResourceExt};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
-use super::deletion::Limits;
-use super::{ClusterIdentity, KubeContext};
+use super::ClusterIdentity;
+use super::deletion::{Deleter, Limits};
+use super::kube_context::{Associated, KubeContext, Tasks, association};
+use super::pods::PodCache;
+use super::store::{Store, Unsynced, reflect};
+use super::writes::{Namespaced, Writes};
 use crate::Clock;
 
 /// Builds a [`KubeContext`]. Each cache that is asked for costs one watch, and needs the rights to list and watch.
 #[must_use]
 pub struct KubeContextBuilder {
-    pub(super) client: Client,
-    pub(super) identity: ClusterIdentity,
-    pub(super) namespace: Option<String>,
-    pub(super) nodes: bool,
-    pub(super) all_pods: bool,
-    pub(super) managed_pods: Option<Selector>,
-    pub(super) pod_events: bool,
-    pub(super) services: Option<Vec<String>>,
-    pub(super) ingresses: Option<Vec<String>>,
-    pub(super) endpoint_slices: bool,
-    pub(super) sync_timeout: Duration,
-    pub(super) deletion: Limits,
-    pub(super) clock: Clock,
+    client: Client,
+    identity: ClusterIdentity,
+    namespace: Option<String>,
+    nodes: bool,
+    all_pods: bool,
+    managed_pods: Option<Selector>,
+    pod_events: bool,
+    services: Option<Vec<String>>,
+    ingresses: Option<Vec<String>>,
+    endpoint_slices: bool,
+    sync_timeout: Duration,
+    deletion: Limits,
+    clock: Clock,
 }
 
-impl KubeContextBuilder {
-    pub(super) fn new(client: Client, identity: ClusterIdentity) -> Self {
-        Self {
+impl KubeContext {
+    /// A builder with no cache selected.
+    pub fn builder(client: Client, identity: ClusterIdentity) -> KubeContextBuilder {
+        KubeContextBuilder {
             client,
             identity,
             namespace: None,
@@ -45,7 +59,9 @@ impl KubeContextBuilder {
             clock: Clock::default(),
         }
     }
+}
 
+impl KubeContextBuilder {
     /// Caches one namespace instead of all, and puts objects that name none there instead of in the client's.
     pub fn namespace(self, namespace: impl Into<String>) -> Self {
         Self { namespace: Some(namespace.into()), ..self }
@@ -109,7 +125,7 @@ impl KubeContextBuilder {
         self
     }
 
-    /// How long a pod may outstay its deletion time and grace period. The default is five minutes.
+    /// How long a pod may remain past its deletion time and grace period. The default is five minutes.
     pub fn kill_timeout(mut self, time: Duration) -> Self {
         self.deletion.kill_timeout = time;
         self
@@ -122,6 +138,79 @@ impl KubeContextBuilder {
 
     /// The context, which makes no request until it is started or called.
     pub fn build(self) -> KubeContext {
-        KubeContext::new(self)
+        let (client, namespace) = (self.client, self.namespace);
+        let default_namespace = namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+        let writes = Writes { client: client.clone(), default_namespace };
+        let (deleter, deleting) = Deleter::new(writes.clone(), self.deletion, self.clock);
+        let mut caches =
+            CacheFactory { client, namespace, unsynced: Unsynced::default(), tasks: vec![deleting.boxed()] };
+        let pod_selection = match self.all_pods {
+            true => Some(crate::watch_config()),
+            false => self.managed_pods.as_ref().map(|labels| crate::watch_config().labels_from(labels)),
+        };
+        let about_pods = crate::watch_config().fields("involvedObject.kind=Pod");
+        let by_pod = Store::new(|event: &Event| Some(vec![event.involved_object.uid.clone()?]));
+        let by_namespace = Store::new(|slice: &EndpointSlice| Some(vec![slice.namespace()?]));
+        KubeContext {
+            identity: self.identity,
+            writes,
+            deleter,
+            nodes: self.nodes.then(|| caches.nodes()),
+            pods: pod_selection.map(|selection| caches.pods(selection)),
+            has_all_pods: self.all_pods,
+            managed: self.managed_pods,
+            events: self.pod_events.then(|| caches.store(about_pods, by_pod)),
+            services: self.services.map(|labels| caches.associated(labels)),
+            ingresses: self.ingresses.map(|labels| caches.associated(labels)),
+            endpoint_slices: self.endpoint_slices.then(|| caches.store(crate::watch_config(), by_namespace)),
+            sync_timeout: self.sync_timeout,
+            unsynced: caches.unsynced,
+            stopped: CancellationToken::new(),
+            tasks: Mutex::new(Tasks { unstarted: caches.tasks, running: JoinSet::new() }),
+        }
+    }
+}
+
+/// Makes caches, and collects the tasks that feed them.
+struct CacheFactory {
+    client: Client,
+    namespace: Option<String>,
+    unsynced: Unsynced,
+    tasks: Vec<BoxFuture<'static, ()>>,
+}
+
+impl CacheFactory {
+    fn api<K: Namespaced>(&self) -> Api<K> {
+        match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        }
+    }
+
+    fn nodes(&mut self) -> Arc<Store<Node>> {
+        let store = Arc::new(Store::new(|_| None));
+        let (target, api) = (store.clone(), Api::all(self.client.clone()));
+        self.tasks.push(reflect(api, crate::watch_config(), &self.unsynced, move |change| target.apply(change)));
+        store
+    }
+
+    fn pods(&mut self, selection: Config) -> Arc<PodCache> {
+        let cache = Arc::new(PodCache::new());
+        let target = cache.clone();
+        self.tasks.push(reflect(self.api(), selection, &self.unsynced, move |change| target.apply(change)));
+        cache
+    }
+
+    fn store<K: Namespaced + Send + Sync + 'static>(&mut self, selection: Config, store: Store<K>) -> Arc<Store<K>> {
+        let store = Arc::new(store);
+        let target = store.clone();
+        self.tasks.push(reflect(self.api(), selection, &self.unsynced, move |change| target.apply(change)));
+        store
+    }
+
+    fn associated<K: Namespaced + Send + Sync + 'static>(&mut self, labels: Vec<String>) -> Associated<K> {
+        let indexed = labels.clone();
+        let store = Store::new(move |object: &K| association(object.namespace()?, object, &indexed).ok());
+        Associated { store: self.store(crate::watch_config().labels(&labels.join(",")), store), labels }
     }
 }

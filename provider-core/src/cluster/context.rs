@@ -13,7 +13,7 @@ use kube::core::Selector;
 
 use super::ClusterError;
 use crate::PodUid;
-use crate::kubelet::api::stats::Summary;
+use crate::stats::Summary;
 
 /// A cached view of one cluster, and safe ways to change it.
 ///
@@ -26,73 +26,144 @@ pub trait ClusterContext: Send + Sync {
     fn identity(&self) -> &ClusterIdentity;
 
     /// Starts the caches and the deletion queue, and waits until every cache has synced.
-    /// After a time-out they go on trying, and another call waits again.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotSynced`] after the time-out; the caches keep trying, and another call waits again.
+    /// [`ClusterError::NotRunning`] after a stop.
     async fn start(&self) -> Result<(), ClusterError>;
 
     /// Ends all background work and every stream, for good. Deletions that are still queued are dropped.
     async fn stop(&self);
 
-    /// Changes to the cached pods from now on. Reads show a change before the stream does.
+    /// Changes to the cached pods from now on. Reads show a change before the stream does. A slow reader gets
+    /// [`PodChange::Lagged`]; [`subscribe_pods`](Self::subscribe_pods) loses nothing.
+    ///
+    /// # Errors
+    /// If no pod cache was asked for, or the context has been stopped.
     fn watch_pods(&self) -> Result<BoxStream<'static, PodChange>, ClusterError>;
 
+    /// Every cached pod as [`Added`](PodNotification::Added), and then every change, as an informer's handler gets them.
+    ///
+    /// Nothing is dropped: changes queue up in memory until they are read or the stream is dropped.
+    ///
+    /// # Errors
+    /// If no pod cache was asked for, or the context has been stopped.
+    fn subscribe_pods(&self) -> Result<BoxStream<'static, PodNotification>, ClusterError>;
+
+    /// The node of this name, if there is one.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
+    fn node(&self, name: &str) -> Result<Option<Arc<Node>>, ClusterError>;
+
     /// All nodes.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn nodes(&self) -> Result<Vec<Arc<Node>>, ClusterError>;
 
     /// All pods, with those just submitted.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn all_pods(&self) -> Result<Vec<Arc<Pod>>, ClusterError>;
 
     /// The managed pods that the API server has shown to exist, in any phase.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn active_managed_pods(&self) -> Result<Vec<Arc<Pod>>, ClusterError>;
 
     /// The active managed pods and those just submitted. A pod has no UID until its creation is answered.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn managed_pods(&self) -> Result<Vec<Arc<Pod>>, ClusterError>;
 
     /// The events about one pod, and none about another of the same name.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn pod_events(&self, pod: &PodUid) -> Result<Vec<Arc<Event>>, ClusterError>;
 
     /// The Services in the pod's namespace that have the pod's values for all association labels.
+    ///
+    /// # Errors
+    /// As for any read, and [`ClusterError::MissingLabels`] if the pod lacks an association label.
     fn services(&self, pod: &Pod) -> Result<Vec<Arc<Service>>, ClusterError>;
 
     /// The Ingresses in the pod's namespace that have the pod's values for all association labels.
+    ///
+    /// # Errors
+    /// As for any read, and [`ClusterError::MissingLabels`] if the pod lacks an association label.
     fn ingresses(&self, pod: &Pod) -> Result<Vec<Arc<Ingress>>, ClusterError>;
 
     /// The EndpointSlices of a namespace that have these labels.
+    ///
+    /// # Errors
+    /// [`ClusterError::NotCached`] or [`ClusterError::NotRunning`].
     fn endpoint_slices(&self, namespace: &str, labels: &Selector) -> Result<Vec<Arc<EndpointSlice>>, ClusterError>;
 
     /// Asks a node's kubelet, through the API server, what it and its pods use.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn node_stats(&self, node: &str) -> Result<Summary, ClusterError>;
 
     /// Creates a pod with the rights of its owner.
     ///
     /// Reads show it at once, until the watch delivers it or a minute has passed. It is withdrawn from them if the
     /// call fails or is dropped.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn submit_pod(&self, pod: Pod, owner: &Owner) -> Result<Pod, ClusterError>;
 
     /// Creates a Service.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn submit_service(&self, service: Service) -> Result<Service, ClusterError>;
 
     /// Creates an Ingress.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn submit_ingress(&self, ingress: Ingress) -> Result<Ingress, ClusterError>;
 
     /// Deletes a Service, and spares one of the same name with another UID. It is no error if it is gone.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn delete_service(&self, service: &Service) -> Result<(), ClusterError>;
 
     /// Deletes an Ingress, and spares one of the same name with another UID. It is no error if it is gone.
+    ///
+    /// # Errors
+    /// If a name is invalid, or the request fails or times out.
     async fn delete_ingress(&self, ingress: &Ingress) -> Result<(), ClusterError>;
 
     /// Adds or replaces annotations of a pod, and leaves its others.
+    ///
+    /// # Errors
+    /// [`ClusterError::Gone`] if the pod no longer exists. Also if a name is invalid or the request fails.
     async fn annotate_pod(&self, pod: &Pod, annotations: BTreeMap<String, String>) -> Result<(), ClusterError>;
 
     /// Has a pod removed in the background, with retries.
     ///
     /// The pod gets the [`DELETION_MARK`](super::DELETION_MARK) and is deleted with its own grace period. It is
-    /// forced out once its deletion time, its grace period and the kill time-out have passed one after the other.
-    /// Nothing happens if it is in the queue or has just left it. A later pod of the same name is never hit.
+    /// force-deleted once its deletion time, its grace period and the kill time-out have passed one after the other.
+    /// Nothing happens if it is in the queue or has just left it. A later pod of the same name is never deleted.
+    ///
+    /// # Errors
+    /// [`ClusterError::QueueFull`], [`ClusterError::NotRunning`], or [`ClusterError::Invalid`] for a pod with no UID.
     fn queue_deletion(&self, pod: &Pod) -> Result<(), ClusterError>;
 
     /// Marks a pod, rereads it from the API server and deletes it if the condition holds. It is no error if it is gone.
     ///
-    /// The mark stays when this fails with [`ClusterError::ConditionNotMet`] or [`ClusterError::Conflict`].
+    /// # Errors
+    /// [`ClusterError::ConditionNotMet`] or [`ClusterError::Conflict`], after which the mark stays. Also if the pod has
+    /// no UID or a request fails.
     async fn delete_pod_if(&self, pod: &Pod, condition: DeleteCondition) -> Result<(), ClusterError>;
 }
 
@@ -100,9 +171,9 @@ pub trait ClusterContext: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClusterIdentity {
-    /// The cluster's own.
+    /// The cluster's name.
     pub id: String,
-    /// That of the pool of clusters that it belongs to.
+    /// The name of the pool of clusters that it belongs to.
     pub pool: String,
 }
 
@@ -149,6 +220,23 @@ pub enum PodChange {
     Deleted(Arc<Pod>),
     /// The reader fell thousands of changes behind and lost some. Read the pods again.
     Lagged,
+}
+
+/// One item of [`ClusterContext::subscribe_pods`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum PodNotification {
+    /// The pod was in the cache when the stream began, or has entered it since.
+    Added(Arc<Pod>),
+    /// The pod changed.
+    Updated {
+        /// As the stream last showed it.
+        old: Arc<Pod>,
+        /// As it is now.
+        new: Arc<Pod>,
+    },
+    /// The pod left the cache; this is how it was last seen.
+    Deleted(Arc<Pod>),
 }
 
 /// When [`ClusterContext::delete_pod_if`] may delete.

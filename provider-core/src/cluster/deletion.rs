@@ -16,7 +16,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use super::writes::{Target, Writes};
 use super::{ClusterError, DeleteCondition};
 use crate::cloud::Backoff;
-use crate::requests::Lane;
+use crate::requests::ConcurrencyLimit;
 use crate::{Clock, PodUid, error_chain};
 
 /// The annotation that a pod gets before it is deleted, with the time as its value. It tells a deletion that a
@@ -41,7 +41,7 @@ impl Default for Limits {
 }
 
 /// As much of a pod as its deletion needs.
-struct Doomed {
+struct PendingDeletion {
     uid: PodUid,
     target: Target,
     is_marked: bool,
@@ -51,24 +51,24 @@ pub(super) struct Deleter {
     writes: Writes,
     limits: Limits,
     clock: Clock,
-    lane: Lane,
-    /// The pods that are queued, under way or just dealt with. Its bound is also the channel's.
+    requests: ConcurrencyLimit,
+    /// The pods that are queued, in progress or recently deleted. Its capacity also bounds `queue`.
     known: Mutex<BTreeSet<PodUid>>,
-    queue: mpsc::UnboundedSender<Doomed>,
+    queue: mpsc::UnboundedSender<PendingDeletion>,
 }
 
 impl Deleter {
     /// Also returns the task that serves the queue.
     pub(super) fn new(writes: Writes, limits: Limits, clock: Clock) -> (Arc<Self>, impl Future<Output = ()> + Send) {
         let (queue, queued) = mpsc::unbounded_channel();
-        let lane = Lane::new(limits.concurrency);
-        let deleter = Arc::new(Self { writes, limits, clock, lane, known: Mutex::default(), queue });
+        let requests = ConcurrencyLimit::new(limits.concurrency);
+        let deleter = Arc::new(Self { writes, limits, clock, requests, known: Mutex::default(), queue });
         let worker = deleter.clone();
         (deleter, UnboundedReceiverStream::new(queued).for_each_concurrent(None, move |pod| worker.clone().remove(pod)))
     }
 
     pub(super) fn enqueue(&self, pod: &Pod) -> Result<(), ClusterError> {
-        let pod = self.doom(pod)?;
+        let pod = self.prepare(pod)?;
         let mut known = self.known.lock();
         if known.contains(&pod.uid) {
             return Ok(());
@@ -81,7 +81,7 @@ impl Deleter {
     }
 
     pub(super) async fn delete_if(&self, pod: &Pod, condition: DeleteCondition) -> Result<(), ClusterError> {
-        let pod = self.doom(pod)?;
+        let pod = self.prepare(pod)?;
         self.mark(&pod).await?;
         let Some(current) = self.writes.reread(&pod.target).await? else { return Ok(()) };
         if !condition.holds(&current) {
@@ -98,15 +98,15 @@ impl Deleter {
         }
     }
 
-    fn doom(&self, pod: &Pod) -> Result<Doomed, ClusterError> {
+    fn prepare(&self, pod: &Pod) -> Result<PendingDeletion, ClusterError> {
         let target = self.writes.target(pod)?;
         let no_uid = |_| ClusterError::Invalid(format!("pod {target} has no UID to tell it from a later one"));
         let uid = PodUid::of(pod).map_err(no_uid)?;
-        Ok(Doomed { uid, target, is_marked: pod.annotations().contains_key(DELETION_MARK) })
+        Ok(PendingDeletion { uid, target, is_marked: pod.annotations().contains_key(DELETION_MARK) })
     }
 
     /// Tells whether the pod may still exist.
-    async fn mark(&self, pod: &Doomed) -> Result<bool, ClusterError> {
+    async fn mark(&self, pod: &PendingDeletion) -> Result<bool, ClusterError> {
         if pod.is_marked {
             return Ok(true);
         }
@@ -117,31 +117,31 @@ impl Deleter {
         }
     }
 
-    async fn remove(self: Arc<Self>, pod: Doomed) {
+    async fn remove(self: Arc<Self>, pod: PendingDeletion) {
         // With no grace period named, the API server takes the pod's own.
         let delete = |params| self.writes.delete::<Pod>(&pod.target, params);
-        let mut patience = None;
-        if self.persist(|| self.mark(&pod)).await {
-            patience = self.persist(|| delete(DeleteParams::default())).await.and_then(|pod| self.time_to_force(&pod));
+        let mut force_after = None;
+        if self.retry(|| self.mark(&pod)).await {
+            force_after = self.retry(|| delete(DeleteParams::default())).await.and_then(|pod| self.time_to_force(&pod));
         }
-        if let Some(patience) = patience {
-            sleep(patience).await;
-            if self.persist(|| delete(DeleteParams::default().grace_period(0))).await.is_some() {
-                tracing::warn!(pod = %pod.target, "forced out a pod that outstayed its grace period");
+        if let Some(force_after) = force_after {
+            sleep(force_after).await;
+            if self.retry(|| delete(DeleteParams::default().grace_period(0))).await.is_some() {
+                tracing::warn!(pod = %pod.target, "force-deleted a pod that remained past its grace period");
             }
         }
         sleep(self.limits.repeat_after).await;
         self.known.lock().remove(&pod.uid);
     }
 
-    /// Repeats a request until it succeeds. Between tries it leaves its turn to others.
-    async fn persist<T, F>(&self, request: impl Fn() -> F) -> T
+    /// Repeats a request until it succeeds. It holds no permit between tries.
+    async fn retry<T, F>(&self, request: impl Fn() -> F) -> T
     where
         F: Future<Output = Result<T, ClusterError>>,
     {
         let mut backoff = RETRIES;
         loop {
-            match self.lane.admit(&request).await {
+            match self.requests.admit(&request).await {
                 Ok(reply) => return reply,
                 Err(error) => tracing::warn!(error = error_chain(&error), "a pod's deletion will be tried again"),
             }
@@ -149,7 +149,7 @@ impl Deleter {
         }
     }
 
-    /// `None` unless the pod is being deleted with a grace period, which is all that force takes away.
+    /// `None` unless the pod is being deleted with a grace period, which is all that a forced deletion skips.
     fn time_to_force(&self, pod: &Pod) -> Option<Duration> {
         let grace = u64::try_from(pod.metadata.deletion_grace_period_seconds?).ok().filter(|seconds| *seconds > 0)?;
         let extra = Duration::from_secs(grace).saturating_add(self.limits.kill_timeout);

@@ -15,14 +15,25 @@ pub struct BadProviderIds {
     pub nodes: Vec<(String, ProviderIdError)>,
 }
 
-/// The instance of each node, in the same order; or all the nodes that have none.
+/// The instance of each node, in the same order.
+///
+/// # Errors
+/// If any node's provider id names no EC2 instance. The error lists all such nodes.
 pub fn instance_ids<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> Result<Vec<InstanceId>, BadProviderIds> {
-    let (mut ids, mut bad) = (Vec::new(), Vec::new());
+    let (instances, bad) = partition_by_instance(nodes);
+    bad.map_or_else(|| Ok(instances.into_iter().map(|(_, id)| id).collect()), Err)
+}
+
+/// The nodes that are EC2 instances, each with its instance id; and the other nodes, if there are any.
+pub fn partition_by_instance<'a>(
+    nodes: impl IntoIterator<Item = &'a Node>,
+) -> (Vec<(&'a Node, InstanceId)>, Option<BadProviderIds>) {
+    let (mut instances, mut bad) = (Vec::new(), Vec::new());
     for node in nodes {
         match ProviderId::of(node) {
-            Ok(id) => ids.push(id.instance),
+            Ok(id) => instances.push((node, id.instance)),
             Err(error) => bad.push((node.name_any(), error)),
         }
     }
-    if bad.is_empty() { Ok(ids) } else { Err(BadProviderIds { nodes: bad }) }
+    (instances, (!bad.is_empty()).then_some(BadProviderIds { nodes: bad }))
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::{Event, Node, Pod, Service};
@@ -13,142 +12,64 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::Ingress;
 use kube::api::DeleteParams;
 use kube::core::{Selector, SelectorExt};
-use kube::runtime::watcher::Config;
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::deletion::Deleter;
 use super::pods::PodCache;
-use super::store::{Store, Unsynced, feed};
+use super::store::{Store, Unsynced};
 use super::writes::{Namespaced, Writes};
-use super::{ClusterContext, ClusterError, ClusterIdentity, DeleteCondition, KubeContextBuilder, Owner, PodChange};
+use super::{ClusterContext, ClusterError, ClusterIdentity, DeleteCondition, Owner, PodChange, PodNotification};
 use crate::PodUid;
-use crate::kubelet::api::stats::Summary;
+use crate::stats::Summary;
 
 /// [`ClusterContext`] on an API server. Dropping it ends its tasks.
 ///
 /// Give it a client that impersonates nobody: the client's groups would be added to each [`Owner`]'s.
 pub struct KubeContext {
-    identity: ClusterIdentity,
-    writes: Writes,
-    deleter: Arc<Deleter>,
-    nodes: Option<Arc<Store<Node>>>,
-    pods: Option<Arc<PodCache>>,
-    has_all_pods: bool,
-    managed: Option<Selector>,
-    events: Option<Arc<Store<Event>>>,
-    services: Option<Associated<Service>>,
-    ingresses: Option<Associated<Ingress>>,
-    endpoint_slices: Option<Arc<Store<EndpointSlice>>>,
-    sync_timeout: Duration,
-    unsynced: Unsynced,
-    stopped: CancellationToken,
-    tasks: Mutex<Tasks>,
+    pub(super) identity: ClusterIdentity,
+    pub(super) writes: Writes,
+    pub(super) deleter: Arc<Deleter>,
+    pub(super) nodes: Option<Arc<Store<Node>>>,
+    pub(super) pods: Option<Arc<PodCache>>,
+    pub(super) has_all_pods: bool,
+    pub(super) managed: Option<Selector>,
+    pub(super) events: Option<Arc<Store<Event>>>,
+    pub(super) services: Option<Associated<Service>>,
+    pub(super) ingresses: Option<Associated<Ingress>>,
+    pub(super) endpoint_slices: Option<Arc<Store<EndpointSlice>>>,
+    pub(super) sync_timeout: Duration,
+    pub(super) unsynced: Unsynced,
+    pub(super) stopped: CancellationToken,
+    pub(super) tasks: Mutex<Tasks>,
 }
 
 #[derive(Default)]
-struct Tasks {
-    unstarted: Vec<BoxFuture<'static, ()>>,
-    running: JoinSet<()>,
+pub(super) struct Tasks {
+    pub(super) unstarted: Vec<BoxFuture<'static, ()>>,
+    pub(super) running: JoinSet<()>,
 }
 
 /// Objects that belong to pods, indexed by their namespace and their values for these labels.
-struct Associated<K> {
-    labels: Vec<String>,
-    store: Arc<Store<K>>,
+pub(super) struct Associated<K> {
+    pub(super) labels: Vec<String>,
+    pub(super) store: Arc<Store<K>>,
 }
 
-/// The index term of an object, or else the labels that it lacks.
-fn association(namespace: String, object: &impl Resource, labels: &[String]) -> Result<Vec<String>, Vec<String>> {
+/// The index key of an object, or else the labels that it lacks.
+pub(super) fn association(
+    namespace: String,
+    object: &impl Resource,
+    labels: &[String],
+) -> Result<Vec<String>, Vec<String>> {
     let missing: Vec<_> = labels.iter().filter(|label| !object.labels().contains_key(*label)).cloned().collect();
     let values = labels.iter().filter_map(|label| object.labels().get(label)).cloned();
     if missing.is_empty() { Ok(std::iter::once(namespace).chain(values).collect()) } else { Err(missing) }
 }
 
-/// Makes caches, and collects the tasks that feed them.
-struct Wiring {
-    client: Client,
-    namespace: Option<String>,
-    unsynced: Unsynced,
-    tasks: Vec<BoxFuture<'static, ()>>,
-}
-
-impl Wiring {
-    fn api<K: Namespaced>(&self) -> Api<K> {
-        match &self.namespace {
-            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
-            None => Api::all(self.client.clone()),
-        }
-    }
-
-    fn nodes(&mut self) -> Arc<Store<Node>> {
-        let store = Arc::new(Store::new(|_| None));
-        let (fed, api) = (store.clone(), Api::all(self.client.clone()));
-        self.tasks.push(feed(api, crate::watch_config(), &self.unsynced, move |change| fed.apply(change)));
-        store
-    }
-
-    fn pods(&mut self, selection: Config) -> Arc<PodCache> {
-        let cache = Arc::new(PodCache::new());
-        let fed = cache.clone();
-        self.tasks.push(feed(self.api(), selection, &self.unsynced, move |change| fed.apply(change)));
-        cache
-    }
-
-    fn store<K: Namespaced + Send + Sync + 'static>(&mut self, selection: Config, store: Store<K>) -> Arc<Store<K>> {
-        let store = Arc::new(store);
-        let fed = store.clone();
-        self.tasks.push(feed(self.api(), selection, &self.unsynced, move |change| fed.apply(change)));
-        store
-    }
-
-    fn associated<K: Namespaced + Send + Sync + 'static>(&mut self, labels: Vec<String>) -> Associated<K> {
-        let indexed = labels.clone();
-        let store = Store::new(move |object: &K| association(object.namespace()?, object, &indexed).ok());
-        Associated { store: self.store(crate::watch_config().labels(&labels.join(",")), store), labels }
-    }
-}
-
 impl KubeContext {
-    /// Begins with no cache at all.
-    pub fn builder(client: Client, identity: ClusterIdentity) -> KubeContextBuilder {
-        KubeContextBuilder::new(client, identity)
-    }
-
-    pub(super) fn new(wanted: KubeContextBuilder) -> Self {
-        let (client, namespace) = (wanted.client, wanted.namespace);
-        let default_namespace = namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
-        let writes = Writes { client: client.clone(), default_namespace };
-        let (deleter, deleting) = Deleter::new(writes.clone(), wanted.deletion, wanted.clock);
-        let mut wiring = Wiring { client, namespace, unsynced: Unsynced::default(), tasks: vec![deleting.boxed()] };
-        let pod_selection = match wanted.all_pods {
-            true => Some(crate::watch_config()),
-            false => wanted.managed_pods.as_ref().map(|labels| crate::watch_config().labels_from(labels)),
-        };
-        let about_pods = crate::watch_config().fields("involvedObject.kind=Pod");
-        let by_pod = Store::new(|event: &Event| Some(vec![event.involved_object.uid.clone()?]));
-        let by_namespace = Store::new(|slice: &EndpointSlice| Some(vec![slice.namespace()?]));
-        Self {
-            identity: wanted.identity,
-            writes,
-            deleter,
-            nodes: wanted.nodes.then(|| wiring.nodes()),
-            pods: pod_selection.map(|selection| wiring.pods(selection)),
-            has_all_pods: wanted.all_pods,
-            managed: wanted.managed_pods,
-            events: wanted.pod_events.then(|| wiring.store(about_pods, by_pod)),
-            services: wanted.services.map(|labels| wiring.associated(labels)),
-            ingresses: wanted.ingresses.map(|labels| wiring.associated(labels)),
-            endpoint_slices: wanted.endpoint_slices.then(|| wiring.store(crate::watch_config(), by_namespace)),
-            sync_timeout: wanted.sync_timeout,
-            unsynced: wiring.unsynced,
-            stopped: CancellationToken::new(),
-            tasks: Mutex::new(Tasks { unstarted: wiring.tasks, running: JoinSet::new() }),
-        }
-    }
-
     fn ensure_running(&self) -> Result<(), ClusterError> {
         let is_running = !self.tasks.lock().running.is_empty();
         (is_running && self.unsynced.borrow().is_empty()).then_some(()).ok_or(ClusterError::NotRunning)
@@ -166,14 +87,14 @@ impl KubeContext {
         Ok(pods)
     }
 
-    fn belonging<K: Resource>(&self, cache: &Associated<K>, pod: &Pod) -> Result<Vec<Arc<K>>, ClusterError> {
+    fn associated_with<K: Resource>(&self, cache: &Associated<K>, pod: &Pod) -> Result<Vec<Arc<K>>, ClusterError> {
         if cache.labels.is_empty() {
             return Err(ClusterError::Invalid("with no association labels, all would belong to every pod".into()));
         }
         let namespace = self.writes.namespace_of(pod);
         let name = format!("{namespace}/{}", pod.name_any());
-        let term = association(namespace, pod, &cache.labels);
-        Ok(cache.store.find(&term.map_err(|labels| ClusterError::MissingLabels { pod: name, labels })?))
+        let index_key = association(namespace, pod, &cache.labels);
+        Ok(cache.store.find(&index_key.map_err(|labels| ClusterError::MissingLabels { pod: name, labels })?))
     }
 
     async fn delete<K: Namespaced>(&self, object: &K) -> Result<(), ClusterError> {
@@ -215,6 +136,14 @@ impl ClusterContext for KubeContext {
         self.pods.as_ref().ok_or(ClusterError::NotCached("managed_pods"))?.changes().ok_or(ClusterError::NotRunning)
     }
 
+    fn subscribe_pods(&self) -> Result<BoxStream<'static, PodNotification>, ClusterError> {
+        self.pods.as_ref().ok_or(ClusterError::NotCached("managed_pods"))?.subscribe().ok_or(ClusterError::NotRunning)
+    }
+
+    fn node(&self, name: &str) -> Result<Option<Arc<Node>>, ClusterError> {
+        Ok(self.readable(self.nodes.as_ref(), "nodes")?.get(&(String::new(), name.to_owned())))
+    }
+
     fn nodes(&self) -> Result<Vec<Arc<Node>>, ClusterError> {
         Ok(self.readable(self.nodes.as_ref(), "nodes")?.all())
     }
@@ -236,11 +165,11 @@ impl ClusterContext for KubeContext {
     }
 
     fn services(&self, pod: &Pod) -> Result<Vec<Arc<Service>>, ClusterError> {
-        self.belonging(self.readable(self.services.as_ref(), "services")?, pod)
+        self.associated_with(self.readable(self.services.as_ref(), "services")?, pod)
     }
 
     fn ingresses(&self, pod: &Pod) -> Result<Vec<Arc<Ingress>>, ClusterError> {
-        self.belonging(self.readable(self.ingresses.as_ref(), "ingresses")?, pod)
+        self.associated_with(self.readable(self.ingresses.as_ref(), "ingresses")?, pod)
     }
 
     fn endpoint_slices(&self, namespace: &str, labels: &Selector) -> Result<Vec<Arc<EndpointSlice>>, ClusterError> {

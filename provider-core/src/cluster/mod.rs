@@ -2,7 +2,7 @@
 //!
 //! - [`ClusterContext`] reads from caches, submits pods as their owners and removes them safely.
 //!   [`KubeContext`] implements it on an API server.
-//! - [`NodeWaiter`] lists ready nodes and waits for nodes to come or go.
+//! - [`NodeWaiter`] lists nodes and waits for them to come or go.
 //! - [`map_node_role`] lets the nodes of an IAM role join an EKS cluster.
 //!
 //! ```no_run
@@ -39,9 +39,11 @@ pub use aws_auth::{AwsAuthError, NodeNaming, map_node_role};
 pub use builder::KubeContextBuilder;
 #[cfg(any(test, feature = "mock"))]
 pub use context::MockClusterContext;
-pub use context::{ClusterContext, ClusterIdentity, DeleteCondition, Owner, PodChange};
+pub use context::{ClusterContext, ClusterIdentity, DeleteCondition, Owner, PodChange, PodNotification};
 pub use deletion::DELETION_MARK;
 pub use error::ClusterError;
-pub use instances::{BadProviderIds, instance_ids};
+pub use instances::{BadProviderIds, instance_ids, partition_by_instance};
 pub use kube_context::KubeContext;
-pub use waiter::{NodeReadiness, NodeWaiter, WaitError, ready_condition};
+pub use waiter::{NodeReadiness, NodeWaiter, WaitError};
+
+pub use crate::ready_condition;

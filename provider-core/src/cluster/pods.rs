@@ -7,31 +7,37 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use tokio::sync::broadcast;
-use tokio_stream::wrappers::BroadcastStream;
+use tokio::sync::{broadcast, mpsc};
+use tokio_stream::wrappers::{BroadcastStream, UnboundedReceiverStream};
 
-use super::PodChange;
 use super::store::{Key, key};
-use super::submitted::{Submitted, Ticket};
+use super::submitted::{SubmissionId, Submitted};
+use super::{PodChange, PodNotification};
 use crate::watch::Change;
 
 /// How far a reader of changes may fall behind.
 const BACKLOG: usize = 8192;
 
 /// One lock covers both sets, so that no read misses a pod that is moving from one to the other.
-pub(super) struct PodCache(Mutex<Content>);
+pub(super) struct PodCache(Mutex<CachedPods>);
 
-struct Content {
+struct CachedPods {
     watched: BTreeMap<Key, Arc<Pod>>,
     submitted: Submitted,
     /// `None` once closed.
     changes: Option<broadcast::Sender<PodChange>>,
+    subscribers: Vec<mpsc::UnboundedSender<PodNotification>>,
 }
 
 impl PodCache {
     pub(super) fn new() -> Self {
         let changes = Some(broadcast::Sender::new(BACKLOG));
-        Self(Mutex::new(Content { watched: BTreeMap::new(), submitted: Submitted::default(), changes }))
+        Self(Mutex::new(CachedPods {
+            watched: BTreeMap::new(),
+            submitted: Submitted::default(),
+            changes,
+            subscribers: Vec::new(),
+        }))
     }
 
     pub(super) fn watched(&self) -> Vec<Arc<Pod>> {
@@ -41,7 +47,7 @@ impl PodCache {
     pub(super) fn with_submitted(&self) -> Vec<Arc<Pod>> {
         let mut content = self.0.lock();
         let mut pods = content.watched.clone();
-        content.submitted.lay_over(&mut pods);
+        content.submitted.merge_into(&mut pods);
         pods.into_values().collect()
     }
 
@@ -50,12 +56,24 @@ impl PodCache {
         Some(BroadcastStream::new(receiver).map(|change| change.unwrap_or(PodChange::Lagged)).boxed())
     }
 
+    /// The replay and the subscription share one lock, so no change falls between them.
+    pub(super) fn subscribe(&self) -> Option<BoxStream<'static, PodNotification>> {
+        let mut content = self.0.lock();
+        content.changes.as_ref()?;
+        let existing: Vec<_> = content.watched.values().cloned().map(PodNotification::Added).collect();
+        let (sender, receiver) = mpsc::unbounded_channel();
+        content.subscribers.push(sender);
+        Some(futures::stream::iter(existing).chain(UnboundedReceiverStream::new(receiver)).boxed())
+    }
+
     pub(super) fn close(&self) {
-        self.0.lock().changes = None;
+        let mut content = self.0.lock();
+        content.changes = None;
+        content.subscribers.clear();
     }
 
     pub(super) fn submitting(&self, pod: Pod) -> Submission<'_> {
-        Submission { cache: self, ticket: Some(self.0.lock().submitted.add(pod)) }
+        Submission { cache: self, id: Some(self.0.lock().submitted.add(pod)) }
     }
 
     pub(super) fn apply(&self, change: Change<Arc<Pod>>) {
@@ -76,28 +94,34 @@ impl PodCache {
     }
 }
 
-impl Content {
+impl CachedPods {
     fn insert(&mut self, pod: Arc<Pod>) {
         self.submitted.delivered(&pod);
         match self.watched.insert(key(&*pod), pod.clone()) {
-            None => self.announce(PodChange::Added(pod)),
+            None => self.notify(PodNotification::Added(pod)),
             Some(old) if old.metadata.uid != pod.metadata.uid => {
-                self.announce(PodChange::Deleted(old));
-                self.announce(PodChange::Added(pod));
+                self.notify(PodNotification::Deleted(old));
+                self.notify(PodNotification::Added(pod));
             }
             Some(old) if old.metadata.resource_version == pod.metadata.resource_version => {}
-            Some(_) => self.announce(PodChange::Updated(pod)),
+            Some(old) => self.notify(PodNotification::Updated { old, new: pod }),
         }
     }
 
     fn remove(&mut self, pod: Arc<Pod>) {
         self.submitted.delivered(&pod);
         if self.watched.remove(&key(&*pod)).is_some() {
-            self.announce(PodChange::Deleted(pod));
+            self.notify(PodNotification::Deleted(pod));
         }
     }
 
-    fn announce(&self, change: PodChange) {
+    fn notify(&mut self, notification: PodNotification) {
+        self.subscribers.retain(|subscriber| subscriber.send(notification.clone()).is_ok());
+        let change = match notification {
+            PodNotification::Added(pod) => PodChange::Added(pod),
+            PodNotification::Updated { new, .. } => PodChange::Updated(new),
+            PodNotification::Deleted(pod) => PodChange::Deleted(pod),
+        };
         if let Some(changes) = &self.changes {
             // This fails only if nobody listens.
             let _ = changes.send(change);
@@ -108,21 +132,21 @@ impl Content {
 /// Shows a pod in reads, and withdraws it if dropped unconfirmed.
 pub(super) struct Submission<'a> {
     cache: &'a PodCache,
-    ticket: Option<Ticket>,
+    id: Option<SubmissionId>,
 }
 
 impl Submission<'_> {
     pub(super) fn confirm(mut self, created: Pod) {
-        if let Some(ticket) = self.ticket.take() {
-            self.cache.0.lock().submitted.confirm(&ticket, created);
+        if let Some(id) = self.id.take() {
+            self.cache.0.lock().submitted.confirm(&id, created);
         }
     }
 }
 
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
-        if let Some(ticket) = &self.ticket {
-            self.cache.0.lock().submitted.withdraw(ticket);
+        if let Some(id) = &self.id {
+            self.cache.0.lock().submitted.withdraw(id);
         }
     }
 }
@@ -155,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn a_submission_outlives_news_of_its_namesakes() {
+    fn a_submission_survives_changes_to_other_pods_of_its_name() {
         let (cache, old, new) = (PodCache::new(), Arc::new(pod("a", "1", "1")), pod("a", "2", "3"));
         cache.apply(Change::Applied(old.clone()));
         cache.submitting(new.clone()).confirm(new.clone());
@@ -181,6 +205,26 @@ mod tests {
             PodChange::Deleted(before[3].clone()),
         ];
         assert_eq!(changes.collect::<Vec<_>>().now_or_never().unwrap(), expected);
+    }
+
+    #[test]
+    fn a_subscriber_gets_the_existing_pods_and_then_every_change_however_far_behind_it_is() {
+        let cache = PodCache::new();
+        let versions: Vec<_> = (0..2 * BACKLOG).map(|version| Arc::new(pod("a", "1", &version.to_string()))).collect();
+        cache.apply(Change::Listed(vec![versions[0].clone()]));
+        let notifications = cache.subscribe().unwrap();
+        drop(cache.subscribe());
+        versions[1..].iter().for_each(|pod| cache.apply(Change::Applied(pod.clone())));
+        cache.apply(Change::Listed(Vec::new()));
+        assert_eq!(cache.0.lock().subscribers.len(), 1);
+        cache.close();
+
+        let mut expected = vec![PodNotification::Added(versions[0].clone())];
+        expected
+            .extend(versions.windows(2).map(|it| PodNotification::Updated { old: it[0].clone(), new: it[1].clone() }));
+        expected.push(PodNotification::Deleted(versions.last().unwrap().clone()));
+        assert!(notifications.collect::<Vec<_>>().now_or_never().unwrap() == expected);
+        assert!(cache.subscribe().is_none());
     }
 
     #[test]

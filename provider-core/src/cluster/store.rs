@@ -22,28 +22,28 @@ pub(super) fn key(object: &impl Resource) -> Key {
 }
 
 /// The values under which an object is looked up.
-type Term = Vec<String>;
-type Indexer<K> = Box<dyn Fn(&K) -> Option<Term> + Send + Sync>;
+type IndexKey = Vec<String>;
+type Indexer<K> = Box<dyn Fn(&K) -> Option<IndexKey> + Send + Sync>;
 
 /// A cache with one index.
 pub(super) struct Store<K> {
     indexer: Indexer<K>,
-    content: RwLock<Content<K>>,
+    content: RwLock<IndexedObjects<K>>,
 }
 
-struct Content<K> {
+struct IndexedObjects<K> {
     objects: BTreeMap<Key, Arc<K>>,
-    index: BTreeMap<Term, BTreeSet<Key>>,
+    index: BTreeMap<IndexKey, BTreeSet<Key>>,
 }
 
-impl<K> Default for Content<K> {
+impl<K> Default for IndexedObjects<K> {
     fn default() -> Self {
         Self { objects: BTreeMap::new(), index: BTreeMap::new() }
     }
 }
 
 impl<K: Resource> Store<K> {
-    pub(super) fn new(indexer: impl Fn(&K) -> Option<Term> + Send + Sync + 'static) -> Self {
+    pub(super) fn new(indexer: impl Fn(&K) -> Option<IndexKey> + Send + Sync + 'static) -> Self {
         Self { indexer: Box::new(indexer), content: RwLock::default() }
     }
 
@@ -51,16 +51,20 @@ impl<K: Resource> Store<K> {
         self.content.read().objects.values().cloned().collect()
     }
 
-    pub(super) fn find(&self, term: &[String]) -> Vec<Arc<K>> {
+    pub(super) fn get(&self, key: &Key) -> Option<Arc<K>> {
+        self.content.read().objects.get(key).cloned()
+    }
+
+    pub(super) fn find(&self, index_key: &[String]) -> Vec<Arc<K>> {
         let content = self.content.read();
-        content.index.get(term).into_iter().flatten().filter_map(|key| content.objects.get(key)).cloned().collect()
+        content.index.get(index_key).into_iter().flatten().filter_map(|key| content.objects.get(key)).cloned().collect()
     }
 
     pub(super) fn apply(&self, change: Change<Arc<K>>) {
         let mut content = self.content.write();
         match change {
             Change::Listed(objects) => {
-                *content = Content::default();
+                *content = IndexedObjects::default();
                 objects.into_iter().for_each(|object| self.insert(&mut content, object));
             }
             Change::Applied(object) => self.insert(&mut content, object),
@@ -69,19 +73,19 @@ impl<K: Resource> Store<K> {
         }
     }
 
-    fn insert(&self, content: &mut Content<K>, object: Arc<K>) {
+    fn insert(&self, content: &mut IndexedObjects<K>, object: Arc<K>) {
         let key = key(&*object);
         self.remove(content, &key);
-        if let Some(term) = (self.indexer)(&object) {
-            content.index.entry(term).or_default().insert(key.clone());
+        if let Some(index_key) = (self.indexer)(&object) {
+            content.index.entry(index_key).or_default().insert(key.clone());
         }
         content.objects.insert(key, object);
     }
 
-    fn remove(&self, content: &mut Content<K>, key: &Key) {
-        let Some(term) = content.objects.remove(key).and_then(|old| (self.indexer)(&old)) else { return };
-        if content.index.get_mut(&term).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
-            content.index.remove(&term);
+    fn remove(&self, content: &mut IndexedObjects<K>, key: &Key) {
+        let Some(index_key) = content.objects.remove(key).and_then(|old| (self.indexer)(&old)) else { return };
+        if content.index.get_mut(&index_key).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
+            content.index.remove(&index_key);
         }
     }
 }
@@ -89,8 +93,8 @@ impl<K: Resource> Store<K> {
 /// The kinds that have not been listed yet, each with the reason.
 pub(super) type Unsynced = watch::Sender<BTreeMap<String, String>>;
 
-/// A task that feeds `apply` for ever. Its kind counts as unsynced from this call on.
-pub(super) fn feed<K>(
+/// A task that passes every change to `apply`. Its kind counts as unsynced from this call on.
+pub(super) fn reflect<K>(
     api: Api<K>,
     selection: watcher::Config,
     unsynced: &Unsynced,

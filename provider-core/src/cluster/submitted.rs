@@ -12,16 +12,16 @@ use super::store::{Key, key};
 const SHOWN_FOR: Duration = Duration::from_mins(1);
 
 /// Names one submission, as several may be for the same name.
-pub(super) type Ticket = (Key, u64);
+pub(super) type SubmissionId = (Key, u64);
 
 #[derive(Default)]
 pub(super) struct Submitted {
-    entries: BTreeMap<Ticket, Entry>,
-    expiries: VecDeque<(Instant, Ticket)>,
+    entries: BTreeMap<SubmissionId, SubmittedPod>,
+    expiries: VecDeque<(Instant, SubmissionId)>,
     issued: u64,
 }
 
-struct Entry {
+struct SubmittedPod {
     /// It has a UID once its creation is answered.
     pod: Arc<Pod>,
     /// The UIDs that the watch delivered under this name before that answer. One may turn out to be this pod's.
@@ -29,33 +29,33 @@ struct Entry {
 }
 
 impl Submitted {
-    pub(super) fn add(&mut self, mut pod: Pod) -> Ticket {
+    pub(super) fn add(&mut self, mut pod: Pod) -> SubmissionId {
         self.expire();
         self.issued += 1;
         pod.metadata.uid = None;
-        let ticket = (key(&pod), self.issued);
-        self.entries.insert(ticket.clone(), Entry { pod: Arc::new(pod), delivered: Vec::new() });
-        self.expiries.push_back((Instant::now() + SHOWN_FOR, ticket.clone()));
-        ticket
+        let id = (key(&pod), self.issued);
+        self.entries.insert(id.clone(), SubmittedPod { pod: Arc::new(pod), delivered: Vec::new() });
+        self.expiries.push_back((Instant::now() + SHOWN_FOR, id.clone()));
+        id
     }
 
-    pub(super) fn confirm(&mut self, ticket: &Ticket, created: Pod) {
-        let Some(entry) = self.entries.get_mut(ticket) else { return };
+    pub(super) fn confirm(&mut self, id: &SubmissionId, created: Pod) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
         if created.metadata.uid.as_ref().is_some_and(|uid| entry.delivered.contains(uid)) {
-            self.withdraw(ticket);
+            self.withdraw(id);
         } else {
             entry.pod = Arc::new(created);
         }
     }
 
-    pub(super) fn withdraw(&mut self, ticket: &Ticket) {
-        self.entries.remove(ticket);
+    pub(super) fn withdraw(&mut self, id: &SubmissionId) {
+        self.entries.remove(id);
     }
 
-    /// Notes that the watch has spoken of this pod.
+    /// Records that the watch has delivered this pod.
     pub(super) fn delivered(&mut self, pod: &Pod) {
         let Some(uid) = &pod.metadata.uid else { return };
-        let is_this_pod = |_: &Ticket, entry: &mut Entry| {
+        let is_this_pod = |_: &SubmissionId, entry: &mut SubmittedPod| {
             if entry.pod.metadata.uid.is_none() && !entry.delivered.contains(uid) {
                 entry.delivered.push(uid.clone());
             }
@@ -65,9 +65,9 @@ impl Submitted {
     }
 
     /// Adds the submitted pods to those of the cache. Only one that was created displaces another of its name.
-    pub(super) fn lay_over(&mut self, pods: &mut BTreeMap<Key, Arc<Pod>>) {
+    pub(super) fn merge_into(&mut self, pods: &mut BTreeMap<Key, Arc<Pod>>) {
         self.expire();
-        for ((key, _), Entry { pod, .. }) in &self.entries {
+        for ((key, _), SubmittedPod { pod, .. }) in &self.entries {
             if pod.metadata.uid.is_some() || !pods.contains_key(key) {
                 pods.insert(key.clone(), pod.clone());
             }
@@ -75,8 +75,8 @@ impl Submitted {
     }
 
     fn expire(&mut self) {
-        while let Some((_, ticket)) = self.expiries.pop_front_if(|(time, _)| *time <= Instant::now()) {
-            self.withdraw(&ticket);
+        while let Some((_, id)) = self.expiries.pop_front_if(|(time, _)| *time <= Instant::now()) {
+            self.withdraw(&id);
         }
     }
 }

@@ -4,21 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use crate::HumanDuration;
 use crate::watch::{Change, Watch};
+use crate::{HumanDuration, ready_condition};
 
 /// How many nodes a message names.
 const NAMED: usize = 5;
-
-/// The node's `Ready` condition, if that is true.
-pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    let conditions = node.status.as_ref()?.conditions.as_ref()?;
-    conditions.iter().find(|condition| condition.type_ == "Ready" && condition.status == "True")
-}
 
 /// What a wait has seen.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -117,30 +111,34 @@ impl NodeWaiter {
         Self { timeout, ..self }
     }
 
-    /// Calls `observer` whenever a wait's census changes.
+    /// Calls `observer` whenever a wait's readiness changes.
     pub fn on_progress(self, observer: impl Fn(&NodeReadiness) + Send + Sync + 'static) -> Self {
         Self { observer: Box::new(observer), ..self }
     }
 
     /// The nodes as they are now, ready or not.
+    ///
+    /// # Errors
+    /// If the request fails or times out.
     pub async fn list(&self) -> Result<Vec<Node>, WaitError> {
         let listed = tokio::time::timeout(self.timeout, self.api.list(&self.selection())).await;
         let listed = listed.map_err(|_| self.timed_out("a list of nodes".into(), NodeReadiness::default()))?;
         Ok(listed.map_err(|error| WaitError::List(error.into()))?.into_iter().filter(&self.filter).collect())
     }
 
-    /// The nodes that are ready now.
-    pub async fn list_ready(&self) -> Result<Vec<Node>, WaitError> {
-        Ok(self.list().await?.into_iter().filter(|node| ready_condition(node).is_some()).collect())
-    }
-
     /// Waits until at least `count` nodes are ready at the same time, and returns those that are.
+    ///
+    /// # Errors
+    /// If the time runs out, or the label selector is malformed.
     pub async fn until_ready(&self, count: usize) -> Result<Vec<Node>, WaitError> {
         let goal = format!("{count} ready node{}", if count == 1 { "" } else { "s" });
         self.until(goal, |seen| seen.ready.len() >= count).await
     }
 
     /// Waits until no node is left, ready or not.
+    ///
+    /// # Errors
+    /// If the time runs out, or the label selector is malformed.
     pub async fn until_gone(&self) -> Result<(), WaitError> {
         self.until("all nodes to go".into(), |seen| seen.ready.is_empty() && seen.unready.is_empty()).await.map(drop)
     }
@@ -154,60 +152,60 @@ impl NodeWaiter {
     }
 
     async fn until(&self, goal: String, is_reached: impl Fn(&NodeReadiness) -> bool) -> Result<Vec<Node>, WaitError> {
-        let mut tally = Tally::default();
+        let mut observed = ObservedNodes::default();
         let waiting = async {
-            // No wait mends a bad request. Anything else may pass, even a refusal while a cluster is being set up.
+            // Only a bad request is final. Other errors may be transient, even a 403 while a cluster is being set up.
             if let Err(error) = self.api.list_metadata(&self.selection().limit(1)).await
                 && matches!(&error, kube::Error::Api(status) if status.code == 400)
             {
                 return Err(WaitError::List(error.into()));
             }
             let mut watch = Watch::selecting(self.api.clone(), crate::watch_config().labels(&self.labels), |n| n);
-            while !(tally.census.is_listed && is_reached(&tally.census)) {
-                if tally.apply(watch.next().await, &self.filter) {
-                    (self.observer)(&tally.census);
+            while !(observed.readiness.is_listed && is_reached(&observed.readiness)) {
+                if observed.apply(watch.next().await, &self.filter) {
+                    (self.observer)(&observed.readiness);
                 }
             }
             Ok(())
         };
         match tokio::time::timeout(self.timeout, waiting).await {
-            Ok(outcome) => outcome.map(|()| tally.ready.into_values().collect()),
-            Err(_) => Err(self.timed_out(goal, tally.census)),
+            Ok(outcome) => outcome.map(|()| observed.ready.into_values().collect()),
+            Err(_) => Err(self.timed_out(goal, observed.readiness)),
         }
     }
 }
 
 #[derive(Default)]
-struct Tally {
-    census: NodeReadiness,
+struct ObservedNodes {
+    readiness: NodeReadiness,
     ready: BTreeMap<String, Node>,
 }
 
-impl Tally {
-    /// Tells whether the census has changed.
+impl ObservedNodes {
+    /// Tells whether the readiness has changed.
     fn apply(&mut self, change: Change<Node>, filter: &Filter) -> bool {
-        let failure = self.census.failure.take();
+        let failure = self.readiness.failure.take();
         let has_changed = match change {
             Change::Listed(nodes) => {
-                let before = std::mem::take(self).census;
-                self.census.is_listed = true;
+                let before = std::mem::take(self).readiness;
+                self.readiness.is_listed = true;
                 for node in nodes.into_iter().filter(filter) {
                     self.count(node.name_any(), Some(node));
                 }
-                self.census != before
+                self.readiness != before
             }
             Change::Applied(node) => self.count(node.name_any(), Some(node).filter(filter)),
             Change::Deleted(node) => self.count(node.name_any(), None),
             Change::Failed(failure) => {
-                self.census.failure = Some(failure);
+                self.readiness.failure = Some(failure);
                 false
             }
         };
-        has_changed || failure != self.census.failure
+        has_changed || failure != self.readiness.failure
     }
 
     fn count(&mut self, name: String, node: Option<Node>) -> bool {
-        let NodeReadiness { ready, unready, .. } = &mut self.census;
+        let NodeReadiness { ready, unready, .. } = &mut self.readiness;
         let before = (ready.remove(&name), unready.remove(&name));
         self.ready.remove(&name);
         let after = match node {

@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::{ClusterError, Owner};
-use crate::kubelet::api::stats::Summary;
 use crate::requests::{delete_exactly, within};
+use crate::stats::Summary;
 
 /// Longer than the 30 seconds that admission webhooks may take.
 const TIME_LIMIT: Duration = Duration::from_secs(45);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::recent::Recent;
+use super::cache::GenerationalCache;
 
 /// A limit for each reason keeps a failing probe from using up the share of an event that matters more.
 const PER_REASON: Rate = Rate { burst: 25, refill: Duration::from_secs(60) };
@@ -18,7 +18,7 @@ struct Rate {
 /// Token buckets, each kept as the time at which it will be full again.
 #[derive(Default)]
 pub(super) struct RateLimit {
-    full_at: Recent<Instant>,
+    full_at: GenerationalCache<Instant>,
 }
 
 impl RateLimit {

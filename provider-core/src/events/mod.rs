@@ -1,7 +1,7 @@
 //! Kubernetes events, sent in the background.
 
+mod cache;
 mod limit;
-mod recent;
 mod sender;
 #[cfg(test)]
 mod tests;
@@ -9,7 +9,6 @@ mod tests;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Client, Resource};
 use parking_lot::Mutex;
@@ -18,16 +17,16 @@ use prometheus_client::registry::Registry;
 use tokio::sync::mpsc;
 
 use self::limit::RateLimit;
-use self::sender::Sender;
+use self::sender::{Occurrence, Sender, identity};
 use crate::Clock;
 pub use crate::pod::{Cause, EventKind};
-use crate::requests::Lane;
+use crate::requests::ConcurrencyLimit;
 
-/// With one, events fall a minute behind when many pods start beside a busy API server.
-const LANES: usize = 8;
-const MAX_QUEUED_IN_LANE: usize = 1024;
+/// With one shard, events fall a minute behind when many pods start beside a busy API server.
+const SHARDS: usize = 8;
+const MAX_QUEUED_PER_SHARD: usize = 1024;
 /// The last places in a queue are kept for warnings.
-const KEPT_FOR_WARNINGS: usize = MAX_QUEUED_IN_LANE / 8;
+const KEPT_FOR_WARNINGS: usize = MAX_QUEUED_PER_SHARD / 8;
 const MAX_REASON_BYTES: usize = 128;
 const MAX_MESSAGE_BYTES: usize = 2048;
 
@@ -42,40 +41,33 @@ pub fn reference<K: Resource<DynamicType = ()>>(object: &K) -> ObjectReference {
 /// minute, and 100 in all and then one in ten seconds. Events past those limits are dropped, as are those past 8,192
 /// unsent ones; the last eighth of that room is for warnings.
 #[derive(Clone)]
-pub struct Recorder(Arc<Shared>);
+pub struct Recorder(Arc<EventQueues>);
 
-struct Shared {
+struct EventQueues {
     clock: Clock,
     limit: Mutex<RateLimit>,
     queues: Vec<mpsc::Sender<Occurrence>>,
-    lanes: tokio::sync::Mutex<Vec<(mpsc::Receiver<Occurrence>, Sender)>>,
-    /// Requests that matter more than events.
-    ahead: Mutex<Option<Lane>>,
+    shards: tokio::sync::Mutex<Vec<(mpsc::Receiver<Occurrence>, Sender)>>,
+    /// The limit of the requests that take priority over events.
+    priority_requests: Mutex<Option<ConcurrencyLimit>>,
     sent: Counter,
     dropped: Counter,
-}
-
-struct Occurrence {
-    object: ObjectReference,
-    kind: EventKind,
-    cause: Cause,
-    time: Timestamp,
 }
 
 impl Recorder {
     /// A recorder whose events name `component` as their source.
     pub fn new(client: Client, component: &str, clock: Clock) -> Self {
-        let lane = |_| {
-            let (queue, queued) = mpsc::channel(MAX_QUEUED_IN_LANE);
+        let shard = |_| {
+            let (queue, queued) = mpsc::channel(MAX_QUEUED_PER_SHARD);
             (queue, (queued, Sender::new(client.clone(), component)))
         };
-        let (queues, lanes): (Vec<_>, Vec<_>) = (0..LANES).map(lane).unzip();
-        Self(Arc::new(Shared {
+        let (queues, shards): (Vec<_>, Vec<_>) = (0..SHARDS).map(shard).unzip();
+        Self(Arc::new(EventQueues {
             clock,
             limit: Mutex::default(),
             queues,
-            lanes: tokio::sync::Mutex::new(lanes),
-            ahead: Mutex::default(),
+            shards: tokio::sync::Mutex::new(shards),
+            priority_requests: Mutex::default(),
             sent: Counter::default(),
             dropped: Counter::default(),
         }))
@@ -86,7 +78,7 @@ impl Recorder {
         cause.reason.truncate(cause.reason.floor_char_boundary(MAX_REASON_BYTES));
         cause.message.truncate(cause.message.floor_char_boundary(MAX_MESSAGE_BYTES));
         let is_allowed = self.0.limit.lock().admit(&identity(&object), &cause.reason);
-        let queue = &self.0.queues[lane_of(&object)];
+        let queue = &self.0.queues[shard_of(&object)];
         let has_room = kind == EventKind::Warning || queue.capacity() > KEPT_FOR_WARNINGS;
         if !is_allowed
             || !has_room
@@ -96,18 +88,18 @@ impl Recorder {
         }
     }
 
-    /// Holds each event back until the requests that then wait in `lane` have had their turn.
-    pub(crate) fn give_way_to(&self, lane: Lane) {
-        *self.0.ahead.lock() = Some(lane);
+    /// Holds each event back until the requests that then wait for `limit` have been sent.
+    pub(crate) fn yield_to(&self, limit: ConcurrencyLimit) {
+        *self.0.priority_requests.lock() = Some(limit);
     }
 
     /// Sends each object's events in order, and at most eight at a time, so as not to crowd out other requests.
     /// It never returns.
     /// Further calls, on clones too, wait until this one is dropped.
     pub async fn run(&self) {
-        let mut lanes = self.0.lanes.lock().await;
+        let mut shards = self.0.shards.lock().await;
         let mut draining = Vec::new();
-        for (queued, sender) in lanes.iter_mut() {
+        for (queued, sender) in shards.iter_mut() {
             draining.push(self.drain(queued, sender));
         }
         futures::future::join_all(draining).await;
@@ -115,9 +107,9 @@ impl Recorder {
 
     async fn drain(&self, queued: &mut mpsc::Receiver<Occurrence>, sender: &mut Sender) {
         while let Some(occurrence) = queued.recv().await {
-            let ahead = self.0.ahead.lock().clone();
-            if let Some(lane) = ahead {
-                lane.admit(|| async {}).await;
+            let priority_requests = self.0.priority_requests.lock().clone();
+            if let Some(limit) = priority_requests {
+                limit.admit(|| async {}).await;
             }
             let outcome = if sender.send(occurrence).await { &self.0.sent } else { &self.0.dropped };
             outcome.inc();
@@ -132,15 +124,9 @@ impl Recorder {
     }
 }
 
-/// Objects whose events could get the same name share a lane, which keeps those names apart.
-fn lane_of(object: &ObjectReference) -> usize {
+/// Objects whose events could get the same name share a shard, which keeps those names apart.
+fn shard_of(object: &ObjectReference) -> usize {
     let mut hasher = DefaultHasher::new();
     (object.namespace.as_deref().unwrap_or("default"), &object.name).hash(&mut hasher);
-    hasher.finish() as usize % LANES
-}
-
-fn identity(object: &ObjectReference) -> String {
-    [&object.kind, &object.namespace, &object.name, &object.uid]
-        .map(|part| part.as_deref().unwrap_or_default())
-        .join("/")
+    hasher.finish() as usize % SHARDS
 }

@@ -2,26 +2,34 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Event, EventSource};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::recent::Recent;
-use super::{EventKind, Occurrence, identity};
+use super::cache::GenerationalCache;
 use crate::error_chain;
+use crate::pod::{Cause, EventKind};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const SECONDS_BEFORE_ATTEMPT: [u64; 6] = [0, 1, 2, 4, 8, 15];
 /// Leaves room for the suffix within the 253 bytes of a name.
 const MAX_NAME_PREFIX: usize = 230;
 
+pub(super) struct Occurrence {
+    pub(super) object: ObjectReference,
+    pub(super) kind: EventKind,
+    pub(super) cause: Cause,
+    pub(super) time: Timestamp,
+}
+
 pub(super) struct Sender {
     client: Client,
     component: String,
-    series: Recent<Series>,
+    series: GenerationalCache<Series>,
     last_suffix: i128,
 }
 
@@ -34,7 +42,7 @@ struct Series {
 
 impl Sender {
     pub(super) fn new(client: Client, component: &str) -> Self {
-        Self { client, component: component.to_owned(), series: Recent::default(), last_suffix: 0 }
+        Self { client, component: component.to_owned(), series: GenerationalCache::default(), last_suffix: 0 }
     }
 
     /// Tells whether the event was stored.
@@ -104,4 +112,10 @@ impl Sender {
         }
         api.create(&PostParams::default(), event).await.map(drop)
     }
+}
+
+pub(super) fn identity(object: &ObjectReference) -> String {
+    [&object.kind, &object.namespace, &object.name, &object.uid]
+        .map(|part| part.as_deref().unwrap_or_default())
+        .join("/")
 }

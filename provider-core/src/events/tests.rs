@@ -65,22 +65,22 @@ async fn an_event_that_must_be_retried_does_not_hold_up_all_others() {
 #[tokio::test(start_paused = true)]
 async fn a_backlog_of_normal_events_leaves_room_for_warnings() {
     let requests = requests_of(&[], |recorder| {
-        for uid in 0..2 * MAX_QUEUED_IN_LANE {
+        for uid in 0..2 * MAX_QUEUED_PER_SHARD {
             let object = ObjectReference { name: Some("a".into()), uid: Some(uid.to_string()), ..Default::default() };
             recorder.record(object, EventKind::Normal, Cause::new("Started", ""));
         }
         warn(recorder, "a", "Failed");
     })
     .await;
-    assert_eq!(requests.len(), MAX_QUEUED_IN_LANE - KEPT_FOR_WARNINGS + 1);
+    assert_eq!(requests.len(), MAX_QUEUED_PER_SHARD - KEPT_FOR_WARNINGS + 1);
     assert_eq!(requests.last().unwrap().1["reason"], "Failed");
 }
 
 #[tokio::test(start_paused = true)]
-async fn events_wait_only_while_the_lane_ahead_is_full() {
-    for (width, sent) in [(0, 0), (1, 1)] {
+async fn events_wait_only_while_priority_requests_are_at_their_limit() {
+    for (permits, sent) in [(0, 0), (1, 1)] {
         let requests = requests_of(&[], |recorder| {
-            recorder.give_way_to(Lane::new(width));
+            recorder.yield_to(ConcurrencyLimit::new(permits));
             warn(recorder, "a", "R");
         })
         .await;

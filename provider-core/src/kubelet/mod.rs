@@ -38,10 +38,10 @@ use self::inputs::{Environment, InputStore};
 use self::metrics::Metrics;
 pub use self::node::{NodeChange, ReleaseNodes};
 use self::node::{NodeState, Registration, Zone};
-use self::pods::{Context, PodStore};
+use self::pods::{PodStore, WorkerContext};
 pub use self::settings::KubeletSettings;
 use crate::events::Recorder;
-use crate::requests::Lane;
+use crate::requests::ConcurrencyLimit;
 use crate::{Clock, PodLifecycle, VirtualNode, pass_on_panic};
 
 /// The kubelet of one or more virtual nodes.
@@ -150,15 +150,15 @@ impl Kubelet {
         let environment = |node| Environment::new(node, &settings, self.registry_mirrors.clone());
         let recorder = recorder.unwrap_or_else(|| Recorder::new(client.clone(), "solopod", clock));
         let concurrency = settings.max_concurrent_requests.get().into();
-        let lane = Lane::new(concurrency);
+        let requests = ConcurrencyLimit::new(concurrency);
         // A pod's start makes more events than status writes, and only the writes hold it up.
-        recorder.give_way_to(lane.clone());
-        let context = Arc::new(Context {
+        recorder.yield_to(requests.clone());
+        let context = Arc::new(WorkerContext {
             client: client.clone(),
             provider,
             clock,
             recorder: recorder.clone(),
-            lane,
+            requests,
             inputs: InputStore::new(
                 client.clone(),
                 clock,
@@ -215,7 +215,7 @@ impl Kubelet {
 }
 
 async fn serve_once_registered(
-    context: Arc<Context>,
+    context: Arc<WorkerContext>,
     name: String,
     mut state: watch::Receiver<NodeState>,
     handle: KubeletHandle,
@@ -256,11 +256,6 @@ impl KubeletHandle {
     /// The pods that are bound to `node`.
     pub fn pods(&self, node: &str) -> Vec<Arc<Pod>> {
         self.pods.on_node(node)
-    }
-
-    /// The pod of this name, if it is bound to `node`.
-    pub fn pod(&self, node: &str, namespace: &str, name: &str) -> Option<Arc<Pod>> {
-        self.pods.by_name(node, namespace, name)
     }
 
     /// Adds the kubelet's metrics to `registry`.

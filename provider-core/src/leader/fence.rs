@@ -22,17 +22,17 @@ pub struct NotLeader;
 /// It compares the clock with the term's deadline, so it is right at once in a process that wakes from a pause. Once
 /// it has lapsed it never holds again. It cannot recall a request that has already left.
 #[derive(Clone, Debug)]
-pub struct Fence(Arc<State>);
+pub struct Fence(Arc<FenceState>);
 
 #[derive(Debug)]
-struct State {
+struct FenceState {
     deadline: Mutex<Instant>,
     revoked: CancellationToken,
 }
 
 impl Fence {
     pub(super) fn until(deadline: Instant) -> Self {
-        Self(Arc::new(State { deadline: Mutex::new(deadline), revoked: CancellationToken::new() }))
+        Self(Arc::new(FenceState { deadline: Mutex::new(deadline), revoked: CancellationToken::new() }))
     }
 
     /// Whether the term still lasts.
@@ -50,6 +50,9 @@ impl Fence {
 
     /// Runs `work` while the term lasts. The fence is checked each time before `work` goes on, so it takes no further
     /// step, such as a retry, after the term.
+    ///
+    /// # Errors
+    /// If the term ends first. `work` is then dropped.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, NotLeader> {
         let (mut work, mut lapsed) = (std::pin::pin!(work), std::pin::pin!(self.lapsed()));
         std::future::poll_fn(|context| {

@@ -42,7 +42,7 @@ pub(super) struct Observation {
 
 impl Observation {
     /// Takes in a version that was seen at `now`. `default_duration` is for one that states none.
-    pub fn see(&mut self, lease: Option<Lease>, now: Instant, default_duration: Duration) {
+    pub fn observe(&mut self, lease: Option<Lease>, now: Instant, default_duration: Duration) {
         // A holder does not know at once that its Lease was deleted, so its claim runs on.
         if let Some(new) = &lease
             && self.lease.as_ref().is_none_or(|old| old.spec != new.spec)
@@ -55,7 +55,7 @@ impl Observation {
     }
 
     /// Until when `identity` must leave the Lease alone, if at all.
-    pub fn barred_until(&self, identity: &str) -> Option<Instant> {
+    pub fn held_by_other_until(&self, identity: &str) -> Option<Instant> {
         self.claim.as_ref().filter(|(holder, _)| holder != identity).map(|(_, end)| *end)
     }
 

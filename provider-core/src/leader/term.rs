@@ -1,20 +1,21 @@
-//! One spell of leadership.
+//! One term of leadership.
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::client::{LeaseClient, RETRY};
+use super::fence::Fence;
 use super::record::same_term;
-use super::{Fence, LeaderElection, RETRY};
 use crate::{BoxError, error_chain};
 
-/// A spell of leadership, which renews its Lease in the background.
+/// A term of leadership, which renews its Lease in the background.
 ///
 /// Dropping it ends the term but leaves the Lease to run out, as a crash would.
 #[must_use]
 pub struct Term {
-    election: LeaderElection,
+    client: LeaseClient,
     lease: Lease,
     fence: Fence,
     renewing: AbortOnDropHandle<()>,
@@ -22,10 +23,10 @@ pub struct Term {
 
 impl Term {
     /// The deadline counts from when a write was `sent`, which is before any standby can have seen it.
-    pub(super) fn begin(election: LeaderElection, lease: Lease, sent: Instant) -> Self {
-        let fence = Fence::until(sent + election.settings.renew_deadline.0);
-        let renewing = tokio::spawn(keep_renewing(election.clone(), lease.clone(), fence.clone(), sent));
-        Self { election, lease, fence, renewing: AbortOnDropHandle::new(renewing) }
+    pub(super) fn begin(client: LeaseClient, lease: Lease, sent: Instant) -> Self {
+        let fence = Fence::until(sent + client.settings.renew_deadline.0);
+        let renewing = tokio::spawn(keep_renewing(client.clone(), lease.clone(), fence.clone(), sent));
+        Self { client, lease, fence, renewing: AbortOnDropHandle::new(renewing) }
     }
 
     /// This term's fence.
@@ -46,12 +47,12 @@ impl Term {
         self.renewing.abort();
         let vacate = |lease: &mut Lease| lease.spec.get_or_insert_default().holder_identity = None;
         let releasing = async {
-            while let Err(error) = update(&self.election, self.lease.clone(), vacate).await {
+            while let Err(error) = update(&self.client, self.lease.clone(), vacate).await {
                 tracing::warn!(error = error_chain(&error), "could not release the lease");
                 sleep(RETRY).await;
             }
         };
-        let _ = timeout(self.election.request_limit(), releasing).await;
+        let _ = timeout(self.client.request_limit(), releasing).await;
     }
 }
 
@@ -61,17 +62,15 @@ impl Drop for Term {
     }
 }
 
-async fn keep_renewing(election: LeaderElection, mut lease: Lease, fence: Fence, sent: Instant) {
-    let settings = &election.settings;
-    let renew =
-        |lease: &mut Lease| lease.spec.get_or_insert_default().renew_time = Some(MicroTime(election.clock.now()));
+async fn keep_renewing(client: LeaseClient, mut lease: Lease, fence: Fence, sent: Instant) {
+    let settings = &client.settings;
+    let renew = |lease: &mut Lease| lease.spec.get_or_insert_default().renew_time = Some(MicroTime(client.clock.now()));
     let renewing = async {
         let mut next = sent + settings.renew_period.0;
         loop {
             sleep_until(next).await;
             let sent = Instant::now();
-            let attempt =
-                async { Ok(timeout(election.request_limit(), update(&election, lease.clone(), renew)).await??) };
+            let attempt = async { Ok(timeout(client.request_limit(), update(&client, lease.clone(), renew)).await??) };
             let outcome: Result<_, BoxError> = attempt.await;
             match outcome {
                 Ok(Some(renewed)) => {
@@ -92,19 +91,19 @@ async fn keep_renewing(election: LeaderElection, mut lease: Lease, fence: Fence,
 }
 
 /// Writes a change to the Lease, if that is still in the term of `own`.
-async fn update(election: &LeaderElection, mut own: Lease, change: impl Fn(&mut Lease)) -> kube::Result<Option<Lease>> {
+async fn update(client: &LeaseClient, mut own: Lease, change: impl Fn(&mut Lease)) -> kube::Result<Option<Lease>> {
     let mut wanted = own.clone();
     change(&mut wanted);
-    match election.write(wanted).await {
+    match client.write(wanted).await {
         // An earlier write whose reply was lost, someone's edit or deletion, or another leader.
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
         outcome => return outcome.map(Some),
     }
-    match election.leases.get_opt(election.settings.lease()).await? {
+    match client.leases.get_opt(client.settings.lease()).await? {
         Some(current) if same_term(&current, &own) => own = current,
         Some(_) => return Ok(None),
         None => own.metadata = Default::default(),
     }
     change(&mut own);
-    election.write(own).await.map(Some)
+    client.write(own).await.map(Some)
 }

@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use axum::body::Body;
+use futures::StreamExt;
 use http::{Request, Response};
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::PostParams;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
@@ -20,23 +24,23 @@ struct Server(watch::Sender<(u64, Option<Value>)>);
 
 /// The faults on one replica's way to the server.
 #[derive(Default)]
-struct Link {
+struct Faults {
     hangs: AtomicBool,
     loses_next_write_reply: AtomicBool,
 }
 
 impl Server {
-    fn client(&self, link: Arc<Link>) -> Client {
+    fn client(&self, faults: Arc<Faults>) -> Client {
         let server = self.clone();
         let service = tower::service_fn(move |request: Request<kube::client::Body>| {
-            let (server, link) = (server.clone(), link.clone());
+            let (server, faults) = (server.clone(), faults.clone());
             async move {
-                if link.hangs.load(Relaxed) {
+                if faults.hangs.load(Relaxed) {
                     std::future::pending::<()>().await;
                 }
                 let is_write = request.method() != "GET";
                 let (code, body) = server.answer(request).await;
-                if is_write && link.loses_next_write_reply.swap(false, Relaxed) {
+                if is_write && faults.loses_next_write_reply.swap(false, Relaxed) {
                     return Err(BoxError::from("connection reset"));
                 }
                 Ok(Response::builder().status(code).body(body)?)
@@ -74,21 +78,21 @@ impl Server {
     }
 
     /// Each replica's wall clock is far from the others'.
-    fn replica(&self, identity: &str) -> (LeaderElection, Arc<Link>) {
-        let link = Arc::new(Link::default());
+    fn replica(&self, identity: &str) -> (LeaderElection, Arc<Faults>) {
+        let faults = Arc::new(Faults::default());
         let clock = Clock::starting_at(Timestamp::from_second(i64::from(identity.as_bytes()[0]) * 86_400).unwrap());
-        let election = LeaderElection::new(self.client(link.clone()), "default", identity, Default::default(), clock);
-        (election.unwrap(), link)
+        let election = LeaderElection::new(self.client(faults.clone()), "default", identity, Default::default(), clock);
+        (election.unwrap(), faults)
     }
 
-    /// A leader, its link, and a standby that has been waiting for a minute.
-    async fn pair(&self) -> (Term, Arc<Link>, tokio::task::JoinHandle<Term>) {
-        let ((a, link), (b, _)) = (self.replica("a"), self.replica("b"));
+    /// A leader, its faults, and a standby that has been waiting for a minute.
+    async fn pair(&self) -> (Term, Arc<Faults>, tokio::task::JoinHandle<Term>) {
+        let ((a, faults), (b, _)) = (self.replica("a"), self.replica("b"));
         let term = a.acquire().await;
         let standby = tokio::spawn(async move { b.acquire().await });
         sleep(SECOND * 61).await;
         assert!(term.fence().is_held() && !standby.is_finished());
-        (term, link, standby)
+        (term, faults, standby)
     }
 }
 
@@ -103,9 +107,9 @@ async fn a_release_hands_over_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cut_off_leader_stops_before_the_standby_starts() {
-    let (term, link, standby) = Server::default().pair().await;
+    let (term, faults, standby) = Server::default().pair().await;
     let start = Instant::now();
-    link.hangs.store(true, Relaxed);
+    faults.hangs.store(true, Relaxed);
     term.lost().await;
     assert_eq!((start.elapsed().as_secs(), standby.is_finished()), (11, false));
     let _next = standby.await.unwrap();
@@ -115,12 +119,12 @@ async fn a_cut_off_leader_stops_before_the_standby_starts() {
 #[tokio::test(start_paused = true)]
 async fn a_term_outlasts_an_outage_a_lost_reply_and_a_deleted_lease() {
     let server = Server::default();
-    let (term, link, standby) = server.pair().await;
-    link.hangs.store(true, Relaxed);
+    let (term, faults, standby) = server.pair().await;
+    faults.hangs.store(true, Relaxed);
     sleep(SECOND * 7).await;
-    link.hangs.store(false, Relaxed);
+    faults.hangs.store(false, Relaxed);
     sleep(SECOND * 30).await;
-    link.loses_next_write_reply.store(true, Relaxed);
+    faults.loses_next_write_reply.store(true, Relaxed);
     sleep(SECOND * 30).await;
     server.0.send_modify(|(_, lease)| *lease = None);
     sleep(SECOND * 30).await;
@@ -144,12 +148,12 @@ async fn a_restarted_replica_resumes_at_once_and_its_old_term_cannot_release_the
 #[tokio::test(start_paused = true)]
 async fn only_a_replica_that_renews_counts_as_the_leader() {
     let server = Server::default();
-    let (onlooker, _) = server.replica("z");
-    assert_eq!(onlooker.current_leader().await.unwrap(), None);
+    let (observer, _) = server.replica("z");
+    assert_eq!(observer.current_leader().await.unwrap(), None);
     let term = server.replica("a").0.acquire().await;
-    assert_eq!(onlooker.current_leader().await.unwrap().as_deref(), Some("a"));
+    assert_eq!(observer.current_leader().await.unwrap().as_deref(), Some("a"));
     drop(term);
-    assert_eq!(onlooker.current_leader().await.unwrap(), None);
+    assert_eq!(observer.current_leader().await.unwrap(), None);
 }
 
 #[tokio::test(start_paused = true)]

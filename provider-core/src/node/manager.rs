@@ -22,7 +22,7 @@ use super::{
 };
 use crate::Action;
 use crate::events::Recorder;
-use crate::requests::Lane;
+use crate::requests::ConcurrencyLimit;
 use crate::watch::{Change, Watch};
 
 const CONCURRENT_NODE_WRITES: usize = 16;
@@ -56,7 +56,7 @@ pub(super) struct Context {
     pub(super) settings: NodeManagerSettings,
     pub(super) providers: Providers,
     pub(super) pods: RequestingPods,
-    pub(super) lane: Lane,
+    pub(super) lane: ConcurrencyLimit,
     shared: Arc<Shared>,
 }
 
@@ -77,7 +77,7 @@ impl NodeManager {
             synced: watch::Sender::new(false),
             queue_depth: Gauge::default(),
         });
-        let lane = Lane::new(CONCURRENT_NODE_WRITES);
+        let lane = ConcurrencyLimit::new(CONCURRENT_NODE_WRITES);
         Self { context: Context { client, instances, recorder, settings, providers, pods, lane, shared } }
     }
 

@@ -35,7 +35,7 @@ impl NodeFacts {
         let extended = capacity.filter(|(name, _)| name.contains('/'));
         let facts = Self {
             reference: ObjectReference { resource_version: None, ..events::reference(&node) },
-            is_ready: crate::cluster::ready_condition(&node).is_some(),
+            is_ready: crate::ready_condition(&node).is_some(),
             capacity: extended.map(|(name, amount)| (name.clone(), amount.0.clone())).collect(),
             instance: ProviderId::of(&node).map(|id| id.instance),
             is_labelled: node.labels().contains_key(MANAGED_LABEL),

@@ -23,7 +23,7 @@ pub struct DesiredPod {
 }
 
 impl DesiredPod {
-    /// Puts the three together.
+    /// A pod with its UID and its inputs.
     pub fn new(uid: PodUid, pod: Arc<Pod>, inputs: Arc<PodInputs>) -> Self {
         Self { uid, pod, inputs }
     }

@@ -2,19 +2,24 @@
 
 mod containers;
 mod desired;
+mod error;
 mod lifecycle;
 mod report;
 mod streams;
 
-pub use containers::{declared_containers, describe_missing_run, recorded_containers};
+#[doc(hidden)]
+pub use containers::describe_missing_run;
+pub use containers::{declared_containers, recorded_containers};
 pub use desired::{
     ContainerKind, DesiredPod, Dns, PodInputs, RegistryCredential, ResolvedContainer, VolumeContent, VolumeFile,
 };
+pub use error::LifecycleError;
 #[cfg(any(test, feature = "mock"))]
 pub use lifecycle::MockPodLifecycle;
-pub use lifecycle::{LifecycleError, PodLifecycle};
+pub use lifecycle::PodLifecycle;
 pub use report::{
-    Cause, EventKind, PLACED_CONDITION, Placement, PodEvent, PodNotice, PodReport, is_terminal, recorded_placement,
+    Cause, EventKind, PLACED_CONDITION, Placement, PodEvent, PodNotice, PodReport, is_terminal, node_name,
+    recorded_placement,
 };
 pub use streams::{
     ByteStream, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, Session, SessionInput, SessionOutput,

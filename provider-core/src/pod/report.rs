@@ -16,6 +16,11 @@ pub fn recorded_placement(pod: &Pod) -> Option<&str> {
     conditions.iter().find(|condition| condition.type_ == PLACED_CONDITION)?.message.as_deref()
 }
 
+/// The name of the node that the pod is bound to; empty if it is not scheduled yet.
+pub fn node_name(pod: &Pod) -> &str {
+    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
+}
+
 /// Whether the pod's status says Succeeded or Failed.
 pub fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
@@ -71,7 +76,7 @@ pub struct Cause {
 }
 
 impl Cause {
-    /// Puts the two together.
+    /// A cause with this reason and message.
     pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into() }
     }
@@ -87,12 +92,12 @@ pub enum PodNotice {
     Event(PodUid, PodEvent),
 }
 
-/// Whether an event is a cause for concern.
+/// An event's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum EventKind {
-    /// It is not.
+    /// For information.
     Normal,
-    /// It is.
+    /// Something may be wrong.
     Warning,
 }
 

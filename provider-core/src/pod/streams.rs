@@ -1,4 +1,4 @@
-//! Logs, sessions, forwarded connections and usage figures.
+//! Logs, sessions, forwarded connections and resource usage.
 
 use bytes::Bytes;
 use futures::stream::BoxStream;

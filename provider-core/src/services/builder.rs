@@ -7,10 +7,10 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
-use kube::runtime::watcher::Event;
 
-use super::routes::{Back, Front, Rank};
+use super::routes::{AddressKind, Backend, Frontend};
 use super::{Route, RouteTable, ServiceAddress};
+use crate::Change;
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 
@@ -21,84 +21,87 @@ fn key(object: &impl ResourceExt) -> Key {
     (object.namespace().unwrap_or_default(), object.name_any())
 }
 
-/// Turns one kind's events into changes: the end of a listing removes whatever it did not name.
-#[derive(Default)]
-struct Listing {
-    known: BTreeSet<Key>,
-    unlisted: BTreeSet<Key>,
-    synced: bool,
+/// A Service, with its frontend if it has an address to route.
+pub(super) type ServiceEntry = (Key, Option<Frontend>);
+/// An EndpointSlice, with its Service and its endpoints if it names a Service.
+pub(super) type SliceEntry = (Key, Option<(Key, Backend)>);
+
+pub(super) fn service_entry(service: Service) -> ServiceEntry {
+    (key(&service), Frontend::of(&service))
 }
 
-impl Listing {
-    fn changes<K: ResourceExt>(&mut self, event: Event<K>) -> Vec<(Key, Option<K>)> {
-        let gone = match event {
-            Event::Init => {
-                self.unlisted = self.known.clone();
-                BTreeSet::new()
-            }
-            Event::Apply(object) | Event::InitApply(object) => {
-                let key = key(&object);
-                self.unlisted.remove(&key);
-                self.known.insert(key.clone());
-                return vec![(key, Some(object))];
-            }
-            Event::Delete(object) => BTreeSet::from([key(&object)]),
-            Event::InitDone => {
-                self.synced = true;
-                take(&mut self.unlisted)
-            }
-        };
-        for key in &gone {
-            self.known.remove(key);
-        }
-        gone.into_iter().map(|key| (key, None)).collect()
-    }
+pub(super) fn slice_entry(slice: EndpointSlice) -> SliceEntry {
+    let key = key(&slice);
+    let backend =
+        slice.labels().get(SERVICE_NAME_LABEL).map(|name| ((key.0.clone(), name.clone()), Backend::of(&slice)));
+    (key, backend)
 }
 
 #[derive(Default)]
 pub(super) struct TableBuilder {
-    services: Listing,
-    slices: Listing,
-    fronts: BTreeMap<Key, Front>,
+    has_listed_services: bool,
+    has_listed_slices: bool,
+    frontends: BTreeMap<Key, Frontend>,
     /// By Service, then by slice.
-    backs: BTreeMap<Key, BTreeMap<Key, Back>>,
+    backends: BTreeMap<Key, BTreeMap<Key, Backend>>,
     service_of_slice: BTreeMap<Key, Key>,
     touched: BTreeSet<Key>,
     /// Every Service that wants an address. The first one has it.
-    claims: BTreeMap<ServiceAddress, BTreeMap<(Rank, Key), Arc<Route>>>,
-    claimed_by: BTreeMap<Key, Vec<(ServiceAddress, Rank)>>,
+    claims: BTreeMap<ServiceAddress, BTreeMap<(AddressKind, Key), Arc<Route>>>,
+    claimed_by: BTreeMap<Key, Vec<(ServiceAddress, AddressKind)>>,
     table: Option<Arc<RouteTable>>,
 }
 
 impl TableBuilder {
-    pub(super) fn service_event(&mut self, event: Event<Service>) {
-        for (key, service) in self.services.changes(event) {
-            match service.as_ref().and_then(Front::of) {
-                Some(front) => self.fronts.insert(key.clone(), front),
-                None => self.fronts.remove(&key),
-            };
-            self.touched.insert(key);
+    pub(super) fn apply_service(&mut self, change: Change<ServiceEntry>) {
+        match change {
+            Change::Listed(services) => {
+                self.has_listed_services = true;
+                self.touched.extend(take(&mut self.frontends).into_keys());
+                services.into_iter().for_each(|service| self.set_service(service));
+            }
+            Change::Applied(service) => self.set_service(service),
+            Change::Deleted((key, _)) => self.set_service((key, None)),
+            Change::Failed(error) => tracing::warn!(error, "cannot watch Services"),
         }
     }
 
-    pub(super) fn slice_event(&mut self, event: Event<EndpointSlice>) {
-        for (key, slice) in self.slices.changes(event) {
-            if let Some(service) = self.service_of_slice.remove(&key) {
-                remove_nested(&mut self.backs, &service, &key);
-                self.touched.insert(service);
+    pub(super) fn apply_slice(&mut self, change: Change<SliceEntry>) {
+        match change {
+            Change::Listed(slices) => {
+                self.has_listed_slices = true;
+                self.service_of_slice.clear();
+                self.touched.extend(take(&mut self.backends).into_keys());
+                slices.into_iter().for_each(|slice| self.set_slice(slice));
             }
-            let Some(slice) = slice else { continue };
-            let Some(name) = slice.labels().get(SERVICE_NAME_LABEL) else { continue };
-            let service = (key.0.clone(), name.clone());
-            self.backs.entry(service.clone()).or_default().insert(key.clone(), Back::of(&slice));
-            self.service_of_slice.insert(key, service.clone());
+            Change::Applied(slice) => self.set_slice(slice),
+            Change::Deleted((key, _)) => self.set_slice((key, None)),
+            Change::Failed(error) => tracing::warn!(error, "cannot watch EndpointSlices"),
+        }
+    }
+
+    fn set_service(&mut self, (key, frontend): ServiceEntry) {
+        match frontend {
+            Some(frontend) => self.frontends.insert(key.clone(), frontend),
+            None => self.frontends.remove(&key),
+        };
+        self.touched.insert(key);
+    }
+
+    fn set_slice(&mut self, (key, backend): SliceEntry) {
+        if let Some(service) = self.service_of_slice.remove(&key) {
+            remove_nested(&mut self.backends, &service, &key);
             self.touched.insert(service);
         }
+        let Some((service, backend)) = backend else { return };
+        self.backends.entry(service.clone()).or_default().insert(key.clone(), backend);
+        self.service_of_slice.insert(key, service.clone());
+        self.touched.insert(service);
     }
 
     /// Whether both kinds have been listed, and there are events that no table shows yet.
     pub(super) fn is_due(&self) -> bool {
-        self.services.synced && self.slices.synced && (self.table.is_none() || !self.touched.is_empty())
+        self.has_listed_services && self.has_listed_slices && (self.table.is_none() || !self.touched.is_empty())
     }
 
     /// The table, if it is the first or differs from the one before.
@@ -126,16 +129,16 @@ impl TableBuilder {
     }
 
     fn renew_claims(&mut self, service: Key, affected: &mut BTreeSet<ServiceAddress>) {
-        for (address, rank) in self.claimed_by.remove(&service).unwrap_or_default() {
-            remove_nested(&mut self.claims, &address, &(rank, service.clone()));
+        for (address, kind) in self.claimed_by.remove(&service).unwrap_or_default() {
+            remove_nested(&mut self.claims, &address, &(kind, service.clone()));
             affected.insert(address);
         }
-        let Some(front) = self.fronts.get(&service) else { return };
-        let backs: Vec<_> = self.backs.get(&service).into_iter().flat_map(BTreeMap::values).collect();
+        let Some(frontend) = self.frontends.get(&service) else { return };
+        let backends: Vec<_> = self.backends.get(&service).into_iter().flat_map(BTreeMap::values).collect();
         let mut claimed = Vec::new();
-        for (address, rank, route) in front.routes(&backs) {
-            self.claims.entry(address).or_default().insert((rank, service.clone()), Arc::new(route));
-            claimed.push((address, rank));
+        for (address, kind, route) in frontend.routes(&backends) {
+            self.claims.entry(address).or_default().insert((kind, service.clone()), Arc::new(route));
+            claimed.push((address, kind));
             affected.insert(address);
         }
         self.claimed_by.insert(service, claimed);

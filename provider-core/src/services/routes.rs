@@ -12,9 +12,9 @@ use super::{Protocol, Route, ServiceAddress};
 /// Marks a Service that some other proxy routes.
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 
-/// How a Service came by an address. Users choose external addresses freely, so those yield.
+/// In order of precedence when Services share an address. Users choose external IPs freely, so those come last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(super) enum AddressKind {
     ClusterIp,
     LoadBalancer,
     External,
@@ -40,15 +40,15 @@ impl Port {
     }
 }
 
-/// What clients dial.
+/// A Service's addresses and ports.
 #[derive(Debug)]
-pub(super) struct Front {
-    addresses: BTreeMap<IpAddr, Rank>,
+pub(super) struct Frontend {
+    addresses: BTreeMap<IpAddr, AddressKind>,
     ports: Vec<Port>,
     sticky: bool,
 }
 
-impl Front {
+impl Frontend {
     /// `None` for a Service that has no address to route.
     pub(super) fn of(service: &Service) -> Option<Self> {
         let spec = service.spec.as_ref()?;
@@ -57,7 +57,7 @@ impl Front {
         }
         let mut addresses = BTreeMap::new();
         for ip in spec.cluster_ips.iter().flatten().chain(&spec.cluster_ip).filter_map(|ip| routable(ip)) {
-            addresses.insert(ip, Rank::ClusterIp);
+            addresses.insert(ip, AddressKind::ClusterIp);
         }
         if addresses.is_empty() {
             return None;
@@ -65,11 +65,11 @@ impl Front {
         let ingress = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
         // A balancer in `Proxy` mode does work of its own, so traffic has to pass through it.
         let balancers = ingress.into_iter().flatten().filter(|point| point.ip_mode.as_deref() != Some("Proxy"));
-        let balancers = balancers.filter_map(|point| point.ip.as_ref()).map(|ip| (ip, Rank::LoadBalancer));
-        let external = spec.external_ips.iter().flatten().map(|ip| (ip, Rank::External));
-        for (ip, rank) in balancers.chain(external).filter_map(|(ip, rank)| Some((routable(ip)?, rank))) {
+        let balancers = balancers.filter_map(|point| point.ip.as_ref()).map(|ip| (ip, AddressKind::LoadBalancer));
+        let external = spec.external_ips.iter().flatten().map(|ip| (ip, AddressKind::External));
+        for (ip, kind) in balancers.chain(external).filter_map(|(ip, kind)| Some((routable(ip)?, kind))) {
             if addresses.keys().any(|known| known.is_ipv4() == ip.is_ipv4()) {
-                addresses.entry(ip).or_insert(rank);
+                addresses.entry(ip).or_insert(kind);
             }
         }
         let ports = spec.ports.iter().flatten();
@@ -77,16 +77,16 @@ impl Front {
         Some(Self { addresses, ports: ports.collect(), sticky: spec.session_affinity.as_deref() == Some("ClientIP") })
     }
 
-    pub(super) fn routes(&self, backs: &[&Back]) -> Vec<(ServiceAddress, Rank, Route)> {
+    pub(super) fn routes(&self, backends: &[&Backend]) -> Vec<(ServiceAddress, AddressKind, Route)> {
         let mut routes = Vec::new();
-        for (ip, rank) in &self.addresses {
+        for (ip, kind) in &self.addresses {
             for port in &self.ports {
                 let address = ServiceAddress { socket: SocketAddr::new(*ip, port.number), protocol: port.protocol };
-                let mut endpoints = endpoints(backs, *ip, port, Health::Ready);
+                let mut endpoints = endpoints(backends, *ip, port, Health::Ready);
                 if endpoints.is_empty() {
-                    endpoints = self::endpoints(backs, *ip, port, Health::Draining);
+                    endpoints = self::endpoints(backends, *ip, port, Health::Draining);
                 }
-                routes.push((address, *rank, Route { endpoints, sticky: self.sticky }));
+                routes.push((address, *kind, Route { endpoints, sticky: self.sticky }));
             }
         }
         routes
@@ -96,7 +96,7 @@ impl Front {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Health {
     Ready,
-    /// Terminating but still serving: better than nothing.
+    /// Terminating but still serving. Used only when no endpoint is ready.
     Draining,
 }
 
@@ -112,12 +112,12 @@ impl Health {
 
 /// The usable part of one EndpointSlice.
 #[derive(Debug)]
-pub(super) struct Back {
+pub(super) struct Backend {
     ports: Vec<Port>,
     endpoints: Vec<(IpAddr, Health)>,
 }
 
-impl Back {
+impl Backend {
     pub(super) fn of(slice: &EndpointSlice) -> Self {
         let ports = slice.ports.iter().flatten();
         let ports = ports.filter_map(|port| Port::new(port.name.as_deref(), port.protocol.as_deref(), port.port?));
@@ -130,13 +130,14 @@ impl Back {
     }
 }
 
-fn endpoints(backs: &[&Back], front: IpAddr, port: &Port, wanted: Health) -> Vec<SocketAddr> {
+fn endpoints(backends: &[&Backend], frontend: IpAddr, port: &Port, wanted: Health) -> Vec<SocketAddr> {
     let mut found = BTreeSet::new();
-    for back in backs {
-        let Some(target) = back.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol) else {
+    for backend in backends {
+        let Some(target) = backend.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol) else {
             continue;
         };
-        let usable = back.endpoints.iter().filter(|(ip, health)| *health == wanted && ip.is_ipv4() == front.is_ipv4());
+        let usable =
+            backend.endpoints.iter().filter(|(ip, health)| *health == wanted && ip.is_ipv4() == frontend.is_ipv4());
         found.extend(usable.map(|(ip, _)| SocketAddr::new(*ip, target.number)));
     }
     found.into_iter().collect()

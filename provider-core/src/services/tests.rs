@@ -3,12 +3,12 @@ use std::sync::Arc;
 use futures::channel::mpsc::unbounded;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::runtime::watcher::Event;
 use serde_json::{Value, from_value, json};
 
 use super::RouteTable;
-use super::builder::TableBuilder;
+use super::builder::{TableBuilder, service_entry, slice_entry};
 use super::watcher::publish;
+use crate::Change;
 
 fn service(name: &str, spec: Value) -> Service {
     from_value(json!({"metadata": {"namespace": "shop", "name": name}, "spec": spec})).unwrap()
@@ -27,14 +27,10 @@ fn backed_by(name: &str, service: &str, ip: &str) -> EndpointSlice {
     slice(name, service, json!([{"port": 8080}]), json!([{"addresses": [ip]}]))
 }
 
-fn listing<K>(objects: Vec<K>) -> impl Iterator<Item = Event<K>> {
-    [Event::Init].into_iter().chain(objects.into_iter().map(Event::InitApply)).chain([Event::InitDone])
-}
-
 fn listed(services: Vec<Service>, slices: Vec<EndpointSlice>) -> TableBuilder {
     let mut builder = TableBuilder::default();
-    listing(services).for_each(|event| builder.service_event(event));
-    listing(slices).for_each(|event| builder.slice_event(event));
+    builder.apply_service(Change::Listed(services.into_iter().map(service_entry).collect()));
+    builder.apply_slice(Change::Listed(slices.into_iter().map(slice_entry).collect()));
     builder
 }
 
@@ -79,7 +75,7 @@ fn terminating_endpoints_serve_only_when_none_is_ready() {
     let slices = vec![ready.clone(), slice("b", "s", json!([{"port": 8080}]), others)];
     let mut builder = listed(vec![web("s", "10.96.0.1")], slices);
     assert_eq!(shown(&mut builder), ["Tcp 10.96.0.1:80 [10.0.0.1:8080]"]);
-    builder.slice_event(Event::Delete(ready));
+    builder.apply_slice(Change::Deleted(slice_entry(ready)));
     assert_eq!(shown(&mut builder), ["Tcp 10.96.0.1:80 [10.0.0.2:8080]"]);
 }
 
@@ -105,7 +101,7 @@ fn external_addresses_are_routed_but_take_over_nothing() {
         "Tcp 192.0.2.2:80 [10.0.0.1:8080]",
     ];
     assert_eq!(shown(&mut builder), expected);
-    builder.service_event(Event::Delete(web("b", "10.96.0.2")));
+    builder.apply_service(Change::Deleted(service_entry(web("b", "10.96.0.2"))));
     assert_eq!(shown(&mut builder)[1], "Tcp 10.96.0.2:80 [10.0.0.1:8080]");
 }
 
@@ -113,7 +109,7 @@ fn external_addresses_are_routed_but_take_over_nothing() {
 fn a_relabelled_slice_moves_to_its_new_service() {
     let mut builder = listed(vec![web("a", "10.96.0.1"), web("b", "10.96.0.2")], vec![backed_by("x", "a", "10.0.0.1")]);
     builder.build();
-    builder.slice_event(Event::Apply(backed_by("x", "b", "10.0.0.1")));
+    builder.apply_slice(Change::Applied(slice_entry(backed_by("x", "b", "10.0.0.1"))));
     assert_eq!(shown(&mut builder), ["Tcp 10.96.0.1:80 []", "Tcp 10.96.0.2:80 [10.0.0.1:8080]"]);
 }
 
@@ -121,13 +117,21 @@ fn a_relabelled_slice_moves_to_its_new_service() {
 fn only_a_finished_listing_removes_and_unchanged_routes_are_shared() {
     let mut builder = listed(vec![web("a", "10.96.0.1"), web("b", "10.96.0.2")], vec![]);
     let before = builder.build().unwrap();
-    builder.service_event(Event::Init);
-    builder.service_event(Event::InitApply(web("b", "10.96.0.2")));
+    builder.apply_service(Change::Failed("lost".into()));
     assert_eq!(builder.build(), None);
-    listing(vec![web("a", "10.96.0.1")]).for_each(|event| builder.service_event(event));
+    builder.apply_service(Change::Listed(vec![service_entry(web("a", "10.96.0.1"))]));
     let after = builder.build().unwrap();
     assert_eq!(lines(&after), ["Tcp 10.96.0.1:80 []"]);
     assert!(Arc::ptr_eq(before.values().next().unwrap(), after.values().next().unwrap()));
+}
+
+#[test]
+fn a_new_list_of_slices_drops_those_that_it_lacks() {
+    let [kept, gone] = [backed_by("x", "a", "10.0.0.1"), backed_by("y", "b", "10.0.0.2")];
+    let mut builder = listed(vec![web("a", "10.96.0.1"), web("b", "10.96.0.2")], vec![kept.clone(), gone]);
+    builder.build();
+    builder.apply_slice(Change::Listed(vec![slice_entry(kept)]));
+    assert_eq!(shown(&mut builder), ["Tcp 10.96.0.1:80 [10.0.0.1:8080]", "Tcp 10.96.0.2:80 []"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -135,15 +139,17 @@ async fn tables_wait_for_both_listings_and_a_burst_gives_one() {
     let ((services, service_events), (slices, slice_events)) = (unbounded(), unbounded());
     let (sender, mut tables) = tokio::sync::watch::channel(None);
     tokio::spawn(publish(service_events, slice_events, sender));
-    listing(vec![]).for_each(|event| services.unbounded_send(Ok(event)).unwrap());
+    services.unbounded_send(Change::Listed(vec![])).unwrap();
     assert!(tokio::time::timeout(std::time::Duration::from_secs(60), tables.changed()).await.is_err());
 
-    listing(vec![]).for_each(|event| slices.unbounded_send(Ok(event)).unwrap());
+    slices.unbounded_send(Change::Listed(vec![])).unwrap();
     tables.changed().await.unwrap();
     assert_eq!(tables.borrow_and_update().as_ref().unwrap().len(), 0);
 
     for n in 1..=50 {
-        services.unbounded_send(Ok(Event::Apply(web(&format!("s{n}"), &format!("10.96.0.{n}"))))).unwrap();
+        services
+            .unbounded_send(Change::Applied(service_entry(web(&format!("s{n}"), &format!("10.96.0.{n}")))))
+            .unwrap();
         tokio::task::yield_now().await;
     }
     tables.changed().await.unwrap();

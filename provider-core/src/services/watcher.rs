@@ -5,16 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
-use k8s_openapi::api::core::v1::Service;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client};
 use tokio::sync::watch::{Receiver, Sender, channel};
 use tokio::time::{Instant, sleep_until};
 
 use super::RouteTable;
-use super::builder::TableBuilder;
-use crate::{error_chain, watch_config};
+use super::builder::{ServiceEntry, SliceEntry, TableBuilder, service_entry, slice_entry};
+use crate::{Change, Watch};
 
 /// The least time between two tables, as each costs every pod an update. A lone change does not wait.
 const SPACING: Duration = Duration::from_millis(100);
@@ -25,14 +22,14 @@ const SPACING: Duration = Duration::from_millis(100);
 /// The future retries every error and never ends.
 pub fn watch(client: Client) -> (Receiver<Option<Arc<RouteTable>>>, impl Future<Output = ()> + Send) {
     let (sender, receiver) = channel(None);
-    let services = watcher(Api::all(client.clone()), watch_config()).default_backoff();
-    let slices = watcher(Api::all(client), watch_config()).default_backoff();
+    let services = Watch::new(Api::all(client.clone()), None, service_entry).into_stream();
+    let slices = Watch::new(Api::all(client), None, slice_entry).into_stream();
     (receiver, publish(services, slices, sender))
 }
 
 pub(super) async fn publish(
-    services: impl Stream<Item = watcher::Result<watcher::Event<Service>>>,
-    slices: impl Stream<Item = watcher::Result<watcher::Event<EndpointSlice>>>,
+    services: impl Stream<Item = Change<ServiceEntry>>,
+    slices: impl Stream<Item = Change<SliceEntry>>,
     sender: Sender<Option<Arc<RouteTable>>>,
 ) {
     let (mut services, mut slices) = (pin!(services.fuse()), pin!(slices.fuse()));
@@ -47,14 +44,8 @@ pub(super) async fn publish(
                     earliest = Instant::now() + SPACING;
                 }
             }
-            Some(event) = services.next() => match event {
-                Ok(event) => builder.service_event(event),
-                Err(error) => tracing::warn!(error = error_chain(&error), "cannot watch Services"),
-            },
-            Some(event) = slices.next() => match event {
-                Ok(event) => builder.slice_event(event),
-                Err(error) => tracing::warn!(error = error_chain(&error), "cannot watch EndpointSlices"),
-            },
+            Some(change) = services.next() => builder.apply_service(change),
+            Some(change) = slices.next() => builder.apply_slice(change),
             else => return,
         }
     }

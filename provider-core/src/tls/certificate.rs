@@ -1,15 +1,13 @@
 //! The certificate that a server presents, and the places that it is reloaded from.
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::runtime::watcher::watch_object;
 use kube::{Api, Client};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -17,12 +15,10 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 
-use crate::error_chain;
+use crate::{Watch, error_chain};
 
 /// Files are read again on a timer, because a mounted Secret changes by a swap of links that file watches miss.
 pub(crate) const FILE_CHECK_PERIOD: Duration = Duration::from_secs(5);
-/// The pause after a failed watch of one object.
-pub(crate) const WATCH_RETRY: Duration = Duration::from_secs(2);
 
 /// Why a certificate and key cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -46,24 +42,27 @@ pub enum CertificateError {
 }
 
 #[derive(Default)]
-struct State {
+struct CertificateState {
     current: Option<(Arc<CertifiedKey>, Timestamp)>,
     problem: Option<String>,
 }
 
 /// The certificate that a server presents. Clones share it. It begins empty, and handshakes fail until it is set.
 #[derive(Clone, Default)]
-pub struct ServingCertificate(watch::Sender<State>);
+pub struct ServingCertificate(watch::Sender<CertificateState>);
 
 impl ServingCertificate {
-    /// Presents this chain from the next handshake on, and returns when it expires. On an error the old one stays.
+    /// Presents this chain from the next handshake on, and returns when it expires.
+    ///
+    /// # Errors
+    /// If either is not valid PEM, or the key does not fit the certificate. The old certificate stays.
     pub fn set_pem(&self, chain: &[u8], key: &[u8]) -> Result<Timestamp, CertificateError> {
         let chain: Result<Vec<_>, pem::Error> = CertificateDer::pem_slice_iter(chain).collect();
         let chain = chain.map_err(|_| CertificateError::Certificate)?;
         let expiry = chain.first().and_then(expiry_of).ok_or(CertificateError::Certificate)?;
         // The parser's own error may quote the key.
         let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| CertificateError::Key)?;
-        let key = CertifiedKey::from_der(chain, key, &super::crypto_provider()).map_err(CertificateError::Mismatch)?;
+        let key = CertifiedKey::from_der(chain, key, &crypto_provider()).map_err(CertificateError::Mismatch)?;
         self.0.send_if_modified(|state| {
             let is_new = state.current.as_ref().is_none_or(|(old, _)| old.cert != key.cert);
             if is_new {
@@ -93,26 +92,20 @@ impl ServingCertificate {
     /// Keeps the certificate equal to the entries `tls.crt` and `tls.key` of a Secret. While that is missing or broken
     /// the last good one stays.
     pub async fn follow_secret(&self, client: Client, namespace: &str, name: &str) -> Infallible {
-        let mut versions = watch_object(Api::<Secret>::namespaced(client, namespace), name).boxed();
-        let complain = |what: String| self.set_problem(format!("the Secret {namespace}/{name} {what}"));
-        while let Some(version) = versions.next().await {
-            match version {
-                Ok(Some(secret)) => {
-                    if let Err(error) = self.load_secret(&secret) {
-                        complain(format!("cannot be used: {}", error_chain(&error)));
-                    }
-                }
-                Ok(None) => complain("does not exist".to_owned()),
-                Err(error) => {
-                    // A watch that resumes says nothing, so a complaint about it would never be taken back.
-                    if self.expiry().is_none() {
-                        complain(format!("cannot be read: {}", error_chain(&error)));
-                    }
-                    tokio::time::sleep(WATCH_RETRY).await;
-                }
-            }
+        let mut watch = Watch::named(Api::<Secret>::namespaced(client, namespace), name, identity);
+        loop {
+            let problem = match watch.next().await.into_latest() {
+                Ok(Some(secret)) => match self.load_secret(&secret) {
+                    Ok(_) => continue,
+                    Err(error) => format!("cannot be used: {}", error_chain(&error)),
+                },
+                Ok(None) => "does not exist".to_owned(),
+                // A watch that resumes sends no event, so nothing would clear the problem.
+                Err(_) if self.expiry().is_some() => continue,
+                Err(error) => format!("cannot be read: {error}"),
+            };
+            self.set_problem(format!("the Secret {namespace}/{name} {problem}"));
         }
-        std::future::pending().await
     }
 
     async fn load_files(&self, chain: &Path, key: &Path) -> Result<Timestamp, CertificateError> {
@@ -170,6 +163,11 @@ impl fmt::Debug for ServingCertificate {
     }
 }
 
+/// Chosen explicitly, so that a program need not install a default provider.
+pub(crate) fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -195,8 +193,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn files_are_picked_up_when_they_appear_and_when_they_change() {
-        let folder = tempfile::tempdir().unwrap();
-        let (chain_file, key_file) = (folder.path().join("crt"), folder.path().join("key"));
+        let dir = tempfile::tempdir().unwrap();
+        let (chain_file, key_file) = (dir.path().join("crt"), dir.path().join("key"));
         let certificate = ServingCertificate::default();
         let check = async {
             certificate.changed().await;

@@ -17,12 +17,7 @@ mod peer;
 mod server;
 
 pub use certificate::{CertificateError, ServingCertificate};
-pub(crate) use certificate::{FILE_CHECK_PERIOD, WATCH_RETRY};
+pub(crate) use certificate::{FILE_CHECK_PERIOD, crypto_provider};
 pub(crate) use peer::PeerCertificates;
 pub use server::serve;
 pub(crate) use server::serve_asking_for_certificates;
-
-/// Named outright, so that a program need not have installed a default.
-pub(crate) fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
-    std::sync::Arc::new(rustls::crypto::aws_lc_rs::default_provider())
-}

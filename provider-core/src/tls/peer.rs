@@ -8,16 +8,16 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-/// A request extension: the chain that the client sent. It holds the first one's key, but **who signed it is
-/// unchecked**. A connection can outlive both a certificate and an authority, so that check belongs to each request.
+/// A request extension: the chain that the client sent. The client has proved that it holds the leaf's key, but **the
+/// issuer is unchecked**. A connection can outlive a certificate or a CA, so each request must verify the chain.
 #[derive(Clone, Default)]
 pub(crate) struct PeerCertificates(pub Arc<[CertificateDer<'static>]>);
 
 /// Asks for a certificate and proof of its key, and lets clients without one in.
 #[derive(Debug)]
-pub(super) struct ProofOfKey(pub WebPkiSupportedAlgorithms);
+pub(super) struct KeyPossessionVerifier(pub WebPkiSupportedAlgorithms);
 
-impl ClientCertVerifier for ProofOfKey {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tower::ServiceExt;
 
-use super::peer::ProofOfKey;
+use super::peer::KeyPossessionVerifier;
 use super::{PeerCertificates, ServingCertificate};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ pub(crate) async fn serve_asking_for_certificates(
     certificate: ServingCertificate,
     router: Router,
 ) -> Infallible {
-    let verifier = ProofOfKey(super::crypto_provider().signature_verification_algorithms);
+    let verifier = KeyPossessionVerifier(super::crypto_provider().signature_verification_algorithms);
     accept_loop(listener, acceptor(certificate, Arc::new(verifier)), router).await
 }
 

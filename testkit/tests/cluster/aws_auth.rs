@@ -6,7 +6,7 @@ use kube::api::{Patch, PatchParams};
 use provider_core::cluster::{AwsAuthError, NodeNaming, map_node_role};
 use serde_json::{Value, json};
 
-use crate::support::Space;
+use crate::support::TestNamespace;
 
 const OTHERS: &str = "  # The administrators.
   - rolearn: arn:aws:iam::1:role/admins
@@ -16,7 +16,7 @@ const OTHERS: &str = "  # The administrators.
 
 #[tokio::test]
 async fn a_node_role_is_mapped_and_everything_else_is_kept() {
-    let client = Space::new().await.client;
+    let client = TestNamespace::new().await.client;
     let api = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
     let map = |role: &str, naming| {
         let (client, arn) = (client.clone(), format!("arn:aws:iam::1:{role}"));

@@ -14,7 +14,7 @@ use provider_core::cluster::{ClusterError, MockClusterContext, Owner};
 use provider_core::pod::is_terminal;
 use serde_json::json;
 
-use crate::support::{PATIENCE, Space, until};
+use crate::support::{TIMEOUT, TestNamespace, until};
 
 #[test]
 fn the_mock_ec2_example_passes() {
@@ -23,9 +23,9 @@ fn the_mock_ec2_example_passes() {
 
 #[tokio::test]
 async fn the_batch_executor_runs_every_command_and_leaves_no_pod() {
-    let space = Space::new().await;
-    space.admit("User", "alice").await;
-    let (pods, context) = (space.api::<Pod>(), batch_executor::context(space.client.clone(), &space.name));
+    let namespace = TestNamespace::new().await;
+    namespace.grant_admin("User", "alice").await;
+    let (pods, context) = (namespace.api::<Pod>(), batch_executor::context(namespace.client.clone(), &namespace.name));
     let (owner, commands) = (Owner::new("alice"), ["true", "false", "true", "true", "false"].map(String::from));
     let kubelet = until("the executor ends", async || {
         let mut unfinished = pods.list(&ListParams::default()).await.unwrap().items;
@@ -53,6 +53,6 @@ async fn the_batch_executor_can_be_tested_against_the_mock_context() {
     cluster.expect_start().return_once(|| Err(ClusterError::NotSynced(vec!["pods: forbidden".into()])));
     cluster.expect_submit_pod().never();
     let (owner, commands) = (Owner::new("alice"), ["true".to_owned()]);
-    let outcome = tokio::time::timeout(PATIENCE, batch_executor::execute(&cluster, &owner, "busybox", &commands)).await;
+    let outcome = tokio::time::timeout(TIMEOUT, batch_executor::execute(&cluster, &owner, "busybox", &commands)).await;
     assert_eq!(outcome.unwrap().unwrap_err().to_string(), "caches did not sync in time: pods: forbidden");
 }

@@ -7,14 +7,14 @@ use provider_core::cluster::{ClusterContext, ClusterError, Owner};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::support::{Space, managed, names, pod, started, tapped, until};
+use crate::support::{TestNamespace, managed, names, pod, started, until, with_request_hook};
 
 #[tokio::test]
-async fn rbac_judges_the_owner_and_not_the_controller() {
-    let space = Space::new().await;
-    space.admit("User", "alice").await;
-    space.admit("Group", "batch").await;
-    let context = started(space.context().managed_pods(managed())).await;
+async fn rbac_checks_the_owner_and_not_the_controller() {
+    let namespace = TestNamespace::new().await;
+    namespace.grant_admin("User", "alice").await;
+    namespace.grant_admin("Group", "batch").await;
+    let context = started(namespace.context().managed_pods(managed())).await;
     let submit = async |name, owner| context.submit_pod(pod(name, json!({"managed": "yes"})), &owner).await;
 
     submit("by-user", Owner::new("alice")).await.unwrap();
@@ -26,15 +26,15 @@ async fn rbac_judges_the_owner_and_not_the_controller() {
         assert!(matches!(submit("refused", owner).await, Err(ClusterError::Invalid(_))));
     }
     assert_eq!(names(context.managed_pods().unwrap()), ["by-group", "by-user"]);
-    assert_eq!(space.pod("refused").await, None);
+    assert_eq!(namespace.pod("refused").await, None);
 }
 
 #[tokio::test]
 async fn a_submitted_pod_shows_until_the_watch_takes_over() {
-    let (space, watching) = (Space::new().await, Arc::new(Semaphore::new(0)));
-    space.admit("User", "alice").await;
+    let (namespace, watching) = (TestNamespace::new().await, Arc::new(Semaphore::new(0)));
+    namespace.grant_admin("User", "alice").await;
     let gate = watching.clone();
-    let client = tapped(&space.client, move |request| {
+    let client = with_request_hook(&namespace.client, move |request| {
         let gate = gate.clone();
         async move {
             if request.contains("watch=true") {
@@ -42,7 +42,7 @@ async fn a_submitted_pod_shows_until_the_watch_takes_over() {
             }
         }
     });
-    let context = started(space.context_through(client).all_pods().managed_pods(managed())).await;
+    let context = started(namespace.context_through(client).all_pods().managed_pods(managed())).await;
     let (mut job, owner) = (pod("", json!({"managed": "yes"})), Owner::new("alice"));
     job.metadata.generate_name = Some("job-".into());
     let created = context.submit_pod(job, &owner).await.unwrap();
@@ -59,7 +59,7 @@ async fn a_submitted_pod_shows_until_the_watch_takes_over() {
     watching.close();
     until("it is active", async || names(context.active_managed_pods().unwrap()) == [name.as_str()]).await;
     let mut changes = context.watch_pods().unwrap();
-    space.force_out(&name).await;
+    namespace.force_delete(&name).await;
     while !context.active_managed_pods().unwrap().is_empty() {
         futures::StreamExt::next(&mut changes).await;
     }
@@ -68,17 +68,17 @@ async fn a_submitted_pod_shows_until_the_watch_takes_over() {
 
 #[tokio::test]
 async fn annotations_are_added_to_that_pod_alone() {
-    let space = Space::new().await;
-    let (context, first) = (space.context().build(), space.create(pod("p", json!({}))).await);
+    let namespace = TestNamespace::new().await;
+    let (context, first) = (namespace.context().build(), namespace.create(pod("p", json!({}))).await);
     let note = |key: &str| [(key.to_owned(), "x".to_owned())].into();
     context.annotate_pod(&first, note("a")).await.unwrap();
     context.annotate_pod(&first, note("b")).await.unwrap();
-    assert_eq!(space.pod("p").await.unwrap().annotations().keys().collect::<Vec<_>>(), ["a", "b"]);
+    assert_eq!(namespace.pod("p").await.unwrap().annotations().keys().collect::<Vec<_>>(), ["a", "b"]);
     assert_eq!(context.annotate_pod(&first, note("not a key")).await.unwrap_err().status_code(), Some(422));
 
-    space.force_out("p").await;
+    namespace.force_delete("p").await;
     assert!(matches!(context.annotate_pod(&first, note("c")).await, Err(ClusterError::Gone(_))));
-    space.create(pod("p", json!({}))).await;
+    namespace.create(pod("p", json!({}))).await;
     assert!(matches!(context.annotate_pod(&first, note("c")).await, Err(ClusterError::Gone(_))));
     for name in ["", "..", "p/status", "p?dryRun=All"] {
         assert!(matches!(context.annotate_pod(&pod(name, json!({})), note("c")).await, Err(ClusterError::Invalid(_))));

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use testkit::control_plane::ControlPlane;
 
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn object<K: DeserializeOwned>(json: Value) -> K {
     serde_json::from_value(json).unwrap()
@@ -38,7 +38,7 @@ pub fn names<K: Resource>(objects: Vec<Arc<K>>) -> Vec<String> {
 }
 
 pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + TIMEOUT;
     while !condition().await {
         assert!(tokio::time::Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -52,7 +52,7 @@ pub async fn started(builder: KubeContextBuilder) -> KubeContext {
 }
 
 /// A client that awaits `hook` with each request's method and URI before it passes the request on.
-pub fn tapped<F>(client: &Client, hook: impl Fn(String) -> F + Send + 'static) -> Client
+pub fn with_request_hook<F>(client: &Client, hook: impl Fn(String) -> F + Send + 'static) -> Client
 where
     F: Future<Output = ()> + Send + 'static,
 {
@@ -68,13 +68,13 @@ where
 }
 
 #[derive(Clone)]
-pub struct Space {
+pub struct TestNamespace {
     pub client: Client,
     pub name: String,
     kubeconfig: std::path::PathBuf,
 }
 
-impl Space {
+impl TestNamespace {
     pub async fn new() -> Self {
         Self::on(ControlPlane::shared().await.unwrap()).await
     }
@@ -112,12 +112,12 @@ impl Space {
         self.api::<Pod>().patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.unwrap();
     }
 
-    pub async fn force_out(&self, name: &str) {
+    pub async fn force_delete(&self, name: &str) {
         self.api::<Pod>().delete(name, &DeleteParams::default().grace_period(0)).await.unwrap();
     }
 
     /// Lets a `User` or a `Group` do anything in this namespace, and waits until that has taken effect.
-    pub async fn admit(&self, kind: &str, name: &str) {
+    pub async fn grant_admin(&self, kind: &str, name: &str) {
         let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
         let subjects = json!([{"kind": kind, "name": name}]);
         self.create::<RoleBinding>(object(json!({"metadata": {"name": name}, "roleRef": role, "subjects": subjects})))
@@ -130,7 +130,7 @@ impl Space {
 
     /// Selects the nodes of [`Self::add_node`].
     pub fn node_selector(&self) -> String {
-        format!("space={}", self.name)
+        format!("test={}", self.name)
     }
 
     pub fn node_name(&self, name: &str) -> String {
@@ -138,7 +138,7 @@ impl Space {
     }
 
     pub async fn add_node(&self, name: &str, is_ready: bool, more: Value) -> Node {
-        let metadata = json!({"name": self.node_name(name), "labels": {"space": self.name}});
+        let metadata = json!({"name": self.node_name(name), "labels": {"test": self.name}});
         let mut node = json!({"metadata": metadata, "status": readiness(is_ready)});
         json_patch::merge(&mut node, &more);
         Api::all(self.client.clone()).create(&PostParams::default(), &object(node)).await.unwrap()
@@ -153,7 +153,7 @@ impl Space {
         Api::<Node>::all(self.client.clone()).delete(&self.node_name(name), &DeleteParams::default()).await.unwrap();
     }
 
-    /// `node-agent nodes …` on this space's nodes, with nothing of the machine's environment.
+    /// `node-agent nodes …` on this namespace's nodes, with nothing of the machine's environment.
     pub fn nodes_command(&self, arguments: &str) -> tokio::process::Command {
         let mut command = tokio::process::Command::new(testkit::tools::find_own("node-agent").unwrap());
         command.env_clear().env("AWS_EC2_METADATA_DISABLED", "true").kill_on_drop(true);

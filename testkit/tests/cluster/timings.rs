@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compute::ec2::SdkEc2;
-use compute::timings::{Report, measure, publish};
+use compute::timings::{Report, TimingError, measure, measure_available, publish};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 use testkit::ec2::{InstanceSeed, Simulator};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::support::{Space, object, outcome};
+use crate::support::{TestNamespace, object, outcome};
 
 const AMAZON: &str = "Amazon Linux 2023.6.20241010";
 
@@ -75,15 +75,27 @@ async fn a_time_that_cannot_be_known_is_left_out() {
 }
 
 #[tokio::test]
-async fn the_command_prints_json_or_names_every_node_that_is_no_instance() {
-    let (space, ec2) = (Space::new().await, Simulator::default());
+async fn a_node_that_is_no_instance_is_reported_and_the_others_are_timed() {
+    let ec2 = Simulator::default();
+    let hybrid = json!({"metadata": {"name": "hybrid"}, "spec": {"providerID": "eks-hybrid:///us-east-1/east/mi-1"}});
+    let nodes = [hybrid, node(&ec2, AMAZON, 5, 9)].map(object);
+    let client = Arc::new(SdkEc2::new(&ec2.client()));
+    let measured = measure_available(&nodes, client.clone()).await.unwrap();
+    assert_eq!(measured.timings.iter().map(|it| it.to_ready).collect::<Vec<_>>(), [Some(Duration::from_secs(9))]);
+    assert_eq!(measured.skipped.unwrap().to_string(), "node hybrid: the providerID does not begin with aws://");
+    assert!(matches!(measure(&nodes, client).await, Err(TimingError::ProviderIds(_))));
+}
+
+#[tokio::test]
+async fn the_command_prints_json_and_names_every_node_that_is_no_instance() {
+    let (namespace, ec2) = (TestNamespace::new().await, Simulator::default());
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let mut command = space.nodes_command("timings --output json --region us-east-1");
+    let mut command = namespace.nodes_command("timings --output json --region us-east-1");
     command.env("AWS_ENDPOINT_URL", format!("http://{}", listener.local_addr().unwrap()));
     command.env("AWS_ACCESS_KEY_ID", "dummy").env("AWS_SECRET_ACCESS_KEY", "dummy");
     let _server = AbortOnDropHandle::new(tokio::spawn(ec2.serve(listener)));
-    space.add_node("real", true, node(&ec2, AMAZON, 0, 40)).await;
-    space.add_node("virtual", true, json!({"metadata": {"labels": {"type": "virtual-kubelet"}}})).await;
+    namespace.add_node("real", true, node(&ec2, AMAZON, 0, 40)).await;
+    namespace.add_node("virtual", true, json!({"metadata": {"labels": {"type": "virtual-kubelet"}}})).await;
 
     let (is_ok, rows, errors) = outcome(&mut command).await;
     assert!(is_ok, "{errors}");
@@ -93,10 +105,11 @@ async fn the_command_prints_json_or_names_every_node_that_is_no_instance() {
         "minSeconds": 40.0, "medianSeconds": 40.0, "maxSeconds": 40.0});
     assert_eq!((rows.len(), &rows[1]), (4, &ready));
 
-    space.add_node("bare", true, json!({})).await;
-    space.add_node("other", true, json!({"spec": {"providerID": "gce://p/z/n"}})).await;
-    let (is_ok, _, errors) = outcome(&mut command).await;
+    namespace.add_node("bare", true, json!({})).await;
+    namespace.add_node("other", true, json!({"spec": {"providerID": "gce://p/z/n"}})).await;
+    let (is_ok, later_rows, errors) = outcome(&mut command).await;
     let both =
         errors.contains("-bare: the providerID is not set") && errors.contains("-other: the providerID does not");
     assert!(!is_ok && both, "{errors}");
+    assert_eq!(serde_json::from_str::<Vec<Value>>(&later_rows).unwrap(), rows);
 }

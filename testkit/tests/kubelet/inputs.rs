@@ -4,7 +4,7 @@ use bytes::Bytes;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use serde_json::{Value, json};
 
-use crate::puppet::Held;
+use crate::provider::FakePod;
 use crate::rig::{Rig, create, patch, until};
 
 fn mounting(mut volume: Value) -> Value {
@@ -13,12 +13,12 @@ fn mounting(mut volume: Value) -> Value {
     json!({ "spec": { "containers": [container], "volumes": [volume] } })
 }
 
-fn contents(held: &Held) -> Option<Vec<Bytes>> {
-    Some(held.desired.inputs.volumes.get("v")?.as_ref().ok()?.iter().map(|file| file.content.clone()).collect())
+fn contents(pod: &FakePod) -> Option<Vec<Bytes>> {
+    Some(pod.desired.inputs.volumes.get("v")?.as_ref().ok()?.iter().map(|file| file.content.clone()).collect())
 }
 
-fn variable(held: &Held, name: &str) -> Option<String> {
-    let container = held.desired.inputs.containers.first().filter(|container| container.blocked.is_none())?;
+fn variable(pod: &FakePod, name: &str) -> Option<String> {
+    let container = pod.desired.inputs.containers.first().filter(|container| container.blocked.is_none())?;
     container.spec.env.iter().flatten().find(|variable| variable.name == name)?.value.clone()
 }
 
@@ -28,10 +28,10 @@ async fn a_container_waits_for_its_secret() {
     let container = json!({ "name": "a", "image": "img", "envFrom": [{ "secretRef": { "name": "late" } }] });
     let uid = rig.create_pod("p", json!({ "spec": { "containers": [container] } })).await;
     assert_eq!(rig.event("Failed", 1).await.message.unwrap(), r#"Error: secret "late" not found"#);
-    let blocked = rig.puppet.held(&uid).unwrap().desired.inputs.containers[0].blocked.clone();
+    let blocked = rig.provider.pod(&uid).unwrap().desired.inputs.containers[0].blocked.clone();
     assert_eq!(blocked.unwrap().reason, "CreateContainerConfigError");
     create(&rig.api::<Secret>(), "late", json!({ "stringData": { "A": "here" } })).await;
-    rig.held_where(&uid, |held| variable(held, "A").is_some_and(|value| value == "here")).await;
+    rig.provider_pod_where(&uid, |pod| variable(pod, "A").is_some_and(|value| value == "here")).await;
 }
 
 #[tokio::test]
@@ -44,7 +44,7 @@ async fn past_the_limit_an_object_is_read_without_a_watch_until_one_is_free() {
     for name in ["first", "second"] {
         create(&maps, name, json!({ "data": { "a": name } })).await;
         let uid = rig.run_pod(name, mounting(json!({ "configMap": { "name": name } }))).await;
-        rig.held_where(&uid, |held| contents(held).is_some_and(|found| found == [name])).await;
+        rig.provider_pod_where(&uid, |pod| contents(pod).is_some_and(|found| found == [name])).await;
         uids.push(uid);
     }
     assert_eq!(rig.metric("watched_pod_inputs"), 1);
@@ -52,7 +52,7 @@ async fn past_the_limit_an_object_is_read_without_a_watch_until_one_is_free() {
     rig.finish(&uids[0], 0);
     rig.pod_where("first", |pod| pod["status"]["phase"] == "Succeeded").await;
     patch(&maps, "second", json!({ "data": { "a": "new" } })).await;
-    rig.held_where(&uids[1], |held| contents(held).is_some_and(|found| found == ["new"])).await;
+    rig.provider_pod_where(&uids[1], |pod| contents(pod).is_some_and(|found| found == ["new"])).await;
     until("the watch has passed on", async || rig.metric("watched_pod_inputs") == 1).await;
 }
 
@@ -65,8 +65,8 @@ async fn pods_share_one_watch_until_they_finish() {
     let shown = async |expected: &[&'static [u8]]| {
         let mut addresses = Vec::new();
         for uid in &uids {
-            let held = rig.held_where(uid, |held| contents(held).is_some_and(|found| found == expected)).await;
-            addresses.push(contents(&held).unwrap().first().map(|content| content.as_ptr()));
+            let pod = rig.provider_pod_where(uid, |pod| contents(pod).is_some_and(|found| found == expected)).await;
+            addresses.push(contents(&pod).unwrap().first().map(|content| content.as_ptr()));
         }
         assert_eq!(addresses[0], addresses[1], "each pod has a copy of its own");
     };
@@ -81,7 +81,7 @@ async fn pods_share_one_watch_until_they_finish() {
     assert_eq!(rig.metric("watched_pod_inputs"), 1);
     uids.iter().for_each(|uid| rig.finish(uid, 0));
     until("the watch has ended", async || rig.metric("watched_pod_inputs") == 0).await;
-    rig.held_where(&uids[0], |held| held.desired.inputs.containers.is_empty()).await;
+    rig.provider_pod_where(&uids[0], |pod| pod.desired.inputs.containers.is_empty()).await;
 }
 
 #[tokio::test]
@@ -92,7 +92,7 @@ async fn a_token_is_bound_to_its_pod_and_audience() {
     let mut pod = mounting(json!({ "projected": { "sources": sources } }));
     pod["spec"]["serviceAccountName"] = "default".into();
     let uid = rig.create_pod("p", pod).await;
-    let token = contents(&rig.held_where(&uid, |held| contents(held).is_some()).await).unwrap().remove(0);
+    let token = contents(&rig.provider_pod_where(&uid, |pod| contents(pod).is_some()).await).unwrap().remove(0);
     let claims = URL_SAFE_NO_PAD.decode(token.split(|byte| *byte == b'.').nth(1).unwrap()).unwrap();
     let claims: Value = serde_json::from_slice(&claims).unwrap();
     assert_eq!([&claims["aud"][0], &claims["kubernetes.io"]["pod"]["uid"]], ["vault", uid.as_str()]);
@@ -103,14 +103,14 @@ async fn a_token_is_bound_to_its_pod_and_audience() {
 async fn service_links_follow_the_namespace_unless_switched_off() {
     let rig = Rig::new().await;
     let linked = rig.create_pod("linked", json!({})).await;
-    rig.held_where(&linked, |held| variable(held, "KUBERNETES_SERVICE_PORT").is_some()).await;
+    rig.provider_pod_where(&linked, |pod| variable(pod, "KUBERNETES_SERVICE_PORT").is_some()).await;
     let service = create(&rig.api::<Service>(), "my-db", json!({ "spec": { "ports": [{ "port": 5432 }] } })).await;
     let address = service.spec.unwrap().cluster_ip;
-    rig.held_where(&linked, |held| variable(held, "MY_DB_SERVICE_HOST") == address).await;
+    rig.provider_pod_where(&linked, |pod| variable(pod, "MY_DB_SERVICE_HOST") == address).await;
 
     let plain = rig.create_pod("plain", json!({ "spec": { "enableServiceLinks": false } })).await;
-    let held = rig.held_where(&plain, |held| variable(held, "KUBERNETES_SERVICE_PORT").is_some()).await;
-    assert_eq!(variable(&held, "MY_DB_SERVICE_HOST"), None);
+    let pod = rig.provider_pod_where(&plain, |pod| variable(pod, "KUBERNETES_SERVICE_PORT").is_some()).await;
+    assert_eq!(variable(&pod, "MY_DB_SERVICE_HOST"), None);
     rig.api::<Service>().delete("my-db", &Default::default()).await.unwrap();
-    rig.held_where(&linked, |held| variable(held, "MY_DB_SERVICE_HOST").is_none()).await;
+    rig.provider_pod_where(&linked, |pod| variable(pod, "MY_DB_SERVICE_HOST").is_none()).await;
 }

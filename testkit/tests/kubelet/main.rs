@@ -7,6 +7,6 @@ mod node;
 #[path = "../../../provider-core/examples/own_lifecycle.rs"]
 mod own_lifecycle;
 mod pods;
-mod puppet;
+mod provider;
 mod release;
 mod rig;

@@ -43,13 +43,13 @@ async fn no_pod_is_taken_on_while_a_real_node_has_the_name() {
         newest = Some(rig.create_pod(&name, json!({})).await);
         // One watch brings both, so the new pod has been seen once this label has.
         patch(&pods, "old", json!({ "metadata": { "labels": { "after": name } } })).await;
-        rig.held_where(&old, |held| held.desired.pod.labels().get("after") == Some(&name)).await;
-        rig.handle().pod(&rig.name, &rig.name, &name).is_none()
+        rig.provider_pod_where(&old, |pod| pod.desired.pod.labels().get("after") == Some(&name)).await;
+        rig.kubelet_pod(&name).is_none()
     })
     .await;
 
     nodes.delete(&rig.name, &Default::default()).await.unwrap();
-    rig.held_where(&newest.unwrap(), |_| true).await;
+    rig.provider_pod_where(&newest.unwrap(), |_| true).await;
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use testkit::control_plane::ControlPlane;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::puppet::{Held, Puppet};
+use crate::provider::{FakePod, FakeProvider};
 
 pub trait Object: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned> Object for K {}
@@ -28,7 +28,7 @@ pub struct Rig {
     pub admin: Client,
     /// Of both the node and the namespace.
     pub name: String,
-    pub puppet: Arc<Puppet>,
+    pub provider: Arc<FakeProvider>,
     pub client: Client,
     pub settings: KubeletSettings,
     running: Option<(KubeletHandle, AbortOnDropHandle<()>)>,
@@ -68,7 +68,7 @@ impl Rig {
         Self {
             admin,
             name,
-            puppet: Arc::default(),
+            provider: Arc::default(),
             client: config.try_into().unwrap(),
             settings: KubeletSettings::default(),
             running: None,
@@ -77,7 +77,7 @@ impl Rig {
 
     pub async fn start(&mut self, address: [u8; 4]) {
         self.stop().await;
-        let kubelet = Kubelet::new(self.client.clone(), self.puppet.clone(), self.settings.clone())
+        let kubelet = Kubelet::new(self.client.clone(), self.provider.clone(), self.settings.clone())
             .node(VirtualNode::new(&self.name))
             .address(address.into());
         self.running = Some((kubelet.handle(), AbortOnDropHandle::new(tokio::spawn(kubelet.run()))));
@@ -93,6 +93,12 @@ impl Rig {
 
     pub fn handle(&self) -> &KubeletHandle {
         &self.running.as_ref().unwrap().0
+    }
+
+    /// The UID of the pod of this name that the kubelet has.
+    pub fn kubelet_pod(&self, name: &str) -> Option<PodUid> {
+        let pods = self.handle().pods(&self.name);
+        pods.iter().find(|pod| pod.metadata.name.as_deref() == Some(name)).map(|pod| PodUid::of(pod).unwrap())
     }
 
     pub fn metric(&self, name: &str) -> u64 {
@@ -115,8 +121,8 @@ impl Rig {
 
     pub async fn run_pod(&self, name: &str, extra: Value) -> PodUid {
         let uid = self.create_pod(name, extra).await;
-        self.held_where(&uid, |_| true).await;
-        self.puppet.report(&uid, |report| {
+        self.provider_pod_where(&uid, |_| true).await;
+        self.provider.report(&uid, |report| {
             place(report, "m1");
             set_state(report, json!({ "running": { "startedAt": "2001-02-03T04:05:06.789Z" } }));
         });
@@ -125,7 +131,7 @@ impl Rig {
     }
 
     pub fn finish(&self, uid: &PodUid, code: i32) {
-        self.puppet.report(uid, |report| {
+        self.provider.report(uid, |report| {
             set_state(report, json!({ "terminated": { "exitCode": code } }));
             report.finished = true;
         });
@@ -139,14 +145,14 @@ impl Rig {
         object_where(&self.api::<Pod>(), name, holds).await
     }
 
-    pub async fn held_where(&self, uid: &PodUid, holds: impl Fn(&Held) -> bool) -> Held {
-        until("the provider has the expected pod", async || self.puppet.held(uid).is_some_and(|held| holds(&held)))
+    pub async fn provider_pod_where(&self, uid: &PodUid, holds: impl Fn(&FakePod) -> bool) -> FakePod {
+        until("the provider has the expected pod", async || self.provider.pod(uid).is_some_and(|pod| holds(&pod)))
             .await;
-        self.puppet.held(uid).unwrap()
+        self.provider.pod(uid).unwrap()
     }
 
     pub async fn forgotten(&self, uid: &PodUid) {
-        until("the provider has forgotten the pod", async || self.puppet.held(uid).is_none()).await;
+        until("the provider has forgotten the pod", async || self.provider.pod(uid).is_none()).await;
     }
 
     pub async fn event(&self, reason: &str, count: i32) -> Event {

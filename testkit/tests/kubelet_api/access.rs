@@ -5,7 +5,7 @@ use testkit::control_plane::{ControlPlane, Identity};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use crate::node::{TestNode, eventually, https, patiently, reply};
+use crate::node::{TestNode, eventually, https, reply, with_timeout};
 
 /// Claims the highest rights, and is its own authority.
 fn self_signed_administrator(plane: &ControlPlane) -> Identity {
@@ -17,7 +17,7 @@ fn self_signed_administrator(plane: &ControlPlane) -> Identity {
 }
 
 #[tokio::test]
-async fn strangers_get_401_on_every_path() {
+async fn unauthenticated_clients_get_401_on_every_path() {
     let node = TestNode::start().await;
     for path in ["/healthz", "/pods", "/containerLogs/{ns}/p/main", "/exec/{ns}/p/main", "/stats/summary", "/nothing"] {
         let url = node.url(path);
@@ -77,6 +77,6 @@ async fn silent_sockets_are_closed_and_lock_nobody_out() {
     }
     assert_eq!(node.get("/healthz").await.0, 200);
     for mut socket in silent {
-        assert_eq!(patiently(socket.read(&mut [0])).await.unwrap_or(0), 0);
+        assert_eq!(with_timeout(socket.read(&mut [0])).await.unwrap_or(0), 0);
     }
 }

@@ -10,7 +10,7 @@ use provider_core::leader::LeaderElection;
 use serde_json::json;
 use testkit::control_plane::ControlPlane;
 
-use crate::node::{eventually, object, patiently};
+use crate::node::{eventually, object, with_timeout};
 
 #[tokio::test]
 async fn replicas_lead_one_at_a_time_and_a_former_leader_cannot_write() {
@@ -25,13 +25,13 @@ async fn replicas_lead_one_at_a_time_and_a_former_leader_cannot_write() {
         .map(|(name, election)| tokio::spawn(async move { (name, election.acquire().await) }))
         .into_iter()
         .collect::<Vec<_>>();
-    let (onlooker, leases) = (replica("z").unwrap(), Api::<Lease>::namespaced(client.clone(), &namespace));
+    let (observer, leases) = (replica("z").unwrap(), Api::<Lease>::namespaced(client.clone(), &namespace));
 
     while !waiting.is_empty() {
-        let (winner, _, rest) = patiently(select_all(waiting)).await;
+        let (winner, _, rest) = with_timeout(select_all(waiting)).await;
         let (name, term) = winner.unwrap();
         waiting = rest;
-        assert_eq!(patiently(onlooker.current_leader()).await.unwrap().as_deref(), Some(name));
+        assert_eq!(with_timeout(observer.current_leader()).await.unwrap().as_deref(), Some(name));
         assert!(waiting.iter().all(|standby| !standby.is_finished()));
         if waiting.is_empty() {
             leases.delete("solopod", &DeleteParams::default()).await.unwrap();
@@ -44,7 +44,7 @@ async fn replicas_lead_one_at_a_time_and_a_former_leader_cannot_write() {
         maps.delete(name, &DeleteParams::default()).await.unwrap_err();
         maps.get(name).await.unwrap();
     }
-    assert_eq!(onlooker.current_leader().await.unwrap(), None);
+    assert_eq!(observer.current_leader().await.unwrap(), None);
 }
 
 #[tokio::test]
@@ -52,8 +52,8 @@ async fn a_standby_takes_over_from_a_leader_that_died() {
     let plane = ControlPlane::shared().await.unwrap();
     let (client, namespace) = (plane.client().await.unwrap(), plane.create_namespace().await.unwrap());
     let replica = |name| LeaderElection::new(client.clone(), &namespace, name, Default::default(), Clock::default());
-    drop(patiently(replica("a").unwrap().acquire()).await);
-    let _term = patiently(replica("b").unwrap().acquire()).await;
+    drop(with_timeout(replica("a").unwrap().acquire()).await);
+    let _term = with_timeout(replica("b").unwrap().acquire()).await;
     let lease = Api::<Lease>::namespaced(client.clone(), &namespace).get("solopod").await.unwrap();
     assert_eq!(lease.spec.unwrap().holder_identity.unwrap(), "b");
 }

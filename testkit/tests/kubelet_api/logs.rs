@@ -2,7 +2,7 @@
 
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::node::{TestNode, Transport, patiently};
+use crate::node::{TestNode, Transport, with_timeout};
 
 #[tokio::test]
 async fn options_reach_the_provider_or_shape_the_text() {
@@ -19,7 +19,7 @@ async fn a_follower_gets_lines_at_once_and_its_leaving_ends_the_stream() {
     let node = TestNode::start().await;
     let mut follower = node.spawn_kubectl(Transport::WebSocket, "logs -f p");
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
-    assert_eq!(patiently(lines.next_line()).await.unwrap().unwrap(), "one");
+    assert_eq!(with_timeout(lines.next_line()).await.unwrap().unwrap(), "one");
     assert_eq!(node.provider.open_streams(), 1);
     drop(follower);
     node.until_open_streams(0).await;

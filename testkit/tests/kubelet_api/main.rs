@@ -5,9 +5,9 @@
 mod access;
 mod certificates;
 mod election;
-mod figures;
 mod forwarding;
 mod logs;
 mod node;
 mod provider;
 mod sessions;
+mod stats;

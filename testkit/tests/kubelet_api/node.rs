@@ -19,9 +19,9 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::provider::Scripted;
+use crate::provider::ScriptedProvider;
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// What kubectl speaks to the API server.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,7 +39,7 @@ pub struct TestNode<'a> {
     pub name: String,
     pub uid: String,
     pub address: SocketAddr,
-    pub provider: Arc<Scripted>,
+    pub provider: Arc<ScriptedProvider>,
     pub server: AbortOnDropHandle<std::convert::Infallible>,
 }
 
@@ -47,12 +47,12 @@ pub fn object<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
 }
 
-pub async fn patiently<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, work).await.expect("waited in vain")
+pub async fn with_timeout<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(TIMEOUT, work).await.expect("timed out")
 }
 
 pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    patiently(async {
+    with_timeout(async {
         loop {
             if let Some(value) = check().await {
                 return value;
@@ -69,7 +69,7 @@ pub fn text(bytes: &[u8]) -> String {
 
 /// A client that takes any serving certificate, and makes a new connection each time.
 pub fn https(identity: Option<Identity>) -> reqwest::Client {
-    let builder = reqwest::Client::builder().no_proxy().http1_only().pool_max_idle_per_host(0).timeout(PATIENCE);
+    let builder = reqwest::Client::builder().no_proxy().http1_only().pool_max_idle_per_host(0).timeout(TIMEOUT);
     let builder = builder.danger_accept_invalid_certs(true).tls_info(true);
     let pem = identity.map(|identity| identity.certificate + &identity.key);
     pem.into_iter()
@@ -105,7 +105,7 @@ impl<'a> TestNode<'a> {
         let pod = pods.create(&PostParams::default(), &pod).await.unwrap();
         let running = Patch::Merge(json!({"status": {"phase": "Running"}}));
         pods.patch_status("p", &PatchParams::default(), &running).await.unwrap();
-        let (uid, provider) = (pod.metadata.uid.clone().unwrap(), Arc::new(Scripted::default()));
+        let (uid, provider) = (pod.metadata.uid.clone().unwrap(), Arc::new(ScriptedProvider::default()));
         provider.pods.lock().push(Arc::new(pod));
 
         let api = KubeletApi::new(client.clone(), &name, provider.clone(), vec![address.ip()], object(settings));
@@ -144,7 +144,7 @@ impl<'a> TestNode<'a> {
         let mut child = self.spawn_kubectl(transport, arguments);
         let mut stdin = child.stdin.take().unwrap();
         let feeding = async move { stdin.write_all(input).await };
-        patiently(async { tokio::join!(child.wait_with_output(), feeding).0.unwrap() }).await
+        with_timeout(async { tokio::join!(child.wait_with_output(), feeding).0.unwrap() }).await
     }
 
     /// Standard output, or after a failure standard error.

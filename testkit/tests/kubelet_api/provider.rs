@@ -22,14 +22,14 @@ pub const FLOOD_CHUNK: usize = 32 * 1024;
 
 /// In each pod the container `main` runs and `late` waits for its image.
 #[derive(Default)]
-pub struct Scripted {
+pub struct ScriptedProvider {
     pub pods: Mutex<Vec<Arc<Pod>>>,
     pub log_requests: Mutex<Vec<LogOptions>>,
     pub flooded: Arc<AtomicUsize>,
     streams: Arc<()>,
 }
 
-impl Scripted {
+impl ScriptedProvider {
     pub fn open_streams(&self) -> usize {
         Arc::strong_count(&self.streams) - 1
     }
@@ -49,7 +49,7 @@ impl Scripted {
 }
 
 #[async_trait]
-impl PodLifecycle for Scripted {
+impl PodLifecycle for ScriptedProvider {
     async fn create_pod(&self, _: DesiredPod) -> Result<(), LifecycleError> {
         unreachable!("the API only reads")
     }

@@ -9,7 +9,7 @@ use kube::api::{AttachParams, TerminalSize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::node::{TRANSPORTS, TestNode, Transport, eventually, patiently, pattern, reply, text};
+use crate::node::{TRANSPORTS, TestNode, Transport, eventually, pattern, reply, text, with_timeout};
 
 #[tokio::test]
 async fn kubectl_gets_both_outputs_and_the_exit_code() {
@@ -53,9 +53,9 @@ async fn the_death_of_the_node_is_never_exit_0() {
     for transport in TRANSPORTS {
         let node = TestNode::start().await;
         let mut kubectl = node.spawn_kubectl(transport, "exec p -- hang");
-        patiently(kubectl.stdout.as_mut().unwrap().read_exact(&mut [0; 8])).await.unwrap();
+        with_timeout(kubectl.stdout.as_mut().unwrap().read_exact(&mut [0; 8])).await.unwrap();
         node.server.abort();
-        let output = patiently(kubectl.wait_with_output()).await.unwrap();
+        let output = with_timeout(kubectl.wait_with_output()).await.unwrap();
         assert!(!output.status.success(), "{transport:?}: {output:?}");
         assert!(text(&output.stderr).contains("the connection to the node was lost"), "{output:?}");
         node.until_open_streams(0).await;
@@ -88,10 +88,10 @@ async fn kube_rs_resizes_a_terminal() {
     let mut lines = BufReader::new(session.stdout().unwrap()).lines();
     for (width, height) in [(80, 24), (132, 50)] {
         sizes.send(TerminalSize { width, height }).await.unwrap();
-        assert_eq!(patiently(lines.next_line()).await.unwrap().unwrap(), format!("{width}x{height}"));
+        assert_eq!(with_timeout(lines.next_line()).await.unwrap().unwrap(), format!("{width}x{height}"));
     }
     stdin.shutdown().await.unwrap();
-    assert_eq!(patiently(session.take_status().unwrap()).await.unwrap().status.unwrap(), "Success");
+    assert_eq!(with_timeout(session.take_status().unwrap()).await.unwrap().status.unwrap(), "Success");
 }
 
 #[tokio::test]
@@ -109,7 +109,7 @@ async fn each_websocket_protocol_frames_output_and_status_in_its_own_way() {
         ("v4.base64.channel.k8s.io", encoded, "3ey"),
     ] {
         let mut socket = node.websocket(path, protocol).await;
-        let mut next = async || patiently(socket.next()).await.unwrap().unwrap();
+        let mut next = async || with_timeout(socket.next()).await.unwrap().unwrap();
         for output in outputs {
             assert_eq!(text(&next().await.into_data()), output, "{protocol}");
         }
@@ -124,13 +124,13 @@ async fn websockets_carry_input_and_in_version_5_its_end() {
     let path = format!("/exec/{{ns}}/p/{}/main?command=cat&input=1&output=1", node.uid);
     let mut socket = node.websocket(&path, "v4.base64.channel.k8s.io").await;
     socket.send(Message::text("0aGk=")).await.unwrap();
-    assert_eq!(patiently(socket.skip(1).next()).await.unwrap().unwrap(), Message::text("1aGk="));
+    assert_eq!(with_timeout(socket.skip(1).next()).await.unwrap().unwrap(), Message::text("1aGk="));
 
     let mut socket = node.websocket(&path, "v5.channel.k8s.io").await;
     for message in [&b"\x09stray"[..], b"", b"\0hi", b"\xff\0"] {
         socket.send(Message::binary(message)).await.unwrap();
     }
-    let replies: Vec<_> = patiently(socket.skip(1).take(2).map(|m| text(&m.unwrap().into_data())).collect()).await;
+    let replies: Vec<_> = with_timeout(socket.skip(1).take(2).map(|m| text(&m.unwrap().into_data())).collect()).await;
     assert_eq!(replies, ["\x01hi", "\x03{\"metadata\":{},\"status\":\"Success\"}"]);
 }
 
@@ -141,6 +141,7 @@ async fn malformed_requests_are_refused_before_anything_runs() {
         ("/exec/{ns}/p/main?output=1", "v4.channel.k8s.io", 400, "at least one command"),
         ("/exec/{ns}/p/main?command=hang", "v4.channel.k8s.io", 400, "at least 1 of stdin, stdout, stderr"),
         ("/exec/{ns}/p/main?command=hang&output=1", "v9.channel.k8s.io", 403, "unable to negotiate protocol"),
+        ("/exec/{ns}/p/main?command=hang&output=1", "v3.channel.k8s.io", 403, "unable to negotiate protocol"),
         ("/exec/{ns}/p/other-uid/main?command=hang&output=1", "v4.channel.k8s.io", 404, "does not exist"),
     ] {
         let request = node.request(path).header("connection", "Upgrade").header("upgrade", "SPDY/3.1");

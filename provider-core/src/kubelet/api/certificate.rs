@@ -1,34 +1,33 @@
 //! Getting and renewing the serving certificate, and saying so when that fails.
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{Patch, PatchParams, PostParams};
-use kube::runtime::watcher::watch_object;
 use kube::{Api, Client, ResourceExt};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::json;
 
 use super::CertificateSource;
+use crate::cloud::Backoff;
 use crate::events::Recorder;
 use crate::pod::{Cause, EventKind};
-use crate::tls::{CertificateError, ServingCertificate, WATCH_RETRY};
-use crate::{Clock, error_chain};
+use crate::tls::{CertificateError, ServingCertificate};
+use crate::{Clock, Watch, error_chain};
 
 const SELF_SIGNED_LIFE: time::Duration = time::Duration::days(365);
 const CLOCK_SKEW: time::Duration = time::Duration::hours(1);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+const SHORTEST_LIFE: Duration = Duration::from_secs(1);
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 const APPROVAL_RETRY: Duration = Duration::from_secs(15);
-/// Trouble that is over within this time, like the wait for a signer that works, is not worth an event.
+/// A problem that is over within this time, like the wait for a signer that works, is not worth an event.
 const REPORT_DELAY: Duration = Duration::from_secs(5);
-/// Events expire, so lasting trouble is told again.
+/// Events expire, so a lasting problem is reported again.
 const REPORT_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
@@ -45,7 +44,7 @@ enum IssueError {
     Expired(Timestamp),
 }
 
-pub(super) struct CertificateKeeper {
+pub(super) struct CertificateManager {
     pub client: Client,
     pub node: String,
     pub addresses: Vec<IpAddr>,
@@ -53,30 +52,29 @@ pub(super) struct CertificateKeeper {
     pub certificate: ServingCertificate,
 }
 
-impl CertificateKeeper {
+impl CertificateManager {
     pub async fn keep_current(&self, source: &CertificateSource) -> Infallible {
-        let mut retry = FIRST_RETRY;
+        let mut backoff = RETRY;
         loop {
             let issued = match source {
                 CertificateSource::Secret { namespace, name } => {
                     return self.certificate.follow_secret(self.client.clone(), namespace, name).await;
                 }
-                CertificateSource::SelfSigned {} => self.sign_own(),
+                CertificateSource::SelfSigned {} => self.self_sign(),
                 CertificateSource::Request { signer_name, approve } => self.request(signer_name, *approve).await,
             };
             let life = issued.and_then(|expiry| match self.clock.until(expiry) {
-                life if life < FIRST_RETRY => Err(IssueError::Expired(expiry)),
+                life if life < SHORTEST_LIFE => Err(IssueError::Expired(expiry)),
                 life => Ok(life),
             });
             match life {
                 Ok(life) => {
-                    retry = FIRST_RETRY;
+                    backoff = RETRY;
                     tokio::time::sleep(life.mul_f64(0.7)).await;
                 }
                 Err(error) => {
                     self.certificate.set_problem(error_chain(&error));
-                    tokio::time::sleep(retry).await;
-                    retry = LONGEST_RETRY.min(retry * 2);
+                    backoff.wait().await;
                 }
             }
         }
@@ -92,7 +90,7 @@ impl CertificateKeeper {
         Ok(params)
     }
 
-    fn sign_own(&self) -> Result<Timestamp, IssueError> {
+    fn self_sign(&self) -> Result<Timestamp, IssueError> {
         let (key, mut params) = (KeyPair::generate()?, self.params()?);
         let now = time::OffsetDateTime::UNIX_EPOCH + time::Duration::seconds(self.clock.now().as_second());
         (params.not_before, params.not_after) = (now - CLOCK_SKEW, now + SELF_SIGNED_LIFE);
@@ -124,16 +122,14 @@ impl CertificateKeeper {
         name: &str,
         approves_itself: bool,
     ) -> Result<Vec<u8>, String> {
-        let mut versions = watch_object(requests.clone(), name).boxed();
+        let mut watch = Watch::named(requests.clone(), name, identity);
         loop {
-            let request = match versions.next().await {
-                Some(Ok(Some(request))) => request,
-                Some(Err(error)) => {
-                    self.note(name, &format!("cannot be watched: {}", error_chain(&error)));
-                    tokio::time::sleep(WATCH_RETRY).await;
+            let request = match watch.next().await.into_latest() {
+                Ok(request) => request.ok_or("was deleted")?,
+                Err(error) => {
+                    self.note(name, &format!("cannot be watched: {error}"));
                     continue;
                 }
-                Some(Ok(None)) | None => return Err("was deleted".to_owned()),
             };
             let status = request.status.unwrap_or_default();
             let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
@@ -169,7 +165,7 @@ impl CertificateKeeper {
     }
 
     /// Puts a Warning on the Node while there is no valid certificate, or no way to renew it.
-    pub async fn report_trouble(&self, recorder: &Recorder) -> Infallible {
+    pub async fn report_problems(&self, recorder: &Recorder) -> Infallible {
         // `kubectl describe node` looks for events that have the node's name as their UID.
         let (kind, name) = (Some("Node".to_owned()), Some(self.node.clone()));
         let node = ObjectReference { kind, uid: name.clone(), name, ..Default::default() };
@@ -177,7 +173,7 @@ impl CertificateKeeper {
             tokio::time::sleep(REPORT_DELAY).await;
             let changed = self.certificate.changed();
             let expiry = self.certificate.expiry();
-            if let Some(cause) = trouble(expiry, self.certificate.problem(), self.clock.now()) {
+            if let Some(cause) = certificate_warning(expiry, self.certificate.problem(), self.clock.now()) {
                 recorder.record(node.clone(), EventKind::Warning, cause);
             }
             let life = expiry.map(|expiry| self.clock.until(expiry)).filter(|life| !life.is_zero());
@@ -186,7 +182,7 @@ impl CertificateKeeper {
     }
 }
 
-fn trouble(expiry: Option<Timestamp>, problem: Option<String>, now: Timestamp) -> Option<Cause> {
+fn certificate_warning(expiry: Option<Timestamp>, problem: Option<String>, now: Timestamp) -> Option<Cause> {
     let because = problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
     let failing = "Pods run, but logs, exec, attach and port-forward fail, because the serving certificate";
     Some(match expiry {
@@ -209,7 +205,7 @@ mod tests {
     fn only_a_valid_certificate_without_a_problem_goes_unreported() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let reason = |expiry: Option<i64>, problem: Option<&str>| {
-            trouble(expiry.map(at), problem.map(String::from), at(100)).map(|cause| cause.reason)
+            certificate_warning(expiry.map(at), problem.map(String::from), at(100)).map(|cause| cause.reason)
         };
         assert_eq!(reason(Some(200), None), None);
         assert_eq!(reason(Some(200), Some("denied")).unwrap(), "ServingCertificateNotRenewed");

@@ -11,13 +11,13 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tokio_stream::wrappers::{IntervalStream, ReceiverStream};
 use tokio_util::sync::CancellationToken;
 
-/// Pieces that are ready together leave in writes of up to about this size.
+/// Frames that are ready together leave in writes of up to about this size.
 pub(super) const WRITE_BATCH: usize = 128 * 1024;
-const MAX_PIECE: usize = 64 * 1024;
+const MAX_FRAME_DATA: usize = 64 * 1024;
 const INPUT_QUEUE: usize = 8;
 const OUTPUT_QUEUE: usize = 16;
 
-/// While a process does not read its input, only a write can find out that the client has gone.
+/// While a process does not read its input, only a write can detect that the client has gone.
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(30);
 /// How long a slow client has to read the last output. To close first could reset the connection and lose it.
 const LINGER: Duration = Duration::from_secs(3600);
@@ -25,7 +25,7 @@ const LINGER: Duration = Duration::from_secs(3600);
 const INPUT_GRACE: Duration = Duration::from_secs(2);
 
 /// Bytes on their way to the client.
-pub(super) struct Piece {
+pub(super) struct Frame {
     pub channel: u32,
     pub data: Bytes,
     /// Nothing follows on this channel.
@@ -35,14 +35,14 @@ pub(super) struct Piece {
 /// One two-way byte stream within a connection.
 pub(super) struct Channel {
     pub input: ReceiverStream<Bytes>,
-    pub output: Outlet,
+    pub output: ChannelWriter,
 }
 
 /// The queue that all of a connection's channels write to.
-pub(super) struct Outbox(mpsc::Sender<Piece>);
+pub(super) struct WriteQueue(mpsc::Sender<Frame>);
 
-impl Outbox {
-    pub fn new() -> (Self, ReceiverStream<Piece>) {
+impl WriteQueue {
+    pub fn new() -> (Self, ReceiverStream<Frame>) {
         let (sender, receiver) = mpsc::channel(OUTPUT_QUEUE);
         (Self(sender), ReceiverStream::new(receiver))
     }
@@ -50,24 +50,24 @@ impl Outbox {
     /// Returns the channel, and the sender that feeds its input.
     pub fn open(&self, id: u32) -> (mpsc::Sender<Bytes>, Channel) {
         let (sender, receiver) = mpsc::channel(INPUT_QUEUE);
-        let output = Outlet { id, queue: self.0.clone(), closed: CancellationToken::new() };
+        let output = ChannelWriter { id, queue: self.0.clone(), closed: CancellationToken::new() };
         (sender, Channel { input: ReceiverStream::new(receiver), output })
     }
 }
 
 /// The half of a channel that leads to the client.
-pub(super) struct Outlet {
+pub(super) struct ChannelWriter {
     id: u32,
-    queue: mpsc::Sender<Piece>,
+    queue: mpsc::Sender<Frame>,
     closed: CancellationToken,
 }
 
-impl Outlet {
+impl ChannelWriter {
     /// Waits until the client has room.
     pub async fn send(&self, data: impl Into<Bytes>) {
         let mut data = data.into();
-        while data.len() > MAX_PIECE {
-            self.push(data.split_to(MAX_PIECE), false).await;
+        while data.len() > MAX_FRAME_DATA {
+            self.push(data.split_to(MAX_FRAME_DATA), false).await;
         }
         self.push(data, false).await;
     }
@@ -85,14 +85,14 @@ impl Outlet {
     }
 
     async fn push(&self, data: Bytes, last: bool) {
-        if self.queue.send(Piece { channel: self.id, data, last }).await.is_err() {
+        if self.queue.send(Frame { channel: self.id, data, last }).await.is_err() {
             // The connection is over, and `drive` is about to drop the caller.
             std::future::pending().await
         }
     }
 }
 
-impl Drop for Outlet {
+impl Drop for ChannelWriter {
     fn drop(&mut self) {
         self.closed.cancel();
     }

@@ -13,10 +13,10 @@ use http::{StatusCode, Uri, header};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ContainerStatus;
 
-use super::Shared;
+use super::context::ApiContext;
+use super::error::HttpError;
 use super::pods::ContainerPath;
 use super::query::Query;
-use super::refusal::Refusal;
 use crate::error_chain;
 use crate::kubelet::status::has_run;
 use crate::pod::{LogOptions, LogRecord, LogStream, describe_missing_run};
@@ -25,19 +25,22 @@ use crate::pod::{LogOptions, LogRecord, LogStream, describe_missing_run};
 const CHUNK: usize = 64 * 1024;
 
 pub(super) async fn container_logs(
-    State(shared): State<Arc<Shared>>,
+    State(context): State<Arc<ApiContext>>,
     Path(path): Path<ContainerPath>,
     uri: Uri,
-) -> Result<Response, Refusal> {
-    let (options, format) = parse_options(&Query::of(&uri), shared.clock.now())?;
-    let pod = shared.pods.find(&path.pod).await?;
+) -> Result<Response, HttpError> {
+    let (options, format) = parse_options(&Query::of(&uri), context.clock.now())?;
+    let pod = context.pods.find(&path.pod).await?;
     let (container, name) = (&path.container, &path.pod.name);
     if !pod.has_container(container) {
-        return Err(Refusal::new(StatusCode::NOT_FOUND, format!("container {container:?} not found in pod {name:?}")));
+        return Err(HttpError::new(
+            StatusCode::NOT_FOUND,
+            format!("container {container:?} not found in pod {name:?}"),
+        ));
     }
-    let status = shared.pods.container_status(&pod, container).await?.unwrap_or_default();
-    check_has_run(&status, options.previous, container, name).map_err(Refusal::bad_request)?;
-    let records = shared.pods.lifecycle.logs(&pod.uid, container, options).await?;
+    let status = context.pods.container_status(&pod, container).await?.unwrap_or_default();
+    check_has_run(&status, options.previous, container, name).map_err(HttpError::bad_request)?;
+    let records = context.pods.lifecycle.logs(&pod.uid, container, options).await?;
     let body = Body::from_stream(format.render(records).chain(flush()).map(Ok::<_, Infallible>));
     Ok(([(header::CONTENT_TYPE, "text/plain")], body).into_response())
 }
@@ -48,12 +51,12 @@ fn flush() -> impl Stream<Item = Vec<u8>> {
     stream::once(tokio::task::yield_now()).flat_map(|()| stream::empty())
 }
 
-fn parse_options(query: &Query, now: Timestamp) -> Result<(LogOptions, Format), Refusal> {
-    let invalid = |text| Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, text));
+fn parse_options(query: &Query, now: Timestamp) -> Result<(LogOptions, Format), HttpError> {
+    let invalid = |text| Err(HttpError::new(StatusCode::UNPROCESSABLE_ENTITY, text));
     let seconds = query.parse::<NonZeroU64>("sinceSeconds", "a number above 0")?;
     let since = match (seconds, query.parse::<Timestamp>("sinceTime", "an RFC 3339 time")?) {
         (Some(_), Some(_)) => return invalid("at most one of sinceTime and sinceSeconds may be given"),
-        // An age from before all time leaves nothing out.
+        // An age too large to subtract selects the whole log.
         (Some(seconds), None) => {
             i64::try_from(seconds.get()).ok().and_then(|age| now.checked_sub(SignedDuration::from_secs(age)).ok())
         }
@@ -62,12 +65,7 @@ fn parse_options(query: &Query, now: Timestamp) -> Result<(LogOptions, Format), 
     if query.all("stream").any(|stream| stream != "All") {
         return invalid("this node keeps stdout and stderr together, so stream must be All");
     }
-    let tail_lines = match query.parse("tailLines", "a number from 0 up")? {
-        // The parameter's old name also took "all".
-        None if query.all("tail").all(|lines| lines == "all") => None,
-        None => query.parse("tail", "a number from 0 up")?,
-        lines => lines,
-    };
+    let tail_lines = query.parse("tailLines", "a number from 0 up")?;
     let options = LogOptions { previous: query.flag("previous"), follow: query.flag("follow"), tail_lines, since };
     let limit = query.parse::<NonZeroU64>("limitBytes", "a number above 0")?;
     let bytes_left = limit.map_or(u64::MAX, NonZeroU64::get);
@@ -134,7 +132,7 @@ mod tests {
     use super::*;
     use crate::pod::LifecycleError;
 
-    fn parse(query: &str) -> Result<(LogOptions, Format), Refusal> {
+    fn parse(query: &str) -> Result<(LogOptions, Format), HttpError> {
         parse_options(&Query::of(&format!("/?{query}").parse().unwrap()), Timestamp::from_second(100).unwrap())
     }
 
@@ -177,12 +175,12 @@ mod tests {
         let all = LogOptions { previous: true, follow: true, tail_lines: Some(0), since };
         assert_eq!(parse("previous=true&follow=1&tailLines=0&sinceSeconds=30").unwrap().0, all);
         assert_eq!(parse("sinceTime=1970-01-01T01:01:10%2B01:00").unwrap().0.since, since);
-        assert_eq!(parse("follow=false&tail=all&sinceSeconds=9223372036854775807").unwrap().0, LogOptions::default());
+        assert_eq!(parse("follow=false&sinceSeconds=9223372036854775807").unwrap().0, LogOptions::default());
         let both = "sinceSeconds=1&sinceTime=2020-01-01T00:00:00Z";
         for query in ["tailLines=-1", "limitBytes=0", "sinceSeconds=0", "sinceTime=noon", "stream=Stdout", both] {
-            let refusal = parse(query).err().unwrap();
-            assert_eq!(refusal.status, StatusCode::UNPROCESSABLE_ENTITY);
-            assert!(refusal.text.contains(query.split('=').next().unwrap()), "{refusal:?}");
+            let error = parse(query).err().unwrap();
+            assert_eq!(error.status, StatusCode::UNPROCESSABLE_ENTITY);
+            assert!(error.text.contains(query.split('=').next().unwrap()), "{error:?}");
         }
     }
 

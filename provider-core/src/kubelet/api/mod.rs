@@ -1,4 +1,4 @@
-//! The kubelet's HTTPS API: logs, streams and figures.
+//! The kubelet's HTTPS API: logs, streams and stats.
 //!
 //! | Path | Serves |
 //! |---|---|
@@ -14,32 +14,36 @@
 mod auth;
 mod certificate;
 mod channel;
+mod context;
+mod error;
 mod logs;
 mod pods;
 mod query;
-mod refusal;
+mod routes;
 mod settings;
 mod spdy;
-pub mod stats;
+mod stats;
 mod streaming;
+mod upgrade;
 mod websocket;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::routing::get;
-use axum::{Router, middleware};
-use http::StatusCode;
+use axum::middleware;
 use kube::Client;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use self::auth::Gate;
-use self::certificate::CertificateKeeper;
+use self::auth::Authenticator;
+use self::certificate::CertificateManager;
+use self::context::ApiContext;
 use self::pods::NodePods;
+use self::routes::routes;
 pub use self::settings::{CertificateSource, KubeletApiSettings};
-use self::streaming::{Upgrades, forward, session};
+use self::stats::collector::Collector;
+use self::upgrade::Upgrades;
 use crate::events::Recorder;
 use crate::tls::{self, ServingCertificate};
 use crate::{Clock, PodLifecycle};
@@ -62,14 +66,6 @@ pub struct KubeletApi {
     settings: KubeletApiSettings,
 }
 
-/// What the routes share.
-struct Shared {
-    pods: NodePods,
-    upgrades: Upgrades,
-    usage: stats::Collector,
-    clock: Clock,
-}
-
 impl KubeletApi {
     /// Serves those of `lifecycle`'s pods that are bound to `node`. A certificate that it makes or asks for names
     /// `node` and `addresses`, which should be those that the Node advertises.
@@ -90,42 +86,24 @@ impl KubeletApi {
         let stop = CancellationToken::new();
         let _stop_on_drop = stop.clone().drop_guard();
 
-        let gate = Arc::new(Gate::new(client.clone(), node.clone()));
-        let shared = Shared { pods, upgrades: Upgrades::new(stop), usage: stats::Collector::new(clock), clock };
-        let router =
-            routes().with_state(Arc::new(shared)).layer(middleware::from_fn_with_state(gate.clone(), auth::guard));
+        let authenticator = Arc::new(Authenticator::new(client.clone(), node.clone()));
+        let context = ApiContext { pods, upgrades: Upgrades::new(stop), usage: Collector::new(clock), clock };
+        let router = routes()
+            .with_state(Arc::new(context))
+            .layer(middleware::from_fn_with_state(authenticator.clone(), auth::guard));
         let recorder = Recorder::new(client.clone(), "kubelet", clock);
-        let keeper = CertificateKeeper { client, node, addresses, clock, certificate: ServingCertificate::default() };
+        let manager = CertificateManager { client, node, addresses, clock, certificate: ServingCertificate::default() };
         let sending_events = async {
             recorder.run().await;
             std::future::pending().await
         };
+        // The watches are boxed, or a caller's future nests deeper than the compiler's recursion limit.
         tokio::select! {
-            never = keeper.keep_current(&settings.certificate) => never,
-            never = keeper.report_trouble(&recorder) => never,
+            never = Box::pin(manager.keep_current(&settings.certificate)) => never,
+            never = manager.report_problems(&recorder) => never,
             never = sending_events => never,
-            never = gate.follow_client_ca(settings.client_ca_file.as_deref()) => never,
-            never = tls::serve_asking_for_certificates(listener, keeper.certificate.clone(), router) => never,
+            never = Box::pin(authenticator.follow_client_ca(settings.client_ca_file.as_deref())) => never,
+            never = tls::serve_asking_for_certificates(listener, manager.certificate.clone(), router) => never,
         }
     }
-}
-
-fn routes() -> Router<Arc<Shared>> {
-    let exec = get(session::exec).post(session::exec);
-    let attach = get(session::attach).post(session::attach);
-    let port_forward = get(forward::port_forward).post(forward::port_forward);
-    Router::new()
-        .route("/healthz", get("ok"))
-        .route("/pods", get(pods::list))
-        .route("/pods/", get(pods::list))
-        .route("/stats/summary", get(stats::summary))
-        .route("/metrics/resource", get(stats::resource_metrics))
-        .route("/containerLogs/{namespace}/{name}/{container}", get(logs::container_logs))
-        .route("/exec/{namespace}/{name}/{container}", exec.clone())
-        .route("/exec/{namespace}/{name}/{uid}/{container}", exec)
-        .route("/attach/{namespace}/{name}/{container}", attach.clone())
-        .route("/attach/{namespace}/{name}/{uid}/{container}", attach)
-        .route("/portForward/{namespace}/{name}", port_forward.clone())
-        .route("/portForward/{namespace}/{name}/{uid}", port_forward)
-        .fallback((StatusCode::NOT_FOUND, "404 page not found"))
 }

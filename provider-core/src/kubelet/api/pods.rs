@@ -1,19 +1,15 @@
-//! Finding this node's pods, and `/pods`.
+//! Finding this node's pods.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{Api, Client};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::Shared;
-use super::refusal::Refusal;
-use crate::pod::{declared_containers, recorded_containers};
+use super::error::HttpError;
+use crate::pod::{declared_containers, node_name, recorded_containers};
 use crate::{PodLifecycle, PodUid};
 
 /// How long a request waits for a pod that the API server has given this node to reach the provider.
@@ -53,12 +49,12 @@ pub(super) struct NodePods {
 }
 
 impl NodePods {
-    pub async fn list(&self) -> Result<Vec<KnownPod>, Refusal> {
+    pub async fn list(&self) -> Result<Vec<KnownPod>, HttpError> {
         let pods = self.lifecycle.list_pods().await?.into_iter().filter(|pod| self.is_here(pod));
         Ok(pods.filter_map(|pod| Some(KnownPod { uid: PodUid::of(&pod).ok()?, pod })).collect())
     }
 
-    pub async fn find(&self, path: &PodPath) -> Result<KnownPod, Refusal> {
+    pub async fn find(&self, path: &PodPath) -> Result<KnownPod, HttpError> {
         let mut candidates = self.lifecycle.pods_named(&path.namespace, &path.name).await?;
         candidates.retain(|pod| self.is_at(pod, path));
         let pod = match candidates.len() {
@@ -66,10 +62,10 @@ impl NodePods {
             _ => tokio::time::timeout(ARRIVAL_LIMIT, self.ask_api_server(path)).await.ok().flatten(),
         };
         let known = pod.and_then(|pod| Some(KnownPod { uid: PodUid::of(&pod).ok()?, pod }));
-        known.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("pod {:?} does not exist", path.name)))
+        known.ok_or_else(|| HttpError::new(StatusCode::NOT_FOUND, format!("pod {:?} does not exist", path.name)))
     }
 
-    /// For a name that the provider has not yet met, as just after a restart, or that a pod which is still stopping
+    /// For a name that the provider does not know yet, as just after a restart, or that a pod which is still stopping
     /// shares with its successor.
     async fn ask_api_server(&self, path: &PodPath) -> Option<Arc<Pod>> {
         let is_name = |text: &str| text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'.');
@@ -87,8 +83,12 @@ impl NodePods {
         }
     }
 
-    /// The provider's word, since the recorded status may lag behind it.
-    pub async fn container_status(&self, pod: &KnownPod, container: &str) -> Result<Option<ContainerStatus>, Refusal> {
+    /// Prefers the provider's report, since the recorded status may lag behind it.
+    pub async fn container_status(
+        &self,
+        pod: &KnownPod,
+        container: &str,
+    ) -> Result<Option<ContainerStatus>, HttpError> {
         let reported = self.lifecycle.pod_status(&pod.uid).await?.containers;
         Ok(reported
             .into_iter()
@@ -97,7 +97,7 @@ impl NodePods {
     }
 
     fn is_here(&self, pod: &Pod) -> bool {
-        pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(&self.node)
+        node_name(pod) == self.node
     }
 
     fn is_at(&self, pod: &Pod, path: &PodPath) -> bool {
@@ -106,18 +106,4 @@ impl NodePods {
             && (path.uid.is_none() || path.uid == pod.metadata.uid)
             && self.is_here(pod)
     }
-}
-
-pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Result<Response, Refusal> {
-    #[derive(Serialize)]
-    #[serde(rename_all = "camelCase")]
-    struct PodList {
-        kind: &'static str,
-        api_version: &'static str,
-        metadata: kube::api::ListMeta,
-        items: Vec<Arc<Pod>>,
-    }
-
-    let items = shared.pods.list().await?.into_iter().map(|known| known.pod).collect();
-    Ok(Json(PodList { kind: "PodList", api_version: "v1", metadata: Default::default(), items }).into_response())
 }

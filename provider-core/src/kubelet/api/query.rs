@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use http::{StatusCode, Uri};
 
-use super::refusal::Refusal;
+use super::error::HttpError;
 
 pub(super) struct Query(Vec<(String, String)>);
 
@@ -24,9 +24,9 @@ impl Query {
     }
 
     /// `expected` says in words what `T` accepts.
-    pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, Refusal> {
-        let refusal =
-            |text| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, format!("{name} must be {expected}, not {text:?}"));
-        self.all(name).next().map(|text| text.parse().map_err(|_| refusal(text))).transpose()
+    pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, HttpError> {
+        let error =
+            |text| HttpError::new(StatusCode::UNPROCESSABLE_ENTITY, format!("{name} must be {expected}, not {text:?}"));
+        self.all(name).next().map(|text| text.parse().map_err(|_| error(text))).transpose()
     }
 }

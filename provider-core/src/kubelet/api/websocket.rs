@@ -13,7 +13,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
 
-use super::channel::{self, Channel, Outbox, Piece};
+use super::channel::{self, Channel, Frame, WriteQueue};
 
 /// A message must be held whole. Some clients send a file as one.
 const MAX_MESSAGE: usize = 32 * 1024 * 1024;
@@ -75,10 +75,10 @@ pub(super) async fn serve<F: Future<Output = ()>>(
     handler: impl FnOnce(Vec<Channel>) -> F,
 ) {
     let (sink, mut messages) = accept(io).await.split();
-    let (outbox, pieces) = Outbox::new();
+    let (write_queue, outgoing_frames) = WriteQueue::new();
     let (mut inputs, channels): (Vec<Option<mpsc::Sender<Bytes>>>, Vec<Channel>) =
-        (0..count).map(|id| outbox.open(id.into())).map(|(input, channel)| (Some(input), channel)).unzip();
-    drop(outbox);
+        (0..count).map(|id| write_queue.open(id.into())).map(|(input, channel)| (Some(input), channel)).unzip();
+    drop(write_queue);
 
     let reading = async move {
         while let Some(message) = messages.try_next().await.map_err(io::Error::other)? {
@@ -93,9 +93,9 @@ pub(super) async fn serve<F: Future<Output = ()>>(
         Ok(())
     };
 
-    let data = pieces
-        .filter(|piece| future::ready(!piece.last))
-        .map(move |Piece { channel, data, .. }| Some(encoding.encode(channel as u8, &data)));
+    let data = outgoing_frames
+        .filter(|frame| future::ready(!frame.last))
+        .map(move |Frame { channel, data, .. }| Some(encoding.encode(channel as u8, &data)));
     let close = Message::Close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() }));
     let pings = channel::heartbeats().map(|()| Some(Message::Ping(Bytes::new())));
     let until_close = stream::select(data.chain(stream::iter([Some(close), None])), pings);

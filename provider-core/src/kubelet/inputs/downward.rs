@@ -6,74 +6,72 @@ use std::fmt::Write;
 use k8s_openapi::api::core::v1::{Container, ResourceFieldSelector, ResourceRequirements};
 use kube::ResourceExt;
 
-use super::resolve::Scope;
-use super::sources::Problem;
+use super::scope::Scope;
+use super::sources::ResolveError;
 use crate::ParsedQuantity;
 
-impl Scope<'_> {
-    /// The value of a `fieldRef`.
-    pub(super) fn field(&self, path: &str) -> Result<String, Problem> {
-        let (pod, spec) = (self.pod, self.spec);
-        let subscript = |map: &str| path.strip_prefix(map)?.strip_prefix("['")?.strip_suffix("']");
-        let value = match path {
-            "metadata.name" => pod.metadata.name.clone(),
-            "metadata.namespace" => pod.namespace(),
-            "metadata.uid" => pod.uid(),
-            "metadata.labels" => Some(lines(pod.labels())),
-            "metadata.annotations" => Some(lines(pod.annotations())),
-            // The API server still accepts the field's old name.
-            "spec.nodeName" | "spec.host" => spec.node_name.clone(),
-            "spec.serviceAccountName" => spec.service_account_name.clone(),
-            "status.podIP" | "status.podIPs" | "status.hostIP" | "status.hostIPs" => {
-                Some(self.ip().ok_or(Problem::Loading)?.to_owned())
-            }
-            _ => match (subscript("metadata.labels"), subscript("metadata.annotations")) {
-                (Some(key), _) => pod.labels().get(key).cloned(),
-                (_, Some(key)) => pod.annotations().get(key).cloned(),
-                _ => return Err(Problem::Broken(format!("unsupported fieldPath: {path}"))),
-            },
-        };
-        let value = value.unwrap_or_default();
-        self.budget.spend(value.len())?;
-        Ok(value)
-    }
+/// The value of a `fieldRef`.
+pub(super) fn field(scope: &Scope, path: &str) -> Result<String, ResolveError> {
+    let (pod, spec) = (scope.pod, scope.spec);
+    let subscript = |map: &str| path.strip_prefix(map)?.strip_prefix("['")?.strip_suffix("']");
+    let value = match path {
+        "metadata.name" => pod.metadata.name.clone(),
+        "metadata.namespace" => pod.namespace(),
+        "metadata.uid" => pod.uid(),
+        "metadata.labels" => Some(lines(pod.labels())),
+        "metadata.annotations" => Some(lines(pod.annotations())),
+        // The API server still accepts the field's old name.
+        "spec.nodeName" | "spec.host" => spec.node_name.clone(),
+        "spec.serviceAccountName" => spec.service_account_name.clone(),
+        "status.podIP" | "status.podIPs" | "status.hostIP" | "status.hostIPs" => {
+            Some(scope.ip().ok_or(ResolveError::Loading)?.to_owned())
+        }
+        _ => match (subscript("metadata.labels"), subscript("metadata.annotations")) {
+            (Some(key), _) => pod.labels().get(key).cloned(),
+            (_, Some(key)) => pod.annotations().get(key).cloned(),
+            _ => return Err(ResolveError::Failed(format!("unsupported fieldPath: {path}"))),
+        },
+    };
+    let value = value.unwrap_or_default();
+    scope.budget.spend(value.len())?;
+    Ok(value)
+}
 
-    /// The value of a `resourceFieldRef`. An unset limit reads as the pod's, or else as all that the node has.
-    pub(super) fn resource(
-        &self,
-        selector: &ResourceFieldSelector,
-        own: Option<&Container>,
-    ) -> Result<String, Problem> {
-        let container = match selector.container_name.as_deref().filter(|name| !name.is_empty()) {
-            Some(name) => {
-                let mut all = self.spec.containers.iter().chain(self.spec.init_containers.iter().flatten());
-                all.find(|container| container.name == name)
-            }
-            None => own,
-        };
-        let container = container.ok_or_else(|| {
-            Problem::Broken(format!("container {} not found", selector.container_name.as_deref().unwrap_or_default()))
-        })?;
-        let limit =
-            |resources: &Option<ResourceRequirements>, name| resources.as_ref()?.limits.as_ref()?.get(name).cloned();
-        let candidates = match selector.resource.split_once('.') {
-            Some(("requests", name)) => {
-                vec![container.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get(name).cloned())]
-            }
-            Some(("limits", name)) => vec![
-                limit(&container.resources, name),
-                limit(&self.spec.resources, name),
-                self.environment.allocatable.get(name).cloned(),
-            ],
-            _ => return Err(Problem::Broken(format!("unsupported container resource : {}", selector.resource))),
-        };
-        let positive =
-            |quantity| ParsedQuantity::try_from(quantity).ok().filter(|amount| *amount > ParsedQuantity::default());
-        let amount = candidates.iter().flatten().find_map(positive).unwrap_or_default();
-        let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(ParsedQuantity::from_units(1));
-        let measure = if selector.resource.ends_with(".cpu") { ParsedQuantity::millis } else { ParsedQuantity::units };
-        Ok(measure(amount).div_ceil(measure(divisor)).to_string())
-    }
+/// The value of a `resourceFieldRef`. An unset limit reads as the pod's, or else as all that the node has.
+pub(super) fn resource(
+    scope: &Scope,
+    selector: &ResourceFieldSelector,
+    own: Option<&Container>,
+) -> Result<String, ResolveError> {
+    let container = match selector.container_name.as_deref().filter(|name| !name.is_empty()) {
+        Some(name) => {
+            let mut all = scope.spec.containers.iter().chain(scope.spec.init_containers.iter().flatten());
+            all.find(|container| container.name == name)
+        }
+        None => own,
+    };
+    let container = container.ok_or_else(|| {
+        ResolveError::Failed(format!("container {} not found", selector.container_name.as_deref().unwrap_or_default()))
+    })?;
+    let limit =
+        |resources: &Option<ResourceRequirements>, name| resources.as_ref()?.limits.as_ref()?.get(name).cloned();
+    let candidates = match selector.resource.split_once('.') {
+        Some(("requests", name)) => {
+            vec![container.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get(name).cloned())]
+        }
+        Some(("limits", name)) => vec![
+            limit(&container.resources, name),
+            limit(&scope.spec.resources, name),
+            scope.environment.allocatable.get(name).cloned(),
+        ],
+        _ => return Err(ResolveError::Failed(format!("unsupported container resource : {}", selector.resource))),
+    };
+    let positive =
+        |quantity| ParsedQuantity::try_from(quantity).ok().filter(|amount| *amount > ParsedQuantity::default());
+    let amount = candidates.iter().flatten().find_map(positive).unwrap_or_default();
+    let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(ParsedQuantity::from_units(1));
+    let measure = if selector.resource.ends_with(".cpu") { ParsedQuantity::millis } else { ParsedQuantity::units };
+    Ok(measure(amount).div_ceil(measure(divisor)).to_string())
 }
 
 fn lines(map: &BTreeMap<String, String>) -> String {

@@ -1,13 +1,13 @@
 //! `$(VAR)` references.
 
-use super::sources::{Budget, Problem};
+use super::sources::{Budget, ResolveError};
 
 /// Replaces each `$(NAME)` that `lookup` knows, and each `$$` with `$`. What is put in is not scanned again.
 pub(super) fn expand<'a>(
     text: &str,
     budget: &Budget,
     mut lookup: impl FnMut(&str) -> Option<&'a str>,
-) -> Result<String, Problem> {
+) -> Result<String, ResolveError> {
     let mut expanded = String::new();
     let mut rest = text;
     // Without this, a long run of `$(` would be searched to its end once for each.

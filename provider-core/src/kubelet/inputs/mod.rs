@@ -1,69 +1,47 @@
-//! What a pod refers to: fetched by [`InputStore`], put together by pure functions, followed by [`Tracker`].
+//! What a pod refers to: fetched by [`InputStore`], put together by pure functions, followed by [`InputResolver`].
 
 mod downward;
 mod env;
 mod expand;
-mod links;
 mod network;
 mod objects;
 mod pull_secrets;
+mod references;
 mod resolve;
+mod scope;
+mod service_env;
 mod sources;
+mod subscription;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod volumes;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures::FutureExt;
-use futures::future::{BoxFuture, select_all};
+use futures::future::select_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
-use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
-use self::links::{Links, Variables};
 use self::objects::Objects;
-use self::sources::{Data, Load, ObjectKey, References, Sources, TokenKey};
+use self::references::References;
+pub(super) use self::scope::Environment;
+use self::service_env::ServiceEnv;
+use self::sources::{FetchState, ObjectData, ObjectKey, Sources, TokenKey, Variables};
+use self::subscription::Subscription;
 use self::tokens::Tokens;
-use super::KubeletSettings;
 use super::metrics::Metrics;
-use super::resources::{Resources, capacity};
+use crate::Clock;
 use crate::pod::{PodEvent, PodInputs, is_terminal};
-use crate::{Clock, VirtualNode};
-
-/// What a node contributes to its pods' inputs.
-pub(super) struct Environment {
-    allocatable: Resources,
-    cluster_dns: Vec<IpAddr>,
-    cluster_domain: String,
-    registry_mirrors: BTreeMap<String, String>,
-}
-
-impl Environment {
-    pub(super) fn new(
-        node: &VirtualNode,
-        settings: &KubeletSettings,
-        registry_mirrors: BTreeMap<String, String>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            allocatable: capacity(node),
-            cluster_dns: settings.cluster_dns.clone(),
-            cluster_domain: settings.cluster_domain.clone(),
-            registry_mirrors,
-        })
-    }
-}
 
 /// Fetches inputs for as long as a pod needs them.
 pub(super) struct InputStore {
     objects: Objects,
     tokens: Tokens,
-    links: Links,
+    service_env: ServiceEnv,
 }
 
 impl InputStore {
@@ -71,61 +49,35 @@ impl InputStore {
         Self {
             objects: Objects::new(client.clone(), concurrency, max_watches, metrics.watched_objects.clone()),
             tokens: Tokens::new(client.clone(), clock, concurrency),
-            links: Links::new(client),
+            service_env: ServiceEnv::new(client),
         }
     }
 
     pub(super) async fn run(&self) {
-        self.links.run().await;
-    }
-}
-
-/// One input as it changes. The task that fetches it ends with the last clone.
-#[derive(Clone)]
-struct Feed<T> {
-    value: watch::Receiver<Load<T>>,
-    _task: Option<Arc<AbortOnDropHandle<()>>>,
-}
-
-impl<T: Clone + Send + Sync> Feed<T> {
-    fn read(&mut self) -> Load<T> {
-        self.value.borrow_and_update().clone()
-    }
-
-    fn has_changed(&self) -> bool {
-        self.value.has_changed().unwrap_or(false)
-    }
-
-    fn changed(&mut self) -> BoxFuture<'_, ()> {
-        async {
-            if self.value.changed().await.is_err() {
-                std::future::pending::<()>().await;
-            }
-        }
-        .boxed()
+        self.service_env.run().await;
     }
 }
 
 /// Keeps one pod's inputs up to date.
-pub(super) struct Tracker {
+pub(super) struct InputResolver {
     environment: Arc<Environment>,
     // Lists, as a map's smallest node has room for eleven entries and most pods need one.
-    objects: Vec<(ObjectKey, Feed<Option<Arc<Data>>>)>,
-    tokens: Vec<(TokenKey, Feed<Bytes>)>,
-    links: Option<Feed<Arc<Variables>>>,
-    /// The pod that `inputs` is right for; dangling once a feed has changed.
+    objects: Vec<(ObjectKey, Subscription<Option<Arc<ObjectData>>>)>,
+    tokens: Vec<(TokenKey, Subscription<Bytes>)>,
+    service_env: Option<Subscription<Arc<Variables>>>,
+    /// The pod that `inputs` was resolved for. It is reset when an input changes.
     resolved_for: Weak<Pod>,
     inputs: Arc<PodInputs>,
     warnings: Vec<PodEvent>,
 }
 
-impl Tracker {
+impl InputResolver {
     pub(super) fn new(environment: Arc<Environment>) -> Self {
         Self {
             environment,
             objects: Vec::new(),
             tokens: Vec::new(),
-            links: None,
+            service_env: None,
             resolved_for: Weak::new(),
             inputs: Arc::default(),
             warnings: Vec::new(),
@@ -159,22 +111,23 @@ impl Tracker {
 
     /// Stops fetching.
     pub(super) fn release(&mut self) {
-        (self.objects, self.tokens, self.links) = (Vec::new(), Vec::new(), None);
+        (self.objects, self.tokens, self.service_env) = (Vec::new(), Vec::new(), None);
     }
 
     /// Waits until something that the pod refers to has changed.
     pub(super) async fn changed(&mut self) {
-        let objects = self.objects.iter_mut().map(|(_, feed)| feed.changed());
-        let tokens = self.tokens.iter_mut().map(|(_, feed)| feed.changed());
+        let objects = self.objects.iter_mut().map(|(_, subscription)| subscription.changed());
+        let tokens = self.tokens.iter_mut().map(|(_, subscription)| subscription.changed());
         let never = std::future::pending().boxed();
-        select_all(objects.chain(tokens).chain(self.links.as_mut().map(Feed::changed)).chain([never])).await;
+        select_all(objects.chain(tokens).chain(self.service_env.as_mut().map(Subscription::changed)).chain([never]))
+            .await;
         self.resolved_for = Weak::new();
     }
 
     fn has_changed(&self) -> bool {
-        self.objects.iter().any(|(_, feed)| feed.has_changed())
-            || self.tokens.iter().any(|(_, feed)| feed.has_changed())
-            || self.links.as_ref().is_some_and(Feed::has_changed)
+        self.objects.iter().any(|(_, subscription)| subscription.has_changed())
+            || self.tokens.iter().any(|(_, subscription)| subscription.has_changed())
+            || self.service_env.as_ref().is_some_and(Subscription::has_changed)
     }
 
     fn subscribe(&mut self, store: &InputStore, pod: &Pod, references: References) -> Sources {
@@ -183,18 +136,19 @@ impl Tracker {
         Sources {
             objects: read_all(&mut self.objects, references.objects, |key| store.objects.subscribe(namespace, key)),
             tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key)),
-            links: self.links.get_or_insert_with(|| store.links.subscribe(linked)).read(),
+            service_env: self.service_env.get_or_insert_with(|| store.service_env.subscribe(linked)).read(),
         }
     }
 }
 
-/// Makes `feeds` those of `keys`, and reads them.
+/// Makes `subscriptions` those of `keys`, and reads them.
 fn read_all<K: Clone + Ord, T: Clone + Send + Sync>(
-    feeds: &mut Vec<(K, Feed<T>)>,
+    subscriptions: &mut Vec<(K, Subscription<T>)>,
     keys: impl IntoIterator<Item = K>,
-    subscribe: impl Fn(&K) -> Feed<T>,
-) -> BTreeMap<K, Load<T>> {
-    let mut old: BTreeMap<_, _> = feeds.drain(..).collect();
-    feeds.extend(keys.into_iter().map(|key| old.remove_entry(&key).unwrap_or_else(|| (key.clone(), subscribe(&key)))));
-    feeds.iter_mut().map(|(key, feed)| (key.clone(), feed.read())).collect()
+    subscribe: impl Fn(&K) -> Subscription<T>,
+) -> BTreeMap<K, FetchState<T>> {
+    let mut old: BTreeMap<_, _> = subscriptions.drain(..).collect();
+    subscriptions
+        .extend(keys.into_iter().map(|key| old.remove_entry(&key).unwrap_or_else(|| (key.clone(), subscribe(&key)))));
+    subscriptions.iter_mut().map(|(key, subscription)| (key.clone(), subscription.read())).collect()
 }

@@ -7,22 +7,22 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
-use super::sources::Data;
+use super::sources::ObjectData;
 use crate::pod::RegistryCredential;
 
 const DOCKER_HUB: &str = "index.docker.io";
-/// Each login is tried in turn, so more would only delay the verdict.
+/// Each login is tried in turn, so more would only delay the failure.
 const MAX_CREDENTIALS: usize = 16;
 
 // Go reads field names in any case, so capitalised ones work on a kubelet.
 #[derive(Deserialize)]
 struct DockerConfig {
     #[serde(default, alias = "Auths")]
-    auths: BTreeMap<String, Entry>,
+    auths: BTreeMap<String, AuthEntry>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct AuthEntry {
     #[serde(alias = "Username")]
     username: Option<String>,
     #[serde(alias = "Password")]
@@ -37,7 +37,7 @@ pub(super) struct Keyring(Vec<(Location, RegistryCredential)>);
 
 impl Keyring {
     /// Tells whether the secret is a pull secret at all. Parse errors are not passed on, as they quote their input.
-    pub(super) fn add(&mut self, secret: &Data) -> bool {
+    pub(super) fn add(&mut self, secret: &ObjectData) -> bool {
         let modern = secret.entries.get(".dockerconfigjson");
         let modern =
             modern.and_then(|json| serde_json::from_slice::<DockerConfig>(json).ok()).map(|config| config.auths);
@@ -66,7 +66,7 @@ impl Keyring {
     }
 }
 
-impl Entry {
+impl AuthEntry {
     fn login(self) -> Option<RegistryCredential> {
         let Some(auth) = self.auth.filter(|auth| !auth.is_empty()) else {
             let (username, password) = (self.username?, self.password.unwrap_or_default());

@@ -1,8 +1,10 @@
 use serde_json::{Value, json};
 
-use super::links::Link;
+use super::service_env::ServiceLink;
 use super::sources::Kind;
 use super::*;
+use crate::VirtualNode;
+use crate::kubelet::KubeletSettings;
 use crate::pod::{ContainerKind, Dns};
 
 /// A pod with the container `a`, and what is known of its sources.
@@ -21,7 +23,7 @@ impl Case {
             "status": { "podIP": "10.0.0.7" },
         });
         json_patch::merge(&mut pod["spec"], &spec);
-        let sources = Sources { links: Load::Ready(Arc::default()), ..Sources::default() };
+        let sources = Sources { service_env: FetchState::Ready(Arc::default()), ..Sources::default() };
         Self {
             pod,
             sources,
@@ -36,10 +38,10 @@ impl Case {
 
     fn having(self, kind: Kind, name: &str, entries: &[(&str, &str)]) -> Self {
         let entries = entries.iter().map(|(key, value)| (key.to_string(), value.to_string().into())).collect();
-        self.knowing(kind, name, Load::Ready(Some(Arc::new(Data { entries, ..Data::default() }))))
+        self.knowing(kind, name, FetchState::Ready(Some(Arc::new(ObjectData { entries, ..ObjectData::default() }))))
     }
 
-    fn knowing(mut self, kind: Kind, name: &str, load: Load<Option<Arc<Data>>>) -> Self {
+    fn knowing(mut self, kind: Kind, name: &str, load: FetchState<Option<Arc<ObjectData>>>) -> Self {
         self.sources.objects.insert(kind.named(name), load);
         self
     }
@@ -94,7 +96,8 @@ fn later_variables_win_and_only_literal_values_expand() {
         "s",
         &[("k", "$(B)")],
     );
-    case.sources.links = Load::Ready(Arc::new([("LINK".into(), "l".into()), ("X_A".into(), "l".into())].into()));
+    case.sources.service_env =
+        FetchState::Ready(Arc::new([("LINK".into(), "l".into()), ("X_A".into(), "l".into())].into()));
     assert_eq!(case.variables(), ["B=map;l;$(LATER)", "LATER=$(B)", "LINK=l", "X_A=map", "X_B="]);
     let spec = json!(case.resolve().0.containers[0].spec);
     assert_eq!(spec["args"], json!(["$(B)", "$(B)"]));
@@ -150,10 +153,10 @@ fn a_source_that_is_loading_is_neither_missing_nor_empty() {
     let pull = || Case::new(json!({}), json!({ "imagePullSecrets": [{ "name": "s" }] }));
     for case in [env(), volume(), pull()] {
         assert_eq!((case.blocked().unwrap(), case.resolve().1), ("ContainerCreating: ".into(), vec![]));
-        assert_eq!(case.knowing(Kind::Secret, "s", Load::Ready(None)).blocked(), None);
+        assert_eq!(case.knowing(Kind::Secret, "s", FetchState::Ready(None)).blocked(), None);
     }
     for case in [env(), volume()] {
-        let blocked = case.knowing(Kind::Secret, "s", Load::Failed("forbidden".into())).blocked().unwrap();
+        let blocked = case.knowing(Kind::Secret, "s", FetchState::Failed("forbidden".into())).blocked().unwrap();
         assert!(blocked.ends_with(r#"failed to fetch secret "s": forbidden"#), "{blocked}");
     }
     assert!(volume().resolve().0.volumes["v"].is_err());
@@ -166,9 +169,12 @@ fn what_is_missing_is_named_as_a_kubelet_names_it() {
     let volume = || Case::with_volume(json!({ "configMap": { "name": "m", "items": [{ "key": "k", "path": "p" }] } }));
     let mount = r#"FailedMount: MountVolume.SetUp failed for volume "v" : "#;
     let cases = [
-        (env().knowing(Kind::Secret, "s", Load::Ready(None)), r#"Failed: Error: secret "s" not found"#.to_owned()),
+        (
+            env().knowing(Kind::Secret, "s", FetchState::Ready(None)),
+            r#"Failed: Error: secret "s" not found"#.to_owned(),
+        ),
         (env().having(Kind::Secret, "s", &[]), "Failed: Error: couldn't find key k in Secret ns/s".to_owned()),
-        (volume().knowing(Kind::ConfigMap, "m", Load::Ready(None)), format!(r#"{mount}configmap "m" not found"#)),
+        (volume().knowing(Kind::ConfigMap, "m", FetchState::Ready(None)), format!(r#"{mount}configmap "m" not found"#)),
         (volume().having(Kind::ConfigMap, "m", &[]), format!("{mount}configmap references non-existent config key: k")),
         (
             Case::with_volume(json!({ "projected": { "sources": [{ "clusterTrustBundle": { "path": "p" } }] } })),
@@ -186,8 +192,11 @@ fn what_is_missing_is_named_as_a_kubelet_names_it() {
 
 #[test]
 fn a_lost_volume_source_does_not_hold_up_a_restart() {
-    let mut case =
-        Case::with_volume(json!({ "configMap": { "name": "m" } })).knowing(Kind::ConfigMap, "m", Load::Ready(None));
+    let mut case = Case::with_volume(json!({ "configMap": { "name": "m" } })).knowing(
+        Kind::ConfigMap,
+        "m",
+        FetchState::Ready(None),
+    );
     case.pod["status"]["containerStatuses"] = json!([{ "name": "a", "state": { "running": {} } }]);
     assert_eq!(case.blocked(), None);
     assert!(case.resolve().0.volumes["v"].is_err());
@@ -228,7 +237,9 @@ fn a_projected_volume_joins_its_sources() {
     let mut case = Case::with_volume(json!({ "projected": { "sources": sources, "defaultMode": 0o444 } }))
         .having(Kind::ConfigMap, "m", &[("a", "1")])
         .having(Kind::Secret, "s", &[("k", "2"), ("other", "3")]);
-    case.sources.tokens.insert(TokenKey { audience: Some("vault".into()), seconds: None }, Load::Ready("jwt".into()));
+    case.sources
+        .tokens
+        .insert(TokenKey { audience: Some("vault".into()), seconds: None }, FetchState::Ready("jwt".into()));
     let labels = "labels 444 app=\"web\"\nb=\"say \\\"hi\\\"\\n\"";
     assert_eq!(case.files(), ["a 444 1", "d/k 400 2", labels, "token 444 jwt"]);
     case.pod["spec"]["securityContext"] = json!({ "runAsUser": 1000 });
@@ -362,7 +373,7 @@ fn a_login_may_have_broken_lines_or_capitalised_fields() {
 fn a_service_with_an_address_becomes_variables() {
     let link = |ip: &str| {
         let spec = json!({ "clusterIP": ip, "ports": [{ "name": "dns-udp", "port": 53, "protocol": "UDP" }] });
-        Link::of(serde_json::from_value(json!({ "spec": spec })).unwrap())
+        ServiceLink::of(serde_json::from_value(json!({ "spec": spec })).unwrap())
     };
     let expected = json!({
         "MY_DB_SERVICE_HOST": "10.96.0.9", "MY_DB_SERVICE_PORT": "53", "MY_DB_SERVICE_PORT_DNS_UDP": "53",

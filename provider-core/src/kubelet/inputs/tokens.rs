@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Feed;
-use super::sources::{Load, TokenKey};
+use super::sources::{FetchState, TokenKey};
+use super::subscription::Subscription;
 use crate::kubelet::status::Phase;
-use crate::requests::{Lane, RETRY};
+use crate::requests::{ConcurrencyLimit, RETRY};
 use crate::{Clock, error_chain};
 
 const SOONEST_RENEWAL: Duration = Duration::from_secs(30);
@@ -28,9 +28,9 @@ pub(super) struct Tokens {
     client: Client,
     clock: Clock,
     /// For pods that cannot start without the token.
-    urgent: Lane,
+    urgent: ConcurrencyLimit,
     /// For pods that have one, of which a restart brings thousands at once.
-    background: Lane,
+    background: ConcurrencyLimit,
 }
 
 /// Whom a token is for.
@@ -44,10 +44,15 @@ struct Subject {
 
 impl Tokens {
     pub(super) fn new(client: Client, clock: Clock, concurrency: usize) -> Self {
-        Self { client, clock, urgent: Lane::new(concurrency), background: Lane::new(BACKGROUND_REQUESTS) }
+        Self {
+            client,
+            clock,
+            urgent: ConcurrencyLimit::new(concurrency),
+            background: ConcurrencyLimit::new(BACKGROUND_REQUESTS),
+        }
     }
 
-    pub(super) fn subscribe(&self, pod: &Pod, key: &TokenKey) -> Feed<Bytes> {
+    pub(super) fn subscribe(&self, pod: &Pod, key: &TokenKey) -> Subscription<Bytes> {
         let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.clone());
         let subject = Subject {
             namespace: pod.namespace().unwrap_or_default(),
@@ -57,18 +62,18 @@ impl Tokens {
             key: key.clone(),
         };
         let is_urgent = Phase::of(pod.status.as_ref()) == Phase::Pending;
-        let (sender, value) = watch::channel(Load::Loading);
+        let (sender, value) = watch::channel(FetchState::Loading);
         let task = tokio::spawn(self.clone().keep_fresh(subject, is_urgent, sender));
-        Feed { value, _task: Some(Arc::new(AbortOnDropHandle::new(task))) }
+        Subscription { value, _task: Some(Arc::new(AbortOnDropHandle::new(task))) }
     }
 
-    async fn keep_fresh(self, subject: Subject, mut is_urgent: bool, sender: watch::Sender<Load<Bytes>>) {
+    async fn keep_fresh(self, subject: Subject, mut is_urgent: bool, sender: watch::Sender<FetchState<Bytes>>) {
         let mut backoff = RETRY;
         loop {
-            let lane = if is_urgent { &self.urgent } else { &self.background };
-            let delay = match lane.send(|| self.request(&subject)).await {
+            let limit = if is_urgent { &self.urgent } else { &self.background };
+            let delay = match limit.send(|| self.request(&subject)).await {
                 Ok(Some((token, life))) => {
-                    Load::Ready(token).publish(&sender);
+                    FetchState::Ready(token).publish(&sender);
                     is_urgent = false;
                     backoff = RETRY;
                     renewal_delay(life)
@@ -76,7 +81,7 @@ impl Tokens {
                 failure => {
                     let error = failure.err().map_or_else(|| "the reply held none".into(), |error| error_chain(&error));
                     tracing::warn!(namespace = subject.namespace, pod = subject.pod_name, error, "cannot get a token");
-                    Load::Failed(error).publish(&sender);
+                    FetchState::Failed(error).publish(&sender);
                     backoff.step()
                 }
             };
@@ -137,10 +142,10 @@ mod tests {
         });
         let tokens = Tokens::new(Client::new(service, "default"), clock, 1);
         let pod = serde_json::from_value(json!({ "metadata": { "name": "p", "namespace": "ns" } })).unwrap();
-        let mut feed = tokens.subscribe(&pod, &TokenKey { audience: None, seconds: None });
+        let mut subscription = tokens.subscribe(&pod, &TokenKey { audience: None, seconds: None });
         for expected in [0..1, 800..801, 1_700..1_710] {
-            feed.changed().await;
-            let Load::Ready(token) = feed.read() else { panic!("the token was lost") };
+            subscription.changed().await;
+            let FetchState::Ready(token) = subscription.read() else { panic!("the token was lost") };
             assert!(expected.contains(&str::from_utf8(&token).unwrap().parse().unwrap()), "{token:?}");
         }
     }

@@ -7,8 +7,9 @@ use k8s_openapi::api::core::v1::{
     DownwardAPIVolumeFile, KeyToPath, ServiceAccountTokenProjection, Volume, VolumeProjection,
 };
 
-use super::resolve::Scope;
-use super::sources::{Kind, ObjectKey, Problem};
+use super::downward;
+use super::scope::Scope;
+use super::sources::{Kind, ObjectKey, ResolveError};
 use crate::pod::VolumeFile;
 
 const DEFAULT_MODE: i32 = 0o644;
@@ -61,71 +62,69 @@ fn object<'a>(kind: Kind, name: &str, items: &'a Option<Vec<KeyToPath>>, optiona
     Part::Object { key: kind.named(name), items: items.as_deref().unwrap_or_default(), optional }
 }
 
-impl Scope<'_> {
-    /// The volume's files in the order of their paths, or `None` if it is not made of files.
-    pub(super) fn volume(&self, volume: &Volume) -> Option<Result<Vec<VolumeFile>, Problem>> {
-        let (parts, mode) = parts(volume)?;
-        let mut files = Files { by_path: BTreeMap::new(), default_mode: mode.unwrap_or(DEFAULT_MODE) };
-        let outcome = parts.iter().try_for_each(|part| self.add_part(part, &mut files));
-        Some(outcome.map(|()| files.by_path.into_values().collect()))
-    }
+/// The volume's files in the order of their paths, or `None` if it is not made of files.
+pub(super) fn volume_files(scope: &Scope, volume: &Volume) -> Option<Result<Vec<VolumeFile>, ResolveError>> {
+    let (parts, mode) = parts(volume)?;
+    let mut files = Files { by_path: BTreeMap::new(), default_mode: mode.unwrap_or(DEFAULT_MODE) };
+    let outcome = parts.iter().try_for_each(|part| add_part(scope, part, &mut files));
+    Some(outcome.map(|()| files.by_path.into_values().collect()))
+}
 
-    fn add_part(&self, part: &Part<'_>, files: &mut Files) -> Result<(), Problem> {
-        match part {
-            Part::Object { key, items, optional } => {
-                let Some(data) = self.sources.object(key, *optional)? else { return Ok(()) };
-                if items.is_empty() {
-                    for (name, content) in data.entries.iter().chain(&data.binary_entries) {
-                        files.add(name, content.clone(), None, None);
+fn add_part(scope: &Scope, part: &Part<'_>, files: &mut Files) -> Result<(), ResolveError> {
+    match part {
+        Part::Object { key, items, optional } => {
+            let Some(data) = scope.sources.object(key, *optional)? else { return Ok(()) };
+            if items.is_empty() {
+                for (name, content) in data.entries.iter().chain(&data.binary_entries) {
+                    files.add(name, content.clone(), None, None);
+                }
+            }
+            for item in *items {
+                match data.entries.get(&item.key).or_else(|| data.binary_entries.get(&item.key)) {
+                    Some(content) => files.add(&item.path, content.clone(), item.mode, None),
+                    None if *optional == Some(true) => {}
+                    None => {
+                        let what = match key.kind {
+                            Kind::ConfigMap => "configmap references non-existent config key",
+                            Kind::Secret => "references non-existent secret key",
+                        };
+                        return Err(ResolveError::Failed(format!("{what}: {}", item.key)));
                     }
                 }
-                for item in *items {
-                    match data.entries.get(&item.key).or_else(|| data.binary_entries.get(&item.key)) {
-                        Some(content) => files.add(&item.path, content.clone(), item.mode, None),
-                        None if *optional == Some(true) => {}
-                        None => {
-                            let what = match key.kind {
-                                Kind::ConfigMap => "configmap references non-existent config key",
-                                Kind::Secret => "references non-existent secret key",
-                            };
-                            return Err(Problem::Broken(format!("{what}: {}", item.key)));
-                        }
-                    }
-                }
-            }
-            Part::Downward(items) => {
-                for item in *items {
-                    let text = match (&item.field_ref, &item.resource_field_ref) {
-                        (Some(field), _) => self.field(&field.field_path)?,
-                        (_, Some(selector)) => self.resource(selector, None)?,
-                        _ => String::new(),
-                    };
-                    files.add(&item.path, text.into(), item.mode, None);
-                }
-            }
-            Part::Token(projection) => {
-                let token = self.sources.token(&(*projection).into())?.clone();
-                let owner = self.sole_user();
-                let has_group = self.spec.security_context.as_ref().is_some_and(|context| context.fs_group.is_some());
-                files.add(&projection.path, token, (owner.is_some() || has_group).then_some(PRIVATE_MODE), owner);
-            }
-            Part::Unsupported => {
-                let supported = "configMap, secret, downwardAPI and serviceAccountToken";
-                return Err(Problem::Broken(format!("of the projected sources, this node supports only {supported}")));
             }
         }
-        Ok(())
+        Part::Downward(items) => {
+            for item in *items {
+                let text = match (&item.field_ref, &item.resource_field_ref) {
+                    (Some(field), _) => downward::field(scope, &field.field_path)?,
+                    (_, Some(selector)) => downward::resource(scope, selector, None)?,
+                    _ => String::new(),
+                };
+                files.add(&item.path, text.into(), item.mode, None);
+            }
+        }
+        Part::Token(projection) => {
+            let token = scope.sources.token(&(*projection).into())?.clone();
+            let owner = common_user(scope);
+            let has_group = scope.spec.security_context.as_ref().is_some_and(|context| context.fs_group.is_some());
+            files.add(&projection.path, token, (owner.is_some() || has_group).then_some(PRIVATE_MODE), owner);
+        }
+        Part::Unsupported => {
+            let supported = "configMap, secret, downwardAPI and serviceAccountToken";
+            return Err(ResolveError::Failed(format!("of the projected sources, this node supports only {supported}")));
+        }
     }
+    Ok(())
+}
 
-    /// The user that every container is set to run as, if there is one.
-    fn sole_user(&self) -> Option<u32> {
-        let of_pod = self.spec.security_context.as_ref().and_then(|context| context.run_as_user);
-        let containers = self.spec.containers.iter().chain(self.spec.init_containers.iter().flatten());
-        let mut users =
-            containers.map(|container| container.security_context.as_ref().and_then(|own| own.run_as_user).or(of_pod));
-        let first = users.next()??;
-        users.all(|user| user == Some(first)).then(|| first.try_into().ok())?
-    }
+/// The user that every container is set to run as, if there is one.
+fn common_user(scope: &Scope) -> Option<u32> {
+    let of_pod = scope.spec.security_context.as_ref().and_then(|context| context.run_as_user);
+    let containers = scope.spec.containers.iter().chain(scope.spec.init_containers.iter().flatten());
+    let mut users =
+        containers.map(|container| container.security_context.as_ref().and_then(|own| own.run_as_user).or(of_pod));
+    let first = users.next()??;
+    users.all(|user| user == Some(first)).then(|| first.try_into().ok())?
 }
 
 struct Files {

@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::{NodeState, REQUEST_TIMEOUT};
+use super::state::{NodeState, REQUEST_TIMEOUT};
 use crate::kubelet::metrics::Metrics;
 use crate::requests::{RETRY, RequestError, within};
 use crate::{Clock, error_chain};
@@ -18,7 +18,7 @@ pub(super) const NAMESPACE: &str = "kube-node-lease";
 const DURATION_SECONDS: i32 = 40;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Renews the Lease while the node is registered. Its requests wait in no queue.
+/// Renews the Lease while the node is registered. Its requests bypass the concurrency limit.
 pub(in crate::kubelet) async fn renew_lease(
     client: Client,
     node: String,

@@ -1,4 +1,4 @@
-//! Whose a Node is. Its annotations say so, and keep its settings for when it has left those of its release.
+//! Which release owns a Node. Annotations record that, and the settings to drain the node with once it is removed.
 
 use std::fmt;
 
@@ -47,7 +47,7 @@ pub(super) fn other_owner(current: &Node, release: Option<&str>) -> Option<Owner
 pub(super) fn recorded_settings(current: &impl ResourceExt, release: &str) -> Option<VirtualNode> {
     let annotations = Some(current.annotations()).filter(|all| all.get(RELEASE).is_some_and(|it| it == release))?;
     let recorded = annotations.get(SETTINGS).and_then(|text| serde_json::from_str(text).ok());
-    // Its running pods need none of its settings.
+    // Defaults will do for unreadable settings, as pods that already run need none.
     Some(VirtualNode { name: current.name_any(), ..recorded.unwrap_or_else(|| VirtualNode::new("")) })
 }
 

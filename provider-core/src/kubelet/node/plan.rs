@@ -14,7 +14,7 @@ use kube::api::ObjectMeta;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Zone;
+use super::state::Zone;
 use crate::VirtualNode;
 use crate::kubelet::resources::{capacity, includes};
 

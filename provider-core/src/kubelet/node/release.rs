@@ -11,9 +11,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::REQUEST_TIMEOUT;
 use super::lease::NAMESPACE;
 use super::ownership::{self, Owner, RELEASE};
+use super::state::REQUEST_TIMEOUT;
 use crate::requests::{RETRY, RequestError, within};
 use crate::{BoxError, VirtualNode, error_chain};
 
@@ -46,8 +46,8 @@ pub struct ReleaseNodes {
 pub enum NodeChange {
     /// A Node has gone to another owner, or its name has come free.
     Owner,
-    /// The release that has this Node no longer renews its Lease, as after that release was renamed, or had only
-    /// stepped in for ours.
+    /// The release that has this Node no longer renews its Lease, as after that release was renamed, or had
+    /// taken the Node over from ours.
     Abandoned {
         /// The Node.
         node: String,
@@ -63,7 +63,7 @@ impl ReleaseNodes {
         let (served, taken, unnamed) = Default::default();
         let mut all = Self { nodes, leases, release: release.to_owned(), served, taken, unnamed };
         let mut backoff = RETRY;
-        while let Err(error) = all.sort(configured).await {
+        while let Err(error) = all.classify(configured).await {
             tracing::warn!(error = error_chain(&error), "cannot read the Nodes");
             backoff.wait().await;
         }
@@ -73,7 +73,7 @@ impl ReleaseNodes {
         all
     }
 
-    async fn sort(&mut self, configured: &[VirtualNode]) -> Result<(), RequestError> {
+    async fn classify(&mut self, configured: &[VirtualNode]) -> Result<(), RequestError> {
         (self.served, self.taken) = Default::default();
         for node in configured {
             match self.other_owner(&node.name).await? {
@@ -113,7 +113,7 @@ impl ReleaseNodes {
         self.taken.iter().map(|(node, _)| node.as_str())
     }
 
-    /// Returns once each release that has one of the configured nodes has been seen at work.
+    /// Returns once each release that has one of the configured nodes has been seen to renew its Lease.
     pub async fn others_are_alive(&self) {
         for (node, _) in self.taken.iter().filter(|(_, owner)| matches!(owner, Owner::Release(_))) {
             let mut first = None;
@@ -125,14 +125,14 @@ impl ReleaseNodes {
 
     /// Waits until these are no longer the nodes to serve.
     pub async fn changed(&self) -> NodeChange {
-        let served = self.served.iter().map(|node| self.loss_of(&node.name).boxed());
-        let taken = self.taken.iter().map(|(node, owner)| self.gain_of(node, owner, true).boxed());
-        let unnamed = self.unnamed.iter().map(|(node, owner)| self.gain_of(node, owner, false).boxed());
+        let served = self.served.iter().map(|node| self.until_lost(&node.name).boxed());
+        let taken = self.taken.iter().map(|(node, owner)| self.until_available(node, owner, true).boxed());
+        let unnamed = self.unnamed.iter().map(|(node, owner)| self.until_available(node, owner, false).boxed());
         let changes: Vec<_> = served.chain(taken).chain(unnamed).collect();
         if changes.is_empty() { std::future::pending().await } else { select_all(changes).await.0 }
     }
 
-    async fn loss_of(&self, node: &str) -> NodeChange {
+    async fn until_lost(&self, node: &str) -> NodeChange {
         loop {
             sleep(SLOW_POLL).await;
             if let Ok(Some(_)) = self.other_owner(node).await {
@@ -141,7 +141,7 @@ impl ReleaseNodes {
         }
     }
 
-    async fn gain_of(&self, node: &str, known: &Owner, is_named: bool) -> NodeChange {
+    async fn until_available(&self, node: &str, known: &Owner, is_named: bool) -> NodeChange {
         let (poll, limit) = if is_named { (POLL, ABANDONED_AFTER) } else { (SLOW_POLL, UNNAMED_ABANDONED_AFTER) };
         let (mut renewal, mut since) = (None, Instant::now());
         loop {
@@ -154,7 +154,7 @@ impl ReleaseNodes {
             let owner = current.as_ref().and_then(|current| ownership::other_owner(current, Some(&self.release)));
             let release = match known {
                 _ if !is_named && owner.as_ref() != Some(known) => return std::future::pending().await,
-                // If its Node was deleted, a release that lives will register it again.
+                // If its Node was deleted, a running release will register it again.
                 Owner::Release(release) if owner.as_ref().is_none_or(|owner| owner == known) => release,
                 _ if owner.as_ref() == Some(known) => continue,
                 _ => return NodeChange::Owner,
@@ -179,6 +179,9 @@ impl ReleaseNodes {
     }
 
     /// Makes an abandoned Node this release's, unless it has changed hands meanwhile.
+    ///
+    /// # Errors
+    /// If a request fails, as when the Node changes between the read and the write.
     pub async fn take_over(&self, node: &str, from: &str) -> Result<(), BoxError> {
         let Some(current) = within(REQUEST_TIMEOUT, self.nodes.get_opt(node)).await? else { return Ok(()) };
         if current.annotations().get(RELEASE).is_some_and(|release| release == from) {

@@ -8,80 +8,71 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::PodUid;
+use crate::pod::node_name;
 
 /// Drops what the kubelet never reads.
-pub(super) fn slim(mut pod: Pod) -> Arc<Pod> {
+pub(super) fn compact(mut pod: Pod) -> Arc<Pod> {
     pod.metadata.managed_fields = None;
-    // Parsing leaves room for four in each list, and a Volume or Container takes kilobytes. A clone has no slack.
+    // Parsing leaves room for four in each list, and a Volume or Container takes kilobytes. A clone has no spare capacity.
     Arc::new(pod.clone())
-}
-
-pub(super) fn node_of(pod: &Pod) -> &str {
-    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
 }
 
 /// Each pod that has a worker.
 #[derive(Default)]
-pub(in crate::kubelet) struct PodStore(Mutex<BTreeMap<PodUid, Arc<Slot>>>);
+pub(in crate::kubelet) struct PodStore(Mutex<BTreeMap<PodUid, Arc<PodEntry>>>);
 
 impl PodStore {
-    pub(super) fn get(&self, uid: &PodUid) -> Option<Arc<Slot>> {
+    pub(super) fn get(&self, uid: &PodUid) -> Option<Arc<PodEntry>> {
         self.0.lock().get(uid).cloned()
     }
 
-    pub(super) fn insert(&self, uid: PodUid, pod: Arc<Pod>) -> Arc<Slot> {
-        let state = Mutex::new(SlotState { pod, is_gone: false, is_doubtful: false });
-        let slot = Arc::new(Slot { uid: uid.clone(), state, wake: Notify::new() });
-        self.0.lock().insert(uid, slot.clone());
-        slot
+    pub(super) fn insert(&self, uid: PodUid, pod: Arc<Pod>) -> Arc<PodEntry> {
+        let state = Mutex::new(CachedPod { pod, is_gone: false, is_stale: false });
+        let entry = Arc::new(PodEntry { uid: uid.clone(), state, wake: Notify::new() });
+        self.0.lock().insert(uid, entry.clone());
+        entry
     }
 
     pub(super) fn remove(&self, uid: &PodUid) {
         self.0.lock().remove(uid);
     }
 
-    pub(super) fn slots(&self) -> Vec<Arc<Slot>> {
+    pub(super) fn entries(&self) -> Vec<Arc<PodEntry>> {
         self.0.lock().values().cloned().collect()
     }
 
     pub(in crate::kubelet) fn on_node(&self, node: &str) -> Vec<Arc<Pod>> {
-        let states = self.slots().into_iter().map(|slot| slot.read());
-        states.filter(|state| !state.is_gone && node_of(&state.pod) == node).map(|state| state.pod).collect()
-    }
-
-    pub(in crate::kubelet) fn by_name(&self, node: &str, namespace: &str, name: &str) -> Option<Arc<Pod>> {
-        self.on_node(node).into_iter().find(|pod| {
-            pod.metadata.name.as_deref() == Some(name) && pod.metadata.namespace.as_deref() == Some(namespace)
-        })
+        let states = self.entries().into_iter().map(|entry| entry.read());
+        states.filter(|state| !state.is_gone && node_name(&state.pod) == node).map(|state| state.pod).collect()
     }
 }
 
-/// Where the watch and a pod's worker meet.
-pub(super) struct Slot {
+/// One pod, shared by the watch and its worker.
+pub(super) struct PodEntry {
     pub(super) uid: PodUid,
     pub(super) wake: Notify,
-    state: Mutex<SlotState>,
+    state: Mutex<CachedPod>,
 }
 
 #[derive(Clone)]
-pub(super) struct SlotState {
+pub(super) struct CachedPod {
     pub(super) pod: Arc<Pod>,
     /// The API server no longer has the pod.
     pub(super) is_gone: bool,
     /// The pod must be read again before it is acted on.
-    pub(super) is_doubtful: bool,
+    pub(super) is_stale: bool,
 }
 
-impl Slot {
-    pub(super) fn read(&self) -> SlotState {
+impl PodEntry {
+    pub(super) fn read(&self) -> CachedPod {
         self.state.lock().clone()
     }
 
     /// Takes `pod` if it is newer: the watch lags behind the replies to the worker's own writes.
-    pub(super) fn offer(&self, pod: Arc<Pod>) {
+    pub(super) fn update(&self, pod: Arc<Pod>) {
         let mut state = self.state.lock();
         let is_newer = match (version(&pod), version(&state.pod)) {
-            (Some(offered), Some(known)) => offered > known,
+            (Some(new), Some(known)) => new > known,
             _ => pod.metadata.resource_version != state.pod.metadata.resource_version,
         };
         if is_newer {
@@ -90,16 +81,16 @@ impl Slot {
         }
     }
 
-    /// Like [`offer`](Self::offer), but an older pod is looked into: the cluster may have been restored from a backup.
-    pub(super) fn offer_listed(&self, pod: Arc<Pod>) {
+    /// Like [`update`](Self::update), but an older version forces a reread: etcd may have been restored from a backup.
+    pub(super) fn update_from_list(&self, pod: Arc<Pod>) {
         if version(&pod) < version(&self.read().pod) {
-            self.doubt();
+            self.mark_stale();
         }
-        self.offer(pod);
+        self.update(pod);
     }
 
-    pub(super) fn doubt(&self) {
-        self.state.lock().is_doubtful = true;
+    pub(super) fn mark_stale(&self) {
+        self.state.lock().is_stale = true;
         self.wake.notify_one();
     }
 
@@ -107,12 +98,12 @@ impl Slot {
     pub(super) fn confirm(&self, asked_with: &Arc<Pod>, pod: Arc<Pod>) {
         {
             let mut state = self.state.lock();
-            state.is_doubtful = false;
+            state.is_stale = false;
             if Arc::ptr_eq(&state.pod, asked_with) {
                 state.pod = pod.clone();
             }
         }
-        self.offer(pod);
+        self.update(pod);
     }
 
     pub(super) fn mark_gone(&self) {
@@ -135,13 +126,13 @@ mod tests {
 
     #[test]
     fn only_a_fresh_read_takes_a_pod_back() {
-        let slot = PodStore::default().insert("u".parse().unwrap(), pod("9"));
-        slot.offer(pod("10"));
-        slot.offer(pod("9"));
-        assert_eq!((version(&slot.read().pod), slot.read().is_doubtful), (Some(10), false));
-        slot.offer_listed(pod("3"));
-        assert_eq!((version(&slot.read().pod), slot.read().is_doubtful), (Some(10), true));
-        slot.confirm(&slot.read().pod, pod("3"));
-        assert_eq!((version(&slot.read().pod), slot.read().is_doubtful), (Some(3), false));
+        let entry = PodStore::default().insert("u".parse().unwrap(), pod("9"));
+        entry.update(pod("10"));
+        entry.update(pod("9"));
+        assert_eq!((version(&entry.read().pod), entry.read().is_stale), (Some(10), false));
+        entry.update_from_list(pod("3"));
+        assert_eq!((version(&entry.read().pod), entry.read().is_stale), (Some(10), true));
+        entry.confirm(&entry.read().pod, pod("3"));
+        assert_eq!((version(&entry.read().pod), entry.read().is_stale), (Some(3), false));
     }
 }

@@ -8,23 +8,23 @@ use std::time::Duration;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use kube::ResourceExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
-use super::store::Slot;
+use super::context::WorkerContext;
+use super::store::PodEntry;
 use super::writer::Writer;
-use super::{Context, sleep_until_some};
 use crate::error_chain;
-use crate::kubelet::inputs::{Environment, Tracker};
-use crate::kubelet::metrics::Counted;
+use crate::kubelet::inputs::{Environment, InputResolver};
+use crate::kubelet::metrics::GaugeGuard;
 use crate::kubelet::status::{self, Phase};
 use crate::pod::{Cause, DesiredPod, LifecycleError, PodEvent, PodReport, is_terminal, recorded_placement};
 use crate::requests::{RETRY, RequestError};
 
-/// For so long, a new pod's status is written only if the start depends on it or it has left Pending. Writes are
+/// For this long, a new pod's status is written only if the start depends on it or it has left Pending. Writes are
 /// made one at a time, so one that says "still starting" would hold up the one that says Ready.
-const QUIET_START: Duration = Duration::from_millis(400);
+const STATUS_DELAY: Duration = Duration::from_millis(400);
 /// The same, while other pods' writes are queued.
-const QUIET_START_IN_BURST: Duration = Duration::from_secs(10);
+const STATUS_DELAY_IN_BURST: Duration = Duration::from_secs(10);
 /// How long past its grace period a pod that the API server no longer has may take to stop.
 const STOP_MARGIN: Duration = Duration::from_secs(30);
 const REREAD_INTERVAL: Duration = Duration::from_secs(5);
@@ -43,39 +43,39 @@ enum SyncError {
 }
 
 enum Next {
-    /// Wait for news, or until this time.
+    /// Wait for a change, or until this time.
     Wait(Option<Instant>),
     Exit,
 }
 
 pub(super) struct Worker {
-    context: Arc<Context>,
-    slot: Arc<Slot>,
+    context: Arc<WorkerContext>,
+    entry: Arc<PodEntry>,
     writer: Writer,
-    inputs: Tracker,
+    inputs: InputResolver,
     /// What the provider last accepted.
-    passed: Option<DesiredPod>,
+    accepted: Option<DesiredPod>,
     /// The shortest grace period that the provider has been given.
     stop_grace: Option<Duration>,
     forget_at: Option<Instant>,
     /// When a pod that is new to the node, and not yet Running, was first seen.
     starting_since: Option<Instant>,
-    counted: Option<Counted>,
+    phase_gauge: Option<GaugeGuard>,
 }
 
 impl Worker {
-    pub(super) fn new(context: Arc<Context>, environment: Arc<Environment>, slot: Arc<Slot>) -> Self {
-        let is_new = slot.read().pod.status.as_ref().is_none_or(|status| status.start_time.is_none());
+    pub(super) fn new(context: Arc<WorkerContext>, environment: Arc<Environment>, entry: Arc<PodEntry>) -> Self {
+        let is_new = entry.read().pod.status.as_ref().is_none_or(|status| status.start_time.is_none());
         Self {
-            writer: Writer::new(context.clone(), slot.clone()),
-            inputs: Tracker::new(environment),
+            writer: Writer::new(context.clone(), entry.clone()),
+            inputs: InputResolver::new(environment),
             context,
-            slot,
-            passed: None,
+            entry,
+            accepted: None,
             stop_grace: None,
             forget_at: None,
             starting_since: is_new.then(Instant::now),
-            counted: None,
+            phase_gauge: None,
         }
     }
 
@@ -83,7 +83,7 @@ impl Worker {
         let mut backoff = RETRY;
         loop {
             // Boxed, so that an idle worker does not hold the memory of a pass.
-            let outcome = AssertUnwindSafe(Box::pin(self.pass())).catch_unwind().await;
+            let outcome = AssertUnwindSafe(Box::pin(self.sync())).catch_unwind().await;
             let wake_at = match outcome.unwrap_or(Err(SyncError::Panicked)) {
                 Ok(Next::Exit) => break,
                 Ok(Next::Wait(time)) => {
@@ -91,7 +91,7 @@ impl Worker {
                     time
                 }
                 Err(error) => {
-                    let pod = self.slot.read().pod;
+                    let pod = self.entry.read().pod;
                     let (namespace, error) = (pod.namespace(), error_chain(&error));
                     tracing::warn!(namespace, pod = pod.name_any(), error, "cannot sync the pod; will try again");
                     self.context.metrics.sync_failures.inc();
@@ -100,49 +100,49 @@ impl Worker {
             };
             tokio::select! {
                 biased;
-                () = self.slot.wake.notified() => {}
+                () = self.entry.wake.notified() => {}
                 () = self.inputs.changed() => {}
                 () = sleep_until_some(wake_at) => {}
             }
             tokio::task::consume_budget().await;
         }
-        self.context.store.remove(&self.slot.uid);
+        self.context.store.remove(&self.entry.uid);
     }
 
-    async fn pass(&mut self) -> Result<Next, SyncError> {
-        let mut state = self.slot.read();
-        if state.is_doubtful && !state.is_gone {
+    async fn sync(&mut self) -> Result<Next, SyncError> {
+        let mut state = self.entry.read();
+        if state.is_stale && !state.is_gone {
             // Only the watch may declare a pod gone: a proxy in front of the API server can answer 404 too.
             if !self.writer.reread(&state.pod).await? {
                 return Ok(Next::Wait(Some(Instant::now() + REREAD_INTERVAL)));
             }
-            state = self.slot.read();
+            state = self.entry.read();
         }
         let pod = state.pod;
         if state.is_gone {
-            return self.wind_up(&pod).await;
+            return self.teardown(&pod).await;
         }
-        self.measure(&pod);
+        self.update_metrics(&pod);
         if is_of_daemon_set(&pod) {
             return self.refuse(&pod).await;
         }
 
-        let handed_over = self.hand_over(&pod).await;
-        if let (Err(error), None) = (&handed_over, &self.passed) {
-            self.explain_failure(&pod, error).await?;
+        let synced = self.sync_to_provider(&pod).await;
+        if let (Err(error), None) = (&synced, &self.accepted) {
+            self.report_rejection(&pod, error).await?;
         } else {
-            let next = self.follow(&pod).await?;
-            if handed_over.is_ok() {
+            let next = self.sync_status(&pod).await?;
+            if synced.is_ok() {
                 return Ok(next);
             }
         }
-        handed_over?;
+        synced?;
         Ok(Next::Wait(None))
     }
 
-    fn measure(&mut self, pod: &Pod) {
+    fn update_metrics(&mut self, pod: &Pod) {
         let phase = Phase::of(pod.status.as_ref());
-        self.counted = Some(Counted::new(self.context.metrics.pods_in(phase)));
+        self.phase_gauge = Some(GaugeGuard::new(self.context.metrics.pods_in(phase)));
         let since = self.starting_since.take_if(|_| phase != Phase::Pending);
         if let (Some(since), Phase::Running) = (since, phase) {
             self.context.metrics.start_seconds.observe(since.elapsed().as_secs_f64());
@@ -150,30 +150,30 @@ impl Worker {
     }
 
     /// Gives the provider the pod and its inputs, if either has changed.
-    async fn hand_over(&mut self, pod: &Arc<Pod>) -> Result<(), LifecycleError> {
+    async fn sync_to_provider(&mut self, pod: &Arc<Pod>) -> Result<(), LifecycleError> {
         let (inputs, warnings) = self.inputs.resolve(&self.context.inputs, pod);
         warnings.into_iter().for_each(|warning| self.context.record(pod, warning));
-        let desired = DesiredPod::new(self.slot.uid.clone(), pod.clone(), inputs);
-        let outcome = match &self.passed {
+        let desired = DesiredPod::new(self.entry.uid.clone(), pod.clone(), inputs);
+        let outcome = match &self.accepted {
             Some(old) if Arc::ptr_eq(&old.pod, pod) && Arc::ptr_eq(&old.inputs, &desired.inputs) => return Ok(()),
             Some(_) => self.context.provider.update_pod(desired.clone()).await,
             None => self.context.provider.create_pod(desired.clone()).await,
         };
-        self.note_loss(outcome)?;
-        self.passed = Some(desired);
+        self.reset_if_not_found(outcome)?;
+        self.accepted = Some(desired);
         Ok(())
     }
 
     /// A provider that has lost the pod is given it anew.
-    fn note_loss<T>(&mut self, outcome: Result<T, LifecycleError>) -> Result<T, LifecycleError> {
+    fn reset_if_not_found<T>(&mut self, outcome: Result<T, LifecycleError>) -> Result<T, LifecycleError> {
         if matches!(outcome, Err(LifecycleError::NotFound(_))) {
-            (self.passed, self.stop_grace) = (None, None);
+            (self.accepted, self.stop_grace) = (None, None);
         }
         outcome
     }
 
     /// Stops the pod if it is due, and records what the provider reports.
-    async fn follow(&mut self, pod: &Pod) -> Result<Next, SyncError> {
+    async fn sync_status(&mut self, pod: &Pod) -> Result<Next, SyncError> {
         let mut report = self.report().await?;
         let now = self.context.clock.now();
         let deadline = status::deadline(pod).filter(|_| !is_terminal(pod));
@@ -192,10 +192,10 @@ impl Worker {
         }
 
         let next = status::next_status(pod, &report, now);
-        let quiet_until =
-            self.starting_since.and_then(|since| quiet_end(since, Instant::now(), self.context.lane.is_full()));
-        if quiet_until.is_some() && can_wait(pod, &report, &next) {
-            return Ok(Next::Wait(quiet_until));
+        let delayed_until =
+            self.starting_since.and_then(|since| delay_end(since, Instant::now(), self.context.requests.is_full()));
+        if delayed_until.is_some() && can_wait(pod, &report, &next) {
+            return Ok(Next::Wait(delayed_until));
         }
         self.store(pod, &next, &report.annotations).await?;
         let time_left = deadline.filter(|_| !is_overdue).map(|deadline| self.context.clock.until(deadline));
@@ -203,15 +203,15 @@ impl Worker {
     }
 
     async fn report(&mut self) -> Result<PodReport, LifecycleError> {
-        let outcome = self.context.provider.pod_status(&self.slot.uid).await;
-        self.note_loss(outcome)
+        let outcome = self.context.provider.pod_status(&self.entry.uid).await;
+        self.reset_if_not_found(outcome)
     }
 
     async fn stop(&mut self, pod: &Pod) -> Result<(), LifecycleError> {
         let grace = grace_period(pod);
         if self.stop_grace.is_none_or(|given| grace < given) {
-            let outcome = self.context.provider.delete_pod(&self.slot.uid, grace).await;
-            self.note_loss(outcome)?;
+            let outcome = self.context.provider.delete_pod(&self.entry.uid, grace).await;
+            self.reset_if_not_found(outcome)?;
             self.stop_grace = Some(grace);
         }
         Ok(())
@@ -240,14 +240,14 @@ impl Worker {
         let status = status::refused_status(pod, cause.clone());
         self.store(pod, &status, &BTreeMap::new()).await?;
         let reason = |pod: &Pod| pod.status.as_ref().and_then(|status| status.reason.clone());
-        if reason(pod) != reason(&self.slot.read().pod) {
+        if reason(pod) != reason(&self.entry.read().pod) {
             self.context.record(pod, PodEvent::warning(cause));
         }
         Ok(Next::Wait(None))
     }
 
-    /// Tells the pod's owner why the provider has not taken it on. One that has never run can still be ended.
-    async fn explain_failure(&mut self, pod: &Pod, error: &LifecycleError) -> Result<(), RequestError> {
+    /// Tells the pod's owner why the provider has not accepted it. One that has never run can still be ended.
+    async fn report_rejection(&mut self, pod: &Pod, error: &LifecycleError) -> Result<(), RequestError> {
         let cause = Cause::new("ProviderFailed", error_chain(error));
         self.context.record(pod, PodEvent::warning(cause.clone()));
         let may_be_running = recorded_placement(pod).is_some() || Phase::of(pod.status.as_ref()) == Phase::Running;
@@ -265,8 +265,8 @@ impl Worker {
     }
 
     /// Ends a pod that the API server no longer has.
-    async fn wind_up(&mut self, pod: &Pod) -> Result<Next, SyncError> {
-        self.counted = None;
+    async fn teardown(&mut self, pod: &Pod) -> Result<Next, SyncError> {
+        self.phase_gauge = None;
         self.inputs.release();
         if is_of_daemon_set(pod) {
             return Ok(Next::Exit);
@@ -279,7 +279,7 @@ impl Worker {
                 Err(error) => return Err(error.into()),
             }
         }
-        match self.context.provider.forget_pod(&self.slot.uid).await {
+        match self.context.provider.forget_pod(&self.entry.uid).await {
             Ok(()) | Err(LifecycleError::NotFound(_)) => Ok(Next::Exit),
             Err(error) => Err(error.into()),
         }
@@ -295,14 +295,14 @@ impl Worker {
 }
 
 /// When to look again at a status that can wait; none if it has waited long enough.
-fn quiet_end(since: Instant, now: Instant, is_busy: bool) -> Option<Instant> {
-    if now < since + QUIET_START {
-        return Some(since + QUIET_START);
+fn delay_end(since: Instant, now: Instant, is_busy: bool) -> Option<Instant> {
+    if now < since + STATUS_DELAY {
+        return Some(since + STATUS_DELAY);
     }
-    (is_busy && now < since + QUIET_START_IN_BURST).then(|| now + QUIET_START)
+    (is_busy && now < since + STATUS_DELAY_IN_BURST).then(|| now + STATUS_DELAY)
 }
 
-/// Whether nobody waits to see `next` recorded.
+/// Whether writing `next` can be put off without delaying the pod's start.
 fn can_wait(pod: &Pod, report: &PodReport, next: &PodStatus) -> bool {
     Phase::of(Some(next)) == Phase::Pending
         && next.pod_ip.as_ref() == pod.status.as_ref().and_then(|status| status.pod_ip.as_ref())
@@ -322,6 +322,13 @@ fn grace_period(pod: &Pod) -> Duration {
     Duration::from_secs(seconds.clamp(0, LONGEST_GRACE_SECONDS).unsigned_abs())
 }
 
+pub(super) async fn sleep_until_some(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -333,7 +340,7 @@ mod tests {
         for (now, is_busy, end) in
             [(100, false, Some(400)), (400, false, None), (900, true, Some(1300)), (10_000, true, None)]
         {
-            assert_eq!(quiet_end(since, at(now), is_busy), end.map(at), "{now} ms");
+            assert_eq!(delay_end(since, at(now), is_busy), end.map(at), "{now} ms");
         }
     }
 }

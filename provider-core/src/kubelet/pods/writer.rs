@@ -9,15 +9,15 @@ use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::Context;
-use super::store::{Slot, slim};
+use super::context::WorkerContext;
+use super::store::{PodEntry, compact};
 use crate::PodUid;
 use crate::kubelet::status::difference;
 use crate::requests::{RequestError, delete_exactly};
 
 pub(super) struct Writer {
-    context: Arc<Context>,
-    slot: Arc<Slot>,
+    context: Arc<WorkerContext>,
+    entry: Arc<PodEntry>,
     /// The hash of the last patch, taken with the version that it led to. If the API server stores something other
     /// than it was sent, the same patch comes up again, and sending it would never end.
     last_write: Option<u64>,
@@ -26,8 +26,8 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(context: Arc<Context>, slot: Arc<Slot>) -> Self {
-        Self { context, slot, last_write: None, are_annotations_refused: false, has_deleted: false }
+    pub(super) fn new(context: Arc<WorkerContext>, entry: Arc<PodEntry>) -> Self {
+        Self { context, entry, last_write: None, are_annotations_refused: false, has_deleted: false }
     }
 
     fn api(&self, pod: &Pod) -> Api<Pod> {
@@ -37,17 +37,19 @@ impl Writer {
     /// Tells whether the pod was found.
     pub(super) async fn reread(&self, pod: &Arc<Pod>) -> Result<bool, RequestError> {
         let (api, name) = (self.api(pod), pod.name_any());
-        match self.context.lane.send(|| api.get_opt(&name)).await? {
-            Some(found) if PodUid::of(&found).as_ref() == Ok(&self.slot.uid) => self.slot.confirm(pod, slim(found)),
+        match self.context.requests.send(|| api.get_opt(&name)).await? {
+            Some(found) if PodUid::of(&found).as_ref() == Ok(&self.entry.uid) => {
+                self.entry.confirm(pod, compact(found))
+            }
             _ => return Ok(false),
         }
         Ok(true)
     }
 
     /// Writes what differs, provided that the pod is still at the version that `status` was worked out from.
-    /// Annotations ride along, as the status subresource takes them too.
+    /// The same patch sets the annotations, as the status subresource takes them too.
     ///
-    /// Tells whether the API server is known to have that status already. If not, the slot has been woken.
+    /// Tells whether the API server is known to have that status already. If not, the worker has been woken.
     pub(super) async fn write(
         &mut self,
         pod: &Pod,
@@ -62,7 +64,7 @@ impl Writer {
         if status.is_empty() && annotations.is_empty() {
             return Ok(true);
         }
-        let mut patch = json!({ "metadata": { "uid": self.slot.uid }, "status": status });
+        let mut patch = json!({ "metadata": { "uid": self.entry.uid }, "status": status });
         if !annotations.is_empty() {
             patch["metadata"]["annotations"] = json!(annotations);
         }
@@ -73,19 +75,19 @@ impl Writer {
         patch["metadata"]["resourceVersion"] = json!(pod.metadata.resource_version);
 
         let (api, name, params, patch) = (self.api(pod), pod.name_any(), PatchParams::default(), Patch::Merge(patch));
-        match self.context.lane.send(|| api.patch_status(&name, &params, &patch)).await {
+        match self.context.requests.send(|| api.patch_status(&name, &params, &patch)).await {
             Ok(written) => {
                 self.context.metrics.status_writes.inc();
                 self.last_write = Some(fingerprint(&content, &written));
-                self.slot.offer(slim(written));
-                self.slot.wake.notify_one();
+                self.entry.update(compact(written));
+                self.entry.wake.notify_one();
             }
             Err(error) if matches!(error.code(), Some(404 | 409)) => {
                 // The watch has often brought the newer pod by now.
-                if self.slot.read().pod.metadata.resource_version == pod.metadata.resource_version {
-                    self.slot.doubt();
+                if self.entry.read().pod.metadata.resource_version == pod.metadata.resource_version {
+                    self.entry.mark_stale();
                 }
-                self.slot.wake.notify_one();
+                self.entry.wake.notify_one();
             }
             Err(error) => {
                 // Admission policies may forbid annotations, which must not hold the status up.
@@ -97,15 +99,18 @@ impl Writer {
         Ok(false)
     }
 
-    /// Lets a stopped pod go. Finalizers may keep it for longer.
+    /// Deletes a stopped pod. Finalizers may keep it for longer.
     pub(super) async fn delete(&mut self, pod: &Pod) -> Result<(), RequestError> {
         let waits_for_finalizers =
             pod.metadata.deletion_grace_period_seconds == Some(0) && !pod.finalizers().is_empty();
         if self.has_deleted || waits_for_finalizers {
             return Ok(());
         }
-        let (api, name, uid) = (self.api(pod), pod.name_any(), Some(self.slot.uid.to_string()));
-        self.context.lane.send(|| delete_exactly(&api, &name, uid, DeleteParams::default().grace_period(0))).await?;
+        let (api, name, uid) = (self.api(pod), pod.name_any(), Some(self.entry.uid.to_string()));
+        self.context
+            .requests
+            .send(|| delete_exactly(&api, &name, uid, DeleteParams::default().grace_period(0)))
+            .await?;
         self.has_deleted = true;
         Ok(())
     }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::containers::{has_run, incomplete_inits, is_sidecar};
-use super::{Phase, is_moving, split};
+use super::phase::Phase;
 use crate::pod::{Cause, PLACED_CONDITION, PodReport, recorded_placement};
 
 const SANDBOX_READY: &str = "PodReadyToStartContainers";
@@ -40,7 +40,7 @@ pub(super) fn update(status: &mut PodStatus, pod: &Pod, spec: &PodSpec, report: 
     let unready = ending
         .or_else(|| report.unreachable.clone())
         .or_else(|| containers_unready.clone())
-        .or_else(|| conditions.closed_gates(spec));
+        .or_else(|| conditions.unmet_readiness_gates(spec));
     // Recorded statuses are no proof that a pod that was marked not Ready has come back.
     if unready.is_some() || !report.containers.is_empty() || conditions.is_true(READY) {
         conditions.set(READY, unready.is_none(), unready);
@@ -105,7 +105,7 @@ impl Conditions {
         }
     }
 
-    /// The control plane takes back every disruption that a pod outlives, except one with this reason.
+    /// The control plane resets a stale `DisruptionTarget`, unless it has this reason.
     fn end_own_disruption(&mut self) {
         let mut disruptions = self.list.iter().filter(|condition| condition.type_ == DISRUPTED);
         if disruptions.any(|condition| condition.reason.as_deref() == Some("TerminationByKubelet")) {
@@ -113,7 +113,7 @@ impl Conditions {
         }
     }
 
-    fn closed_gates(&self, spec: &PodSpec) -> Option<Cause> {
+    fn unmet_readiness_gates(&self, spec: &PodSpec) -> Option<Cause> {
         let gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
         let problems: Vec<_> = gates
             .filter_map(|gate| match self.status(gate) {
@@ -124,4 +124,15 @@ impl Conditions {
             .collect();
         (!problems.is_empty()).then(|| Cause::new("ReadinessGatesNotReady", problems.join(", ")))
     }
+}
+
+/// The reason and the message. The API server drops empty text, and what is written must read back the same.
+pub(super) fn split(cause: Option<Cause>) -> (Option<String>, Option<String>) {
+    let (reason, message) = cause.map(|cause| (cause.reason, cause.message)).unzip();
+    (reason.filter(|text| !text.is_empty()), message.filter(|text| !text.is_empty()))
+}
+
+/// Whether the report places the pod on another machine than the recorded one.
+pub(super) fn is_moving(pod: &Pod, report: &PodReport) -> bool {
+    recorded_placement(pod).zip(report.placement.as_ref()).is_some_and(|(recorded, placement)| placement.id != recorded)
 }

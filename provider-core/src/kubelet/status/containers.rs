@@ -1,11 +1,11 @@
 //! The statuses of a pod's containers.
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
     Container, ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus,
     PodSpec, PodStatus, VolumeMount, VolumeMountStatus,
 };
 
-use super::whole_seconds;
 use crate::pod::PodReport;
 
 pub(in crate::kubelet) const CREATING: &str = "ContainerCreating";
@@ -96,7 +96,7 @@ pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, 
 }
 
 /// Makes the statuses of a finished pod final.
-pub(super) fn settle(status: &mut PodStatus, spec: &PodSpec) {
+pub(super) fn finalize(status: &mut PodStatus, spec: &PodSpec) {
     let is_initialized = incomplete_inits(spec, status).is_empty();
     let lists =
         [&mut status.init_container_statuses, &mut status.container_statuses, &mut status.ephemeral_container_statuses];
@@ -207,4 +207,9 @@ fn normalize(state: &mut ContainerState) {
     for text in texts {
         text.take_if(|text| text.is_empty());
     }
+}
+
+/// The API server drops fractions of a second, and what is written must read back the same.
+pub(super) fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

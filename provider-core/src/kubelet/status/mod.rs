@@ -2,6 +2,7 @@
 
 mod conditions;
 mod containers;
+mod phase;
 #[cfg(test)]
 mod tests;
 
@@ -10,35 +11,11 @@ use k8s_openapi::api::core::v1::{ContainerStatus, HostIP, Pod, PodIP, PodSpec, P
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
+use self::conditions::{is_moving, split};
 pub(super) use self::containers::{CREATING, has_run, running, terminated};
-use self::containers::{exit_code, is_sidecar};
+use self::containers::{exit_code, is_sidecar, whole_seconds};
+pub(super) use self::phase::Phase;
 use crate::pod::{Cause, PodReport, is_terminal, recorded_placement};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    Pending,
-    Running,
-    Succeeded,
-    Failed,
-}
-
-impl Phase {
-    pub(super) const ALL: [Self; 4] = [Self::Pending, Self::Running, Self::Succeeded, Self::Failed];
-
-    pub(super) fn of(status: Option<&PodStatus>) -> Self {
-        let name = status.and_then(|status| status.phase.as_deref());
-        Self::ALL.into_iter().find(|phase| name == Some(phase.as_str())).unwrap_or(Self::Pending)
-    }
-
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Pending => "Pending",
-            Self::Running => "Running",
-            Self::Succeeded => "Succeeded",
-            Self::Failed => "Failed",
-        }
-    }
-}
 
 /// The status that `pod` should have.
 pub(super) fn next_status(pod: &Pod, report: &PodReport, now: Timestamp) -> PodStatus {
@@ -66,7 +43,7 @@ pub(super) fn next_status(pod: &Pod, report: &PodReport, now: Timestamp) -> PodS
     });
     let failure = report.failure.clone().or_else(|| is_overdue.then(deadline_exceeded));
     if report.finished {
-        containers::settle(&mut status, spec);
+        containers::finalize(&mut status, spec);
     }
     let phase = phase(spec, &status, report.finished, failure.is_some());
     status.phase = Some(phase.as_str().into());
@@ -88,7 +65,7 @@ pub(super) fn refused_status(pod: &Pod, cause: Cause) -> PodStatus {
     status
 }
 
-/// Whether the report may be believed. One about a machine that lost the race for the pod may not.
+/// False for a report about a machine that lost the race to be recorded, which must be ignored.
 pub(super) fn is_about_recorded_machine(pod: &Pod, report: &PodReport) -> bool {
     match (recorded_placement(pod), &report.placement) {
         (Some(recorded), Some(placement)) => {
@@ -96,10 +73,6 @@ pub(super) fn is_about_recorded_machine(pod: &Pod, report: &PodReport) -> bool {
         }
         _ => true,
     }
-}
-
-fn is_moving(pod: &Pod, report: &PodReport) -> bool {
-    recorded_placement(pod).zip(report.placement.as_ref()).is_some_and(|(recorded, placement)| placement.id != recorded)
 }
 
 /// When `activeDeadlineSeconds` runs out.
@@ -138,7 +111,7 @@ fn phase(spec: &PodSpec, status: &PodStatus, is_finished: bool, has_failed: bool
     if has_started { Phase::Running } else { Phase::Pending }
 }
 
-/// Tells a pod that was done in time, though nobody was watching, from one that was stopped for its deadline.
+/// Whether the pod finished before its deadline, even if that is seen only after it.
 fn ended_by_itself_before(deadline: Timestamp, spec: &PodSpec, status: &PodStatus) -> bool {
     let is_done = |container: &ContainerStatus| {
         terminated(container).is_some_and(|end| {
@@ -149,14 +122,4 @@ fn ended_by_itself_before(deadline: Timestamp, spec: &PodSpec, status: &PodStatu
     let mut inits = status.init_container_statuses.iter().flatten().filter(|init| !is_sidecar(spec, &init.name));
     inits.any(|init| is_done(init) && exit_code(init) != Some(0))
         || status.container_statuses.iter().flatten().all(is_done)
-}
-
-/// The API server keeps neither fractions of a second nor empty text, and what is written must read back the same.
-fn whole_seconds(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
-}
-
-fn split(cause: Option<Cause>) -> (Option<String>, Option<String>) {
-    let (reason, message) = cause.map(|cause| (cause.reason, cause.message)).unzip();
-    (reason.filter(|text| !text.is_empty()), message.filter(|text| !text.is_empty()))
 }

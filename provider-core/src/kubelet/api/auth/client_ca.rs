@@ -1,14 +1,12 @@
-//! The authorities that vouch for client certificates.
+//! The CAs that client certificates are verified against.
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::runtime::watcher::watch_object;
 use kube::{Api, Client};
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
@@ -17,8 +15,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use tokio::sync::watch;
 
-use crate::tls::{FILE_CHECK_PERIOD, WATCH_RETRY, crypto_provider};
-use crate::{BoxError, error_chain};
+use crate::tls::{FILE_CHECK_PERIOD, crypto_provider};
+use crate::{BoxError, Watch, error_chain};
 
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
 /// How long a request waits for the authorities to be read for the first time.
@@ -38,20 +36,15 @@ impl ClientCa {
     }
 
     pub async fn follow_cluster(&self, client: Client) -> Infallible {
-        let mut versions = watch_object(Api::<ConfigMap>::namespaced(client, "kube-system"), CONFIG_MAP).boxed();
+        let bundle = |map: ConfigMap| map.data?.remove("client-ca-file");
+        let mut watch = Watch::named(Api::namespaced(client, "kube-system"), CONFIG_MAP, bundle);
         let mut last_problem = None;
-        while let Some(version) = versions.next().await {
-            let watch_failed = version.is_err();
-            let loaded = version.map_err(BoxError::from).and_then(|map| {
-                let pem = map.and_then(|map| map.data?.remove("client-ca-file"));
-                self.load(pem.ok_or("it has no entry client-ca-file")?.as_bytes())
-            });
+        loop {
+            let latest = watch.next().await.into_latest().map_err(BoxError::from);
+            let loaded =
+                latest.and_then(|pem| self.load(pem.flatten().ok_or("it has no entry client-ca-file")?.as_bytes()));
             warn_once(CONFIG_MAP, loaded, &mut last_problem);
-            if watch_failed {
-                tokio::time::sleep(WATCH_RETRY).await;
-            }
         }
-        std::future::pending().await
     }
 
     /// On an error the old authorities stay.

@@ -1,4 +1,4 @@
-//! Who is calling, and whether they may.
+//! Authentication and authorization of requests.
 
 mod cache;
 mod client_ca;
@@ -22,50 +22,50 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
-use self::cache::Verdicts;
+use self::cache::TtlCache;
 use self::client_ca::ClientCa;
-use super::refusal::Refusal;
+use super::error::HttpError;
 use crate::tls::PeerCertificates;
 use crate::{BoxError, error_chain};
 
-const AUTHENTICATED_LIFE: Duration = Duration::from_secs(120);
-const ALLOWED_LIFE: Duration = Duration::from_secs(300);
-const REFUSED_LIFE: Duration = Duration::from_secs(30);
+const AUTHENTICATED_TTL: Duration = Duration::from_secs(120);
+const ALLOWED_TTL: Duration = Duration::from_secs(300);
+const DENIED_TTL: Duration = Duration::from_secs(30);
 const REVIEW_LIMIT: Duration = Duration::from_secs(30);
 /// Anyone can send a token, so their reviews must not swamp the API server.
 const MAX_TOKEN_REVIEWS: usize = 16;
 const MAX_TOKEN: usize = 32 * 1024;
 
-pub(super) struct Gate {
+pub(super) struct Authenticator {
     client: Client,
     node: String,
     client_ca: ClientCa,
     token_reviews: Semaphore,
-    tokens: Verdicts<Option<UserInfo>>,
-    permissions: Verdicts<bool>,
+    tokens: TtlCache<Option<UserInfo>>,
+    permissions: TtlCache<bool>,
 }
 
-/// Stands before every route, the one for unknown paths included.
-pub(super) async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+/// Middleware for every route, the fallback included.
+pub(super) async fn guard(State(authenticator): State<Arc<Authenticator>>, request: Request, next: Next) -> Response {
     let (head, body) = request.into_parts();
-    let Some(user) = gate.authenticate(&head).await else {
+    let Some(user) = authenticator.authenticate(&head).await else {
         return (StatusCode::UNAUTHORIZED, [(header::CONNECTION, "close")], "Unauthorized").into_response();
     };
-    match gate.authorize(user, &head).await {
+    match authenticator.authorize(user, &head).await {
         Ok(()) => next.run(Request::from_parts(head, body)).await,
-        Err(refusal) => refusal.into_response(),
+        Err(error) => error.into_response(),
     }
 }
 
-impl Gate {
+impl Authenticator {
     pub fn new(client: Client, node: String) -> Self {
         Self {
             client,
             node,
             client_ca: ClientCa::default(),
             token_reviews: Semaphore::new(MAX_TOKEN_REVIEWS),
-            tokens: Verdicts::new(),
-            permissions: Verdicts::new(),
+            tokens: TtlCache::new(),
+            permissions: TtlCache::new(),
         }
     }
 
@@ -92,18 +92,18 @@ impl Gate {
         if let Some(user) = self.tokens.get(token) {
             return Ok(user);
         }
-        let _turn = self.token_reviews.acquire().await?;
+        let _permit = self.token_reviews.acquire().await?;
         let mut review = TokenReview::default();
         #[allow(clippy::useless_conversion, reason = "the fields are optional in some versions of Kubernetes")]
         let token_field = token.to_owned().into();
         review.spec.token = token_field;
         let status = self.submit(review).await?.status.unwrap_or_default();
         let user = status.user.filter(|_| status.authenticated == Some(true));
-        self.tokens.insert(token, user.clone(), if user.is_some() { AUTHENTICATED_LIFE } else { REFUSED_LIFE });
+        self.tokens.insert(token, user.clone(), if user.is_some() { AUTHENTICATED_TTL } else { DENIED_TTL });
         Ok(user)
     }
 
-    async fn authorize(&self, user: UserInfo, head: &Parts) -> Result<(), Refusal> {
+    async fn authorize(&self, user: UserInfo, head: &Parts) -> Result<(), HttpError> {
         let (verb, subresources) = (verb(&head.method), subresources(head.uri.path()));
         let name = user.username.as_deref().unwrap_or_default();
         let subject =
@@ -114,14 +114,14 @@ impl Gate {
                 Ok(false) => {}
                 Err(error) => {
                     tracing::warn!(error = error_chain(&*error), "could not review access {subject}");
-                    return Err(Refusal::new(
+                    return Err(HttpError::new(
                         StatusCode::INTERNAL_SERVER_ERROR,
                         format!("Authorization error {subject}"),
                     ));
                 }
             }
         }
-        Err(Refusal::new(StatusCode::FORBIDDEN, format!("Forbidden {subject}")))
+        Err(HttpError::new(StatusCode::FORBIDDEN, format!("Forbidden {subject}")))
     }
 
     async fn is_allowed(&self, user: UserInfo, verb: &str, subresource: &str) -> Result<bool, BoxError> {
@@ -137,13 +137,13 @@ impl Gate {
         let resource_attributes = Some(attributes);
         let spec =
             SubjectAccessReviewSpec { user: username, uid, groups, extra, resource_attributes, ..Default::default() };
-        let question = serde_json::to_string(&spec)?;
-        if let Some(allowed) = self.permissions.get(&question) {
+        let cache_key = serde_json::to_string(&spec)?;
+        if let Some(allowed) = self.permissions.get(&cache_key) {
             return Ok(allowed);
         }
         let review = SubjectAccessReview { spec, ..Default::default() };
         let allowed = tokio::time::timeout(REVIEW_LIMIT, self.submit(review)).await??.status.is_some_and(|s| s.allowed);
-        self.permissions.insert(&question, allowed, if allowed { ALLOWED_LIFE } else { REFUSED_LIFE });
+        self.permissions.insert(&cache_key, allowed, if allowed { ALLOWED_TTL } else { DENIED_TTL });
         Ok(allowed)
     }
 

@@ -15,7 +15,7 @@ use tokio_util::codec::{FramedRead, FramedWrite};
 use tokio_util::sync::CancellationToken;
 
 use self::codec::{FrameDecoder, FrameEncoder, Headers, Received, Sent};
-use super::channel::{self, Channel, Outbox, Piece};
+use super::channel::{self, Channel, Frame, WriteQueue};
 
 /// Two for each forwarded connection.
 const MAX_STREAMS: usize = 4096;
@@ -41,13 +41,13 @@ pub(super) async fn serve<F: Future<Output = ()>>(
     writer: impl AsyncWrite + Unpin,
     handler: impl FnOnce(mpsc::Receiver<Stream>) -> F,
 ) {
-    let (outbox, pieces) = Outbox::new();
+    let (write_queue, outgoing_frames) = WriteQueue::new();
     let (control, control_frames) = mpsc::channel(CONTROL_QUEUE);
     let (opened, new_streams) = mpsc::channel(1);
-    let demultiplexer = Demultiplexer { streams: HashMap::new(), last_id: 0, outbox, control, opened };
+    let demultiplexer = Demultiplexer { streams: HashMap::new(), last_id: 0, write_queue, control, opened };
 
     let pings = channel::heartbeats().map(|()| Sent::Ping(OWN_PING));
-    let data = pieces.map(|Piece { channel, data, last }| Sent::Data { stream: channel, data, fin: last });
+    let data = outgoing_frames.map(|Frame { channel, data, last }| Sent::Data { stream: channel, data, fin: last });
     let control_frames = stream::select(ReceiverStream::new(control_frames), pings);
     // Control frames go first, so that a stream's reply comes before its data.
     let frames = stream::select_with_strategy(control_frames, data, |(): &mut ()| PollNext::Left);
@@ -68,7 +68,7 @@ struct OpenStream {
 struct Demultiplexer {
     streams: HashMap<u32, OpenStream>,
     last_id: u32,
-    outbox: Outbox,
+    write_queue: WriteQueue,
     control: mpsc::Sender<Sent>,
     opened: mpsc::Sender<Stream>,
 }
@@ -103,7 +103,7 @@ impl Demultiplexer {
             return Ok(());
         }
         self.send(Sent::Accept { stream: id }).await;
-        let (input, channel) = self.outbox.open(id);
+        let (input, channel) = self.write_queue.open(id);
         let closed = channel.output.closed();
         self.streams.insert(id, OpenStream { input: (!fin).then_some(input), closed });
         // If the handler has just ended, the stream is dropped like any other that it does not want.

@@ -10,10 +10,10 @@ use kube::ResourceExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{ContainerStats, CpuStats, MemoryStats, NodeStats, PodReference, PodStats, Summary};
+use crate::kubelet::api::error::HttpError;
 use crate::kubelet::api::pods::{KnownPod, NodePods};
-use crate::kubelet::api::refusal::Refusal;
 use crate::pod::{ContainerUsage, is_terminal};
+use crate::stats::{ContainerStats, CpuStats, MemoryStats, NodeStats, PodReference, PodStats, Summary};
 use crate::{Clock, PodLifecycle, PodUid};
 
 const CONCURRENCY: usize = 256;
@@ -21,7 +21,7 @@ const POD_LIMIT: Duration = Duration::from_secs(3);
 /// metrics-server gives a node 10 s.
 const TOTAL_LIMIT: Duration = Duration::from_secs(8);
 
-pub(super) struct Reading {
+pub(in crate::kubelet::api) struct Reading {
     pub summary: Summary,
     /// Some pod did not answer.
     pub incomplete: bool,
@@ -39,8 +39,8 @@ impl Collector {
         Self { clock, state: Mutex::new((history, None)) }
     }
 
-    /// Callers that overlap share one round of questions.
-    pub(super) async fn read(&self, pods: &NodePods) -> Result<Arc<Reading>, Refusal> {
+    /// Callers that overlap share one collection.
+    pub async fn read(&self, pods: &NodePods) -> Result<Arc<Reading>, HttpError> {
         let asked = Instant::now();
         let (history, latest) = &mut *self.state.lock().await;
         if let Some(reading) = latest.as_ref().filter(|reading| reading.finished > asked) {
@@ -48,32 +48,27 @@ impl Collector {
         }
         let mut running = pods.list().await?;
         running.retain(|known| !is_terminal(&known.pod));
-        let answers = ask(&pods.lifecycle, running.iter().map(|known| known.uid.clone()).collect()).await;
+        let answers = collect_usage(&pods.lifecycle, running.iter().map(|known| known.uid.clone()).collect()).await;
         let incomplete = answers.len() < running.len();
         let summary = history.summarize(&pods.node, &running, answers, self.clock.now());
         Ok(latest.insert(Arc::new(Reading { summary, incomplete, finished: Instant::now() })).clone())
     }
 }
 
-type Answers = BTreeMap<PodUid, Vec<ContainerUsage>>;
+type UsageByPod = BTreeMap<PodUid, Vec<ContainerUsage>>;
 
-async fn ask(lifecycle: &Arc<dyn PodLifecycle>, pods: Vec<PodUid>) -> Answers {
-    let questions = stream::iter(pods).map(|uid| {
+async fn collect_usage(lifecycle: &Arc<dyn PodLifecycle>, pods: Vec<PodUid>) -> UsageByPod {
+    let requests = stream::iter(pods).map(|uid| {
         let lifecycle = lifecycle.clone();
         async move {
             let usage = timeout(POD_LIMIT, lifecycle.usage(&uid)).await.ok()?.ok()?;
             Some((uid, usage))
         }
     });
-    questions
-        .buffer_unordered(CONCURRENCY)
-        .take_until(sleep(TOTAL_LIMIT))
-        .filter_map(std::future::ready)
-        .collect()
-        .await
+    requests.buffer_unordered(CONCURRENCY).take_until(sleep(TOTAL_LIMIT)).filter_map(std::future::ready).collect().await
 }
 
-/// The readings before, from which come rates, and totals for pods and the node that never fall.
+/// The previous readings. They give the rates, and keep the CPU counters of pods and the node from falling.
 struct History {
     since: Timestamp,
     pods: BTreeMap<PodUid, PodHistory>,
@@ -89,10 +84,10 @@ struct PodHistory {
 }
 
 impl History {
-    fn summarize(&mut self, node: &str, pods: &[KnownPod], mut answers: Answers, now: Timestamp) -> Summary {
+    fn summarize(&mut self, node: &str, pods: &[KnownPod], mut answers: UsageByPod, now: Timestamp) -> Summary {
         let mut before = std::mem::take(&mut self.pods);
         let mut pod_stats = Vec::new();
-        let mut node_use = Use::default();
+        let mut node_use = Usage::default();
         for known in pods {
             let mut history = before.remove(&known.uid).unwrap_or_default();
             let Some(mut usage) = answers.remove(&known.uid) else {
@@ -112,8 +107,9 @@ impl History {
             history.containers.extend(usage);
             self.pods.insert(known.uid.clone(), history);
         }
-        let (cpu, memory) = Use { cpu_nanos: self.node_cpu_nanos, ..node_use }.at(now);
-        let node = NodeStats { node_name: node.to_owned(), start_time: Some(self.since), cpu, memory, fs: None };
+        let (cpu, memory) = Usage { cpu_nanos: self.node_cpu_nanos, ..node_use }.at(now);
+        let node =
+            NodeStats { node_name: node.to_owned(), start_time: Some(self.since), cpu, memory, ..Default::default() };
         Summary { node, pods: pod_stats }
     }
 
@@ -122,9 +118,9 @@ impl History {
         known: &KnownPod,
         usage: &[ContainerUsage],
         history: &mut PodHistory,
-    ) -> Option<(PodStats, Use)> {
+    ) -> Option<(PodStats, Usage)> {
         let read_at = usage.iter().map(|container| container.read_at).max()?;
-        let (mut pod_use, mut pod_spent) = (Use::default(), 0u64);
+        let (mut pod_use, mut pod_spent) = (Usage::default(), 0u64);
         let mut containers = Vec::new();
         for reading in usage {
             let same_run =
@@ -133,13 +129,14 @@ impl History {
             let spent = reading.cpu_nanos.saturating_sub(nanos_then);
             let seconds = reading.read_at.duration_since(from).as_secs_f64();
             let nano_cores = if seconds > 0.0 { (spent as f64 / seconds) as u64 } else { 0 };
-            let used = Use { cpu_nanos: reading.cpu_nanos, nano_cores, bytes: reading.memory_working_set_bytes };
+            let used = Usage { cpu_nanos: reading.cpu_nanos, nano_cores, bytes: reading.memory_working_set_bytes };
             let (cpu, memory) = used.at(reading.read_at);
             containers.push(ContainerStats {
                 name: reading.name.clone(),
                 start_time: Some(reading.started_at),
                 cpu,
                 memory,
+                ..Default::default()
             });
             pod_use.add(used);
             pod_spent = pod_spent.saturating_add(spent);
@@ -149,24 +146,24 @@ impl History {
         }
         history.cpu_nanos = history.cpu_nanos.saturating_add(pod_spent);
         pod_use.cpu_nanos = history.cpu_nanos;
-        // Readers of a counter expect it to start over, but not to stand still at the top.
+        // Readers of a counter handle a reset, but not a value that is stuck at its maximum.
         self.node_cpu_nanos = self.node_cpu_nanos.wrapping_add(pod_spent);
         let KnownPod { uid, pod } = known;
         let pod_ref = PodReference { name: pod.name_any(), namespace: pod.namespace()?, uid: uid.to_string() };
         let start_time = pod.status.as_ref().and_then(|status| Some(status.start_time.as_ref()?.0));
         let (cpu, memory) = pod_use.at(read_at);
-        Some((PodStats { pod_ref, containers, start_time, cpu, memory }, pod_use))
+        Some((PodStats { pod_ref, containers, start_time, cpu, memory, ..Default::default() }, pod_use))
     }
 }
 
 #[derive(Clone, Copy, Default)]
-struct Use {
+struct Usage {
     cpu_nanos: u64,
     nano_cores: u64,
     bytes: u64,
 }
 
-impl Use {
+impl Usage {
     fn add(&mut self, other: Self) {
         self.cpu_nanos = self.cpu_nanos.saturating_add(other.cpu_nanos);
         self.nano_cores = self.nano_cores.saturating_add(other.nano_cores);
@@ -175,8 +172,12 @@ impl Use {
 
     fn at(self, time: Timestamp) -> (Option<CpuStats>, Option<MemoryStats>) {
         let time = Some(time);
-        let cpu =
-            CpuStats { time, usage_nano_cores: Some(self.nano_cores), usage_core_nano_seconds: Some(self.cpu_nanos) };
+        let cpu = CpuStats {
+            time,
+            usage_nano_cores: Some(self.nano_cores),
+            usage_core_nano_seconds: Some(self.cpu_nanos),
+            psi: None,
+        };
         (Some(cpu), Some(MemoryStats { time, working_set_bytes: Some(self.bytes), ..Default::default() }))
     }
 }

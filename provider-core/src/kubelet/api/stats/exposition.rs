@@ -7,12 +7,12 @@ use std::fmt::{Display, Write};
 
 use jiff::Timestamp;
 
-use super::{CpuStats, MemoryStats, PodReference, PodStats, Summary};
+use crate::stats::{CpuStats, MemoryStats, PodReference, PodStats, Summary};
 
-/// The labels of a node, pod or container, and its figures.
+/// The labels of a node, pod or container, and its stats.
 type Subject<'a> = (String, &'a Option<CpuStats>, &'a Option<MemoryStats>);
 
-pub(super) fn render(summary: &Summary, incomplete: bool) -> String {
+pub(in crate::kubelet::api) fn render(summary: &Summary, incomplete: bool) -> String {
     // Kubernetes allows no character in these names that would need escaping.
     let pod_labels = |pod: &PodReference| format!(r#"namespace="{}",pod="{}""#, pod.namespace, pod.name);
     let (mut pods, mut containers, mut starts) = (Vec::new(), Vec::new(), Vec::new());

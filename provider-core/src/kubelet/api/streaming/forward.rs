@@ -11,13 +11,14 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::STREAM_CREATION_LIMIT;
-use super::upgrade::{Io, Protocols};
-use crate::kubelet::api::channel::{Channel, Outlet};
+use crate::kubelet::api::channel::{Channel, ChannelWriter};
+use crate::kubelet::api::context::ApiContext;
+use crate::kubelet::api::error::HttpError;
 use crate::kubelet::api::pods::PodPath;
 use crate::kubelet::api::query::Query;
-use crate::kubelet::api::refusal::Refusal;
+use crate::kubelet::api::upgrade::{Io, Protocols};
 use crate::kubelet::api::websocket::Encoding::{self, Base64, Binary};
-use crate::kubelet::api::{Shared, spdy, websocket};
+use crate::kubelet::api::{spdy, websocket};
 use crate::pod::{ByteStream, LifecycleError};
 use crate::{PodLifecycle, PodUid, error_chain};
 
@@ -45,19 +46,19 @@ const PROTOCOLS: Protocols<Protocol> = Protocols {
 };
 
 pub(in crate::kubelet::api) async fn port_forward(
-    State(shared): State<Arc<Shared>>,
+    State(context): State<Arc<ApiContext>>,
     Path(path): Path<PodPath>,
     request: Request,
-) -> Result<Response, Refusal> {
-    let agreement = PROTOCOLS.negotiate(request.headers())?;
-    let protocol = agreement.protocol;
+) -> Result<Response, HttpError> {
+    let negotiated = PROTOCOLS.negotiate(request.headers())?;
+    let protocol = negotiated.protocol;
     let ports = match protocol {
-        Protocol::WebSocket(_) => listed_ports(&Query::of(request.uri())).map_err(Refusal::bad_request)?,
+        Protocol::WebSocket(_) => listed_ports(&Query::of(request.uri())).map_err(HttpError::bad_request)?,
         Protocol::Spdy | Protocol::Tunnel => Vec::new(),
     };
-    let uid = shared.pods.find(&path).await?.uid;
-    let forwarder = Forwarder { lifecycle: shared.pods.lifecycle.clone(), name: path.name.into(), uid };
-    shared.upgrades.start(request, agreement, move |io| forwarder.serve(io, protocol, ports))
+    let uid = context.pods.find(&path).await?.uid;
+    let forwarder = Forwarder { lifecycle: context.pods.lifecycle.clone(), name: path.name.into(), uid };
+    context.upgrades.start(request, negotiated, move |io| forwarder.serve(io, protocol, ports))
 }
 
 fn listed_ports(query: &Query) -> Result<Vec<u16>, String> {
@@ -106,7 +107,10 @@ impl Forwarder {
             tokio::select! {
                 stream = streams.recv() => {
                     let Some(stream) = stream else { break };
-                    let request = request_id(&stream);
+                    let Some(request) = stream.header("requestid").map(str::to_owned) else {
+                        connections.spawn(stream.channel.output.finish());
+                        continue;
+                    };
                     match unpaired.remove(&request) {
                         Some((_, first)) => drop(connections.spawn(self.clone().connect_pair(first, stream))),
                         None => drop(unpaired.insert(request, (Instant::now() + STREAM_CREATION_LIMIT, stream))),
@@ -138,16 +142,16 @@ impl Forwarder {
         let mut connections = JoinSet::new();
         for port in ports {
             let (Some(data), Some(Channel { output: error, .. })) = (channels.next(), channels.next()) else { break };
-            for outlet in [&data.output, &error] {
-                outlet.send(port.to_le_bytes().to_vec()).await;
+            for writer in [&data.output, &error] {
+                writer.send(port.to_le_bytes().to_vec()).await;
             }
             connections.spawn(self.clone().connect(Ok(port), data, error));
         }
         while connections.join_next().await.is_some() {}
     }
 
-    /// Carries one TCP connection. Its failure is told on its own error channel, and touches no other connection.
-    async fn connect(self, port: Result<u16, String>, data: Channel, error: Outlet) {
+    /// Carries one TCP connection. A failure goes to its own error channel, and affects no other connection.
+    async fn connect(self, port: Result<u16, String>, data: Channel, error: ChannelWriter) {
         let Channel { input, output } = data;
         let relaying = async {
             let port = port?;
@@ -163,7 +167,7 @@ impl Forwarder {
         error.finish().await;
     }
 
-    async fn relay(&self, port: u16, input: ByteStream, output: &Outlet) -> Result<(), LifecycleError> {
+    async fn relay(&self, port: u16, input: ByteStream, output: &ChannelWriter) -> Result<(), LifecycleError> {
         let mut connection = self.lifecycle.forward_port(&self.uid, port, input).await?;
         while let Some(data) = connection.next().await {
             output.send(data?).await;
@@ -174,9 +178,4 @@ impl Forwarder {
 
 fn is_data(stream: &spdy::Stream) -> bool {
     stream.header("streamtype") == Some("data")
-}
-
-/// Clients that name no request open a connection's two streams one right after the other.
-fn request_id(stream: &spdy::Stream) -> String {
-    stream.header("requestid").unwrap_or_default().to_owned()
 }

@@ -2,11 +2,8 @@
 
 pub(super) mod forward;
 pub(super) mod session;
-mod upgrade;
 
 use std::time::Duration;
-
-pub(super) use upgrade::Upgrades;
 
 /// How long a SPDY client may take to open the streams that belong together.
 const STREAM_CREATION_LIMIT: Duration = Duration::from_secs(30);

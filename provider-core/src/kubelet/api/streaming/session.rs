@@ -9,34 +9,30 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::STREAM_CREATION_LIMIT;
-use super::upgrade::{Io, Protocols};
-use crate::kubelet::api::channel::{Channel, Outlet};
+use crate::kubelet::api::channel::{Channel, ChannelWriter};
+use crate::kubelet::api::context::ApiContext;
+use crate::kubelet::api::error::HttpError;
 use crate::kubelet::api::pods::ContainerPath;
 use crate::kubelet::api::query::Query;
-use crate::kubelet::api::refusal::Refusal;
+use crate::kubelet::api::upgrade::{Io, Protocols};
 use crate::kubelet::api::websocket::Encoding::{self, Base64, Binary};
-use crate::kubelet::api::{Shared, spdy, websocket};
+use crate::kubelet::api::{spdy, websocket};
 use crate::pod::{LifecycleError, SessionInput, SessionOutput, SessionRequest};
 use crate::{PodLifecycle, PodUid, error_chain};
 
-/// Version 3 brought resizing, version 4 exit codes, and version 5 the end of input over WebSocket.
+/// Version 4 has exit codes, and version 5 can close standard input. SPDY is always version 4.
 #[derive(Clone, Copy)]
 enum Protocol {
-    Spdy { version: u8 },
+    Spdy,
     WebSocket { version: u8, encoding: Encoding },
 }
 
 const PROTOCOLS: Protocols<Protocol> = Protocols {
-    spdy: &[
-        ("v4.channel.k8s.io", Protocol::Spdy { version: 4 }),
-        ("v3.channel.k8s.io", Protocol::Spdy { version: 3 }),
-        ("v2.channel.k8s.io", Protocol::Spdy { version: 2 }),
-        ("channel.k8s.io", Protocol::Spdy { version: 1 }),
-    ],
+    spdy: &[("v4.channel.k8s.io", Protocol::Spdy)],
     websocket: &[
         ("v5.channel.k8s.io", Protocol::WebSocket { version: 5, encoding: Binary }),
         ("v4.channel.k8s.io", Protocol::WebSocket { version: 4, encoding: Binary }),
@@ -53,26 +49,31 @@ const STATUS_OPENING: &str = r#"{"note":"if this ends here, the connection to th
 const MAX_RESIZE_MESSAGE: usize = 1024;
 
 pub(in crate::kubelet::api) async fn exec(
-    State(shared): State<Arc<Shared>>,
+    State(context): State<Arc<ApiContext>>,
     Path(path): Path<ContainerPath>,
     request: Request,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let command: Vec<String> = Query::of(request.uri()).all("command").map(str::to_owned).collect();
     if command.is_empty() {
-        return Err(Refusal::bad_request("you must specify at least one command for the container"));
+        return Err(HttpError::bad_request("you must specify at least one command for the container"));
     }
-    start(&shared, path, command, request).await
+    start(&context, path, command, request).await
 }
 
 pub(in crate::kubelet::api) async fn attach(
-    State(shared): State<Arc<Shared>>,
+    State(context): State<Arc<ApiContext>>,
     Path(path): Path<ContainerPath>,
     request: Request,
-) -> Result<Response, Refusal> {
-    start(&shared, path, Vec::new(), request).await
+) -> Result<Response, HttpError> {
+    start(&context, path, Vec::new(), request).await
 }
 
-async fn start(shared: &Shared, path: ContainerPath, command: Vec<String>, http: Request) -> Result<Response, Refusal> {
+async fn start(
+    context: &ApiContext,
+    path: ContainerPath,
+    command: Vec<String>,
+    http: Request,
+) -> Result<Response, HttpError> {
     let query = Query::of(http.uri());
     let mut request = SessionRequest::new(&path.container, command);
     request.tty = query.flag("tty");
@@ -80,20 +81,20 @@ async fn start(shared: &Shared, path: ContainerPath, command: Vec<String>, http:
     request.stdout = query.flag("output");
     request.stderr = query.flag("error") && !request.tty;
     if !(request.stdin || request.stdout || request.stderr) {
-        return Err(Refusal::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
+        return Err(HttpError::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
     }
-    let agreement = PROTOCOLS.negotiate(http.headers())?;
-    let pod = shared.pods.find(&path.pod).await?;
-    let status = shared.pods.container_status(&pod, &path.container).await?;
+    let negotiated = PROTOCOLS.negotiate(http.headers())?;
+    let pod = context.pods.find(&path.pod).await?;
+    let status = context.pods.container_status(&pod, &path.container).await?;
     if status.and_then(|status| status.state?.running).is_none() {
-        return Err(Refusal::new(
+        return Err(HttpError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
             format!("container not found ({:?})", path.container),
         ));
     }
-    let session = Session { lifecycle: shared.pods.lifecycle.clone(), uid: pod.uid, request };
-    let protocol = agreement.protocol;
-    shared.upgrades.start(http, agreement, move |io| session.serve(io, protocol))
+    let session = Session { lifecycle: context.pods.lifecycle.clone(), uid: pod.uid, request };
+    let protocol = negotiated.protocol;
+    context.upgrades.start(http, negotiated, move |io| session.serve(io, protocol))
 }
 
 #[derive(Default)]
@@ -114,9 +115,9 @@ struct Session {
 impl Session {
     async fn serve(self, io: Io, protocol: Protocol) {
         match protocol {
-            Protocol::Spdy { version } => {
+            Protocol::Spdy => {
                 let (reader, writer) = tokio::io::split(io);
-                spdy::serve(reader, writer, |streams| self.over_spdy(streams, version)).await;
+                spdy::serve(reader, writer, |streams| self.over_spdy(streams)).await;
             }
             Protocol::WebSocket { version, encoding } => {
                 websocket::serve(io, encoding, 5, |channels| self.over_websocket(channels, version)).await;
@@ -124,44 +125,35 @@ impl Session {
         }
     }
 
-    async fn over_spdy(mut self, streams: mpsc::Receiver<spdy::Stream>, version: u8) {
+    async fn over_spdy(mut self, streams: mpsc::Receiver<spdy::Stream>) {
         let mut channels = Channels::default();
-        let gathering = self.gather(streams, &mut channels, version);
-        let complete = tokio::time::timeout(STREAM_CREATION_LIMIT, gathering).await.unwrap_or(false);
+        let collecting = self.collect_streams(streams, &mut channels);
+        let complete = tokio::time::timeout(STREAM_CREATION_LIMIT, collecting).await.unwrap_or(false);
         let Some(Channel { output: status, .. }) = channels.status.take() else { return };
-        if version >= 4 {
-            status.send(STATUS_OPENING).await;
-        }
+        status.send(STATUS_OPENING).await;
         let outcome = if complete {
             self.run(channels).await
         } else {
             Err("timed out waiting for the client to create its streams".to_owned())
         };
-        if let Some(text) = status_text(&outcome, version) {
-            status.send(Bytes::from(text).slice(usize::from(version >= 4)..)).await;
-        }
+        status.send(Bytes::from(exit_status(&outcome).to_string()).slice(1..)).await;
         status.finish().await;
     }
 
     /// Whether the client opened all the streams that it announced.
-    async fn gather(
-        &mut self,
-        mut streams: mpsc::Receiver<spdy::Stream>,
-        channels: &mut Channels,
-        version: u8,
-    ) -> bool {
+    async fn collect_streams(&mut self, mut streams: mpsc::Receiver<spdy::Stream>, channels: &mut Channels) -> bool {
         let SessionRequest { stdin, stdout, stderr, tty, .. } = self.request;
-        let mut slots = [
+        let mut expected = [
             ("error", true, &mut channels.status),
             ("stdin", stdin, &mut channels.stdin),
             ("stdout", stdout, &mut channels.stdout),
             ("stderr", stderr, &mut channels.stderr),
-            ("resize", tty && version >= 3, &mut channels.resize),
+            ("resize", tty, &mut channels.resize),
         ];
-        while slots.iter().any(|(_, wanted, slot)| *wanted && slot.is_none()) {
+        while expected.iter().any(|(_, wanted, channel)| *wanted && channel.is_none()) {
             let Some(stream) = streams.recv().await else { return false };
-            match slots.iter_mut().find(|(name, wanted, _)| *wanted && stream.header("streamtype") == Some(name)) {
-                Some((_, _, slot)) => **slot = Some(stream.channel),
+            match expected.iter_mut().find(|(name, wanted, _)| *wanted && stream.header("streamtype") == Some(name)) {
+                Some((_, _, channel)) => **channel = Some(stream.channel),
                 None => stream.channel.output.finish().await,
             }
         }
@@ -174,7 +166,7 @@ impl Session {
         let mut next_if = |wanted: bool| channels.next().filter(|_| wanted);
         let (stdin, stdout, stderr) = (next_if(stdin), next_if(stdout), next_if(stderr));
         let (Some(Channel { output: status, .. }), resize) = (next_if(true), next_if(tty)) else { return };
-        // An empty message tells the client that the connection stands.
+        // An empty message tells the client that the connection is ready.
         stdout.as_ref().or(stderr.as_ref()).map_or(&status, |channel| &channel.output).send(Bytes::new()).await;
         let outcome = self.run(Channels { stdin, stdout, stderr, resize, status: None }).await;
         if let Some(text) = status_text(&outcome, version) {
@@ -185,7 +177,7 @@ impl Session {
     /// Returns the exit code, or why there is none.
     async fn run(mut self, channels: Channels) -> Result<i32, String> {
         let halves = |channel: Option<Channel>| channel.map(|Channel { input, output }| (input, output)).unzip();
-        let ((stdin, stdin_outlet), (resize, resize_outlet)) = (halves(channels.stdin), halves(channels.resize));
+        let ((stdin, stdin_writer), (resize, resize_writer)) = (halves(channels.stdin), halves(channels.resize));
         let ((_, stdout), (_, stderr)) = (halves(channels.stdout), halves(channels.stderr));
         let stdin = stream::iter(stdin)
             .flat_map(|stdin| stdin.map(SessionInput::Stdin).chain(stream::iter([SessionInput::CloseStdin])));
@@ -193,31 +185,35 @@ impl Session {
 
         let action = if self.request.command.is_empty() { "attaching to" } else { "executing command in" };
         let outcome = self.relay(stdout.as_ref(), stderr.as_ref()).await;
-        for outlet in [stdout, stderr, stdin_outlet, resize_outlet].into_iter().flatten() {
-            outlet.finish().await;
+        for writer in [stdout, stderr, stdin_writer, resize_writer].into_iter().flatten() {
+            writer.finish().await;
         }
         outcome.map_err(|error| format!("error {action} container: {}", error_chain(&error)))
     }
 
-    async fn relay(self, stdout: Option<&Outlet>, stderr: Option<&Outlet>) -> Result<i32, LifecycleError> {
+    async fn relay(
+        self,
+        stdout: Option<&ChannelWriter>,
+        stderr: Option<&ChannelWriter>,
+    ) -> Result<i32, LifecycleError> {
         let mut session = self.lifecycle.open_session(&self.uid, self.request).await?;
         while let Some(output) = session.next().await {
-            let (outlet, data) = match output? {
+            let (writer, data) = match output? {
                 SessionOutput::Stdout(data) => (stdout, data),
                 SessionOutput::Stderr(data) => (stderr, data),
                 SessionOutput::Exit(code) => return Ok(code),
             };
-            if let Some(outlet) = outlet {
-                outlet.send(data).await;
+            if let Some(writer) = writer {
+                writer.send(data).await;
             }
         }
         Err(LifecycleError::other("the stream ended without an exit code"))
     }
 }
 
-/// What goes on the status channel: from version 4 a JSON Status, before that the text of a failure.
-fn status_text(outcome: &Result<i32, String>, version: u8) -> Option<String> {
-    let status = match outcome {
+/// The Status object that ends a session.
+fn exit_status(outcome: &Result<i32, String>) -> Value {
+    match outcome {
         Ok(0) => json!({"metadata": {}, "status": "Success"}),
         Ok(code) => json!({
             "metadata": {},
@@ -235,7 +231,12 @@ fn status_text(outcome: &Result<i32, String>, version: u8) -> Option<String> {
             "details": {"causes": [{"message": cause}]},
             "code": 500,
         }),
-    };
+    }
+}
+
+/// What goes on a WebSocket's status channel: from version 4 the Status, before that the text of a failure.
+fn status_text(outcome: &Result<i32, String>, version: u8) -> Option<String> {
+    let status = exit_status(outcome);
     if version >= 4 { Some(status.to_string()) } else { status["message"].as_str().map(str::to_owned) }
 }
 
@@ -271,8 +272,6 @@ fn terminal_sizes(chunks: impl Stream<Item = Bytes> + Send + 'static) -> BoxStre
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
-
     use super::*;
 
     #[tokio::test]
@@ -289,8 +288,8 @@ mod tests {
             let status: Value = serde_json::from_str(&status_text(&Ok(code), 4).unwrap()).unwrap();
             assert_eq!(status["details"]["causes"][0]["message"], shown);
         }
-        assert_eq!(status_text(&Ok(0), 2), None);
-        assert_eq!(status_text(&Ok(3), 2).unwrap(), "command terminated with non-zero exit code: 3");
+        assert_eq!(status_text(&Ok(0), 1), None);
+        assert_eq!(status_text(&Ok(3), 1).unwrap(), "command terminated with non-zero exit code: 3");
         assert_eq!(status_text(&Err("lost".to_owned()), 1).unwrap(), "Internal error occurred: lost");
     }
 }

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 const GENERATION_SIZE: usize = 2048;
 
 /// Holds two generations of entries. Using an entry moves it to the young one.
-pub(super) struct Recent<V> {
+pub(super) struct GenerationalCache<V> {
     young: BTreeMap<String, V>,
     old: BTreeMap<String, V>,
 }
 
-impl<V> Default for Recent<V> {
+impl<V> Default for GenerationalCache<V> {
     fn default() -> Self {
         Self { young: BTreeMap::new(), old: BTreeMap::new() }
     }
 }
 
-impl<V> Recent<V> {
+impl<V> GenerationalCache<V> {
     pub(super) fn entry(&mut self, key: String, new: impl FnOnce() -> V) -> &mut V {
         let known = self.young.remove(&key).or_else(|| self.old.remove(&key));
         if self.young.len() >= GENERATION_SIZE {
@@ -32,12 +32,12 @@ mod tests {
 
     #[test]
     fn keeps_what_is_used_and_stays_bounded() {
-        let mut recent = Recent::default();
+        let mut cache = GenerationalCache::default();
         for index in 0..5 * GENERATION_SIZE {
-            recent.entry(index.to_string(), || 0);
-            *recent.entry("busy".into(), || 0) += 1;
+            cache.entry(index.to_string(), || 0);
+            *cache.entry("busy".into(), || 0) += 1;
         }
-        assert_eq!(*recent.entry("busy".into(), || 0), 5 * GENERATION_SIZE);
-        assert!(recent.young.len() + recent.old.len() <= 2 * GENERATION_SIZE);
+        assert_eq!(*cache.entry("busy".into(), || 0), 5 * GENERATION_SIZE);
+        assert!(cache.young.len() + cache.old.len() <= 2 * GENERATION_SIZE);
     }
 }

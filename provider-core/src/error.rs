@@ -1,6 +1,9 @@
-//! An error with its causes, on one line.
+//! Errors of any type.
 
 use std::error::Error;
+
+/// An error of any type, as the cause of one of this crate's.
+pub type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Joins an error and its sources with colons, for a log line, an event or a status message.
 pub fn error_chain(error: &(dyn Error + 'static)) -> String {

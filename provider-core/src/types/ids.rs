@@ -111,12 +111,15 @@ id!(
     SubnetId, "subnet-", "a subnet id", "subnet-0123456789abcdef0"
 );
 id!(
-    /// One pod, for all time: a later pod of the same name has another.
+    /// A pod's UID. A later pod of the same name has another.
     PodUid, "", "a pod UID", "5f0c1d52-6a0e-4c57-9a52-0d6f3c1b7e21"
 );
 
 impl PodUid {
     /// The UID that the API server gave `pod`.
+    ///
+    /// # Errors
+    /// If the pod has no UID, or a malformed one.
     pub fn of(pod: &Pod) -> Result<Self, IdError> {
         pod.metadata.uid.as_deref().unwrap_or_default().parse()
     }

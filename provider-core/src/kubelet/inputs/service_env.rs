@@ -8,31 +8,29 @@ use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::Feed;
-use super::sources::Load;
+use super::sources::{FetchState, Variables};
+use super::subscription::Subscription;
 use crate::watch::{Change, Watch};
-
-pub(super) type Variables = BTreeMap<String, String>;
 
 const API_NAMESPACE: &str = "default";
 const API_SERVICE: &str = "kubernetes";
 
-pub(super) struct Links {
+pub(super) struct ServiceEnv {
     client: Client,
-    state: Mutex<State>,
+    state: Mutex<ServiceCache>,
 }
 
 #[derive(Default)]
-struct State {
+struct ServiceCache {
     /// By namespace and name.
-    services: Load<BTreeMap<(String, String), Link>>,
+    services: FetchState<BTreeMap<(String, String), ServiceLink>>,
     /// By namespace, and `None` for pods that want only the API server's.
-    feeds: BTreeMap<Option<String>, watch::Sender<Load<Arc<Variables>>>>,
+    senders: BTreeMap<Option<String>, watch::Sender<FetchState<Arc<Variables>>>>,
 }
 
 /// What the variables of one Service are made from.
 #[derive(PartialEq)]
-pub(super) struct Link {
+pub(super) struct ServiceLink {
     ip: String,
     ports: Vec<Port>,
 }
@@ -44,24 +42,25 @@ struct Port {
     protocol: String,
 }
 
-impl Links {
+impl ServiceEnv {
     pub(super) fn new(client: Client) -> Self {
         Self { client, state: Mutex::default() }
     }
 
-    pub(super) fn subscribe(&self, namespace: Option<&str>) -> Feed<Arc<Variables>> {
-        let State { services, feeds } = &mut *self.state.lock();
-        feeds.retain(|_, feed| !feed.is_closed());
-        let feed = feeds.entry(namespace.map(str::to_owned));
-        Feed {
-            value: feed.or_insert_with(|| watch::Sender::new(visible(services, namespace))).subscribe(),
+    pub(super) fn subscribe(&self, namespace: Option<&str>) -> Subscription<Arc<Variables>> {
+        let ServiceCache { services, senders } = &mut *self.state.lock();
+        senders.retain(|_, sender| !sender.is_closed());
+        let sender = senders.entry(namespace.map(str::to_owned));
+        Subscription {
+            value: sender.or_insert_with(|| watch::Sender::new(visible(services, namespace))).subscribe(),
             _task: None,
         }
     }
 
     pub(super) async fn run(&self) {
-        let reduce =
-            |service: Service| ((service.namespace().unwrap_or_default(), service.name_any()), Link::of(service));
+        let reduce = |service: Service| {
+            ((service.namespace().unwrap_or_default(), service.name_any()), ServiceLink::of(service))
+        };
         let mut changes = Watch::new(Api::all(self.client.clone()), None, reduce);
         loop {
             let change = changes.next().await;
@@ -70,51 +69,56 @@ impl Links {
     }
 }
 
-impl State {
-    fn apply(&mut self, change: Change<((String, String), Option<Link>)>) {
+impl ServiceCache {
+    fn apply(&mut self, change: Change<((String, String), Option<ServiceLink>)>) {
         let mut only = None;
         match (change, &mut self.services) {
             (Change::Listed(all), services) => {
-                *services = Load::Ready(all.into_iter().filter_map(|(key, link)| Some((key, link?))).collect());
+                *services = FetchState::Ready(all.into_iter().filter_map(|(key, link)| Some((key, link?))).collect());
             }
-            (Change::Applied((key, Some(link))), Load::Ready(services)) => {
+            (Change::Applied((key, Some(link))), FetchState::Ready(services)) => {
                 only = Some(key.0.clone());
                 services.insert(key, link);
             }
-            (Change::Applied((key, _)) | Change::Deleted((key, _)), Load::Ready(services)) => {
+            (Change::Applied((key, _)) | Change::Deleted((key, _)), FetchState::Ready(services)) => {
                 services.remove(&key);
                 only = Some(key.0);
             }
             (Change::Failed(error), services) => {
                 tracing::warn!(error, "the watch of Services failed");
-                if matches!(services, Load::Ready(_)) {
+                if matches!(services, FetchState::Ready(_)) {
                     return;
                 }
-                *services = Load::Failed(error);
+                *services = FetchState::Failed(error);
             }
             _ => return,
         }
         only.take_if(|namespace| namespace == API_NAMESPACE);
-        for (namespace, feed) in self.feeds.iter().filter(|(namespace, _)| only.is_none() || **namespace == only) {
-            visible(&self.services, namespace.as_deref()).publish(feed);
+        for (namespace, sender) in self.senders.iter().filter(|(namespace, _)| only.is_none() || **namespace == only) {
+            visible(&self.services, namespace.as_deref()).publish(sender);
         }
     }
 }
 
-fn visible(services: &Load<BTreeMap<(String, String), Link>>, namespace: Option<&str>) -> Load<Arc<Variables>> {
+fn visible(
+    services: &FetchState<BTreeMap<(String, String), ServiceLink>>,
+    namespace: Option<&str>,
+) -> FetchState<Arc<Variables>> {
     let services = match services {
-        Load::Loading => return Load::Loading,
-        Load::Failed(error) => return Load::Failed(error.clone()),
-        Load::Ready(services) => services,
+        FetchState::Loading => return FetchState::Loading,
+        FetchState::Failed(error) => return FetchState::Failed(error.clone()),
+        FetchState::Ready(services) => services,
     };
     let api = services.get_key_value(&(API_NAMESPACE.to_owned(), API_SERVICE.to_owned()));
     let local = namespace.into_iter().flat_map(|namespace| {
         services.range((namespace.to_owned(), String::new())..).take_while(move |((found, _), _)| found == namespace)
     });
-    Load::Ready(Arc::new(api.into_iter().chain(local).flat_map(|((_, name), link)| link.variables(name)).collect()))
+    FetchState::Ready(Arc::new(
+        api.into_iter().chain(local).flat_map(|((_, name), link)| link.variables(name)).collect(),
+    ))
 }
 
-impl Link {
+impl ServiceLink {
     /// `None` for a Service with no address of its own.
     pub(super) fn of(service: Service) -> Option<Self> {
         let spec = service.spec?;
@@ -128,8 +132,8 @@ impl Link {
     }
 
     pub(super) fn variables(&self, service: &str) -> Variables {
-        let shout = |name: &str| name.to_uppercase().replace('-', "_");
-        let (prefix, ip) = (shout(service), &self.ip);
+        let env_name = |name: &str| name.to_uppercase().replace('-', "_");
+        let (prefix, ip) = (env_name(service), &self.ip);
         let host = if ip.contains(':') { format!("[{ip}]") } else { ip.clone() };
         let mut variables = Variables::from([(format!("{prefix}_SERVICE_HOST"), ip.clone())]);
         for (index, Port { name, number, protocol }) in self.ports.iter().enumerate() {
@@ -140,7 +144,7 @@ impl Link {
                 variables.insert(format!("{prefix}_PORT"), url.clone());
             }
             if let Some(name) = name {
-                variables.insert(format!("{prefix}_SERVICE_PORT_{}", shout(name)), number.to_string());
+                variables.insert(format!("{prefix}_SERVICE_PORT_{}", env_name(name)), number.to_string());
             }
             let parts = [("", url), ("_PROTO", scheme), ("_PORT", number.to_string()), ("_ADDR", ip.clone())];
             variables

@@ -9,30 +9,30 @@ use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::stream::{BoxStream, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use provider_core::pod::{DesiredPod, LifecycleError, LogOptions, LogStream, PodNotice, PodReport};
+use provider_core::pod::{DesiredPod, LifecycleError, PodNotice, PodReport};
 use provider_core::{PodLifecycle, PodUid};
 
 #[derive(Default)]
-pub struct Puppet {
-    pods: Mutex<BTreeMap<PodUid, Held>>,
+pub struct FakeProvider {
+    pods: Mutex<BTreeMap<PodUid, FakePod>>,
     /// Dropping it ends the stream of notices.
     pub notices: Mutex<Option<UnboundedSender<PodNotice>>>,
 }
 
 #[derive(Clone)]
-pub struct Held {
+pub struct FakePod {
     pub desired: DesiredPod,
     pub report: PodReport,
-    pub graces: Vec<u64>,
+    pub grace_periods: Vec<u64>,
 }
 
-impl Puppet {
-    pub fn held(&self, uid: &PodUid) -> Option<Held> {
+impl FakeProvider {
+    pub fn pod(&self, uid: &PodUid) -> Option<FakePod> {
         self.pods.lock().get(uid).cloned()
     }
 
     pub fn report(&self, uid: &PodUid, change: impl FnOnce(&mut PodReport)) {
-        self.with(uid, |held| change(&mut held.report)).unwrap();
+        self.with(uid, |pod| change(&mut pod.report)).unwrap();
         self.notify(PodNotice::Changed(uid.clone()));
     }
 
@@ -42,28 +42,28 @@ impl Puppet {
         }
     }
 
-    fn with<T>(&self, uid: &PodUid, action: impl FnOnce(&mut Held) -> T) -> Result<T, LifecycleError> {
+    fn with<T>(&self, uid: &PodUid, action: impl FnOnce(&mut FakePod) -> T) -> Result<T, LifecycleError> {
         self.pods.lock().get_mut(uid).map(action).ok_or_else(|| LifecycleError::NotFound(uid.clone()))
     }
 }
 
 #[async_trait]
-impl PodLifecycle for Puppet {
+impl PodLifecycle for FakeProvider {
     async fn create_pod(&self, desired: DesiredPod) -> Result<(), LifecycleError> {
         if desired.pod.metadata.name.as_deref() == Some("unwanted") {
             return Err(LifecycleError::Invalid("not this one".into()));
         }
-        let new = Held { desired: desired.clone(), report: PodReport::default(), graces: Vec::new() };
+        let new = FakePod { desired: desired.clone(), report: PodReport::default(), grace_periods: Vec::new() };
         self.pods.lock().entry(desired.uid.clone()).or_insert(new);
         self.update_pod(desired).await
     }
 
     async fn update_pod(&self, desired: DesiredPod) -> Result<(), LifecycleError> {
-        self.with(&desired.uid.clone(), |held| held.desired = desired)
+        self.with(&desired.uid.clone(), |pod| pod.desired = desired)
     }
 
     async fn delete_pod(&self, uid: &PodUid, grace: Duration) -> Result<(), LifecycleError> {
-        self.with(uid, |held| held.graces.push(grace.as_secs()))
+        self.with(uid, |pod| pod.grace_periods.push(grace.as_secs()))
     }
 
     async fn forget_pod(&self, uid: &PodUid) -> Result<(), LifecycleError> {
@@ -72,24 +72,20 @@ impl PodLifecycle for Puppet {
     }
 
     async fn get_pod(&self, uid: &PodUid) -> Result<Arc<Pod>, LifecycleError> {
-        self.with(uid, |held| held.desired.pod.clone())
+        self.with(uid, |pod| pod.desired.pod.clone())
     }
 
     async fn list_pods(&self) -> Result<Vec<Arc<Pod>>, LifecycleError> {
-        Ok(self.pods.lock().values().map(|held| held.desired.pod.clone()).collect())
+        Ok(self.pods.lock().values().map(|pod| pod.desired.pod.clone()).collect())
     }
 
     async fn pod_status(&self, uid: &PodUid) -> Result<PodReport, LifecycleError> {
-        self.with(uid, |held| held.report.clone())
+        self.with(uid, |pod| pod.report.clone())
     }
 
     fn watch_pods(&self) -> BoxStream<'static, PodNotice> {
         let (sender, notices) = unbounded();
         *self.notices.lock() = Some(sender);
         notices.boxed()
-    }
-
-    async fn logs(&self, _: &PodUid, _: &str, _: LogOptions) -> Result<LogStream, LifecycleError> {
-        Err(LifecycleError::Unsupported("logs"))
     }
 }

@@ -30,18 +30,18 @@ pub enum Action {
 /// A key that is added while it is worked on is worked on again afterwards, after the usual pause if the work failed.
 #[derive(Debug)]
 pub struct WorkQueue<K> {
-    state: Mutex<State<K>>,
+    state: Mutex<QueueState<K>>,
     added: Notify,
 }
 
 /// When a key is due (`None` is the front of the queue), and its place among those due together.
-type Turn = (Option<Instant>, u64);
+type Position = (Option<Instant>, u64);
 
 #[derive(Debug)]
-struct State<K> {
-    waiting: BTreeMap<K, Turn>,
+struct QueueState<K> {
+    waiting: BTreeMap<K, Position>,
     /// The waiting keys that are not running.
-    order: BTreeSet<(Turn, K)>,
+    order: BTreeSet<(Position, K)>,
     running: BTreeMap<K, Instant>,
     failing: BTreeMap<K, Backoff>,
     additions: u64,
@@ -50,7 +50,7 @@ struct State<K> {
 impl<K> Default for WorkQueue<K> {
     fn default() -> Self {
         let (waiting, order, running, failing) = Default::default();
-        Self { state: Mutex::new(State { waiting, order, running, failing, additions: 0 }), added: Notify::new() }
+        Self { state: Mutex::new(QueueState { waiting, order, running, failing, additions: 0 }), added: Notify::new() }
     }
 }
 
@@ -121,11 +121,11 @@ impl<K: Ord + Clone> WorkQueue<K> {
             None => {}
         }
         state.additions += 1;
-        let turn = (due, state.additions);
+        let position = (due, state.additions);
         if !state.running.contains_key(&key) {
-            state.order.insert((turn, key.clone()));
+            state.order.insert((position, key.clone()));
         }
-        state.waiting.insert(key, turn);
+        state.waiting.insert(key, position);
         self.added.notify_one();
     }
 
@@ -147,8 +147,8 @@ impl<K: Ord + Clone> WorkQueue<K> {
         if outcome == Action::Failed {
             state.waiting.remove(&key);
         }
-        if let Some(turn) = state.waiting.get(&key).copied() {
-            state.order.insert((turn, key.clone()));
+        if let Some(position) = state.waiting.get(&key).copied() {
+            state.order.insert((position, key.clone()));
         }
         let mut backoff = state.failing.remove(&key).unwrap_or(RETRY);
         let due = match outcome {
@@ -223,16 +223,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_nudge_does_not_cut_a_pause_short() {
+    async fn an_addition_does_not_cut_a_back_off_short() {
         let queue = WorkQueue::default();
-        let nudges = async {
+        let additions = async {
             for _ in 0..10 {
                 queue.add_unless_backing_off('a');
                 sleep(Duration::from_millis(30)).await;
             }
         };
         let work = |_, round| if round < 2 { Action::Failed } else { Action::Done };
-        let history = tokio::join!(history(&queue, 1, work), nudges).0;
+        let history = tokio::join!(history(&queue, 1, work), additions).0;
         assert!(matches!(history[..], [('a', 0), ('a', 300..=351)]), "{history:?}");
     }
 

@@ -26,7 +26,7 @@ pub struct CheckResult {
     pub verdict: CheckStatus,
     /// What was seen.
     pub detail: String,
-    /// How to mend it, if it is warning or failed.
+    /// How to fix a warning or a failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
 }

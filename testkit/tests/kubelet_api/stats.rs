@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use k8s_openapi::List;
 use k8s_openapi::api::core::v1::Pod;
-use provider_core::kubelet::api::stats::Summary;
+use provider_core::stats::Summary;
 use tokio::io::AsyncWriteExt;
 
 use crate::node::TestNode;

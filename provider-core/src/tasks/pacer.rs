@@ -10,11 +10,11 @@ const BATCH: u32 = 8;
 /// A timer that fires later than this shows that tasks queue for the CPU.
 const LAG_LIMIT: Duration = Duration::from_millis(30);
 
-/// A thousand handshakes that share too little CPU all pass their time limit, and then all begin again. Started a few
-/// at a time, each ends. A limit on their number would not do, as those that wait for the network must not count.
+/// Spaces out CPU-heavy work such as TLS handshakes. A thousand that start at once on too little CPU all time out and
+/// retry. A concurrency limit would not do, as work that only waits for the network must not count against it.
 #[derive(Debug, Default)]
 pub struct Pacer {
-    /// Those since the last look at the lag.
+    /// How many have started since the lag was last measured.
     started: Mutex<u32>,
 }
 

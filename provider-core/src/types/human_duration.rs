@@ -15,7 +15,7 @@ const EXPECTED: &str = "a length of time with its unit, such as 90s, 1m30s or 24
 pub struct HumanDuration(pub Duration);
 
 impl HumanDuration {
-    /// An interval of whole seconds.
+    /// A duration of whole seconds.
     pub const fn from_secs(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
@@ -28,7 +28,7 @@ impl FromStr for HumanDuration {
     type Err = de::value::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        de::Visitor::visit_str(IntervalVisitor, text)
+        de::Visitor::visit_str(DurationVisitor, text)
     }
 }
 
@@ -47,13 +47,13 @@ impl Serialize for HumanDuration {
 
 impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(IntervalVisitor)
+        deserializer.deserialize_any(DurationVisitor)
     }
 }
 
-struct IntervalVisitor;
+struct DurationVisitor;
 
-impl de::Visitor<'_> for IntervalVisitor {
+impl de::Visitor<'_> for DurationVisitor {
     type Value = HumanDuration;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

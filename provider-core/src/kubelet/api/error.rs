@@ -1,4 +1,4 @@
-//! An error reply.
+//! An error response.
 
 use std::error::Error;
 
@@ -10,12 +10,12 @@ use crate::pod::LifecycleError;
 
 /// A status and plain text, which the API server passes on to the user.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Refusal {
+pub(super) struct HttpError {
     pub status: StatusCode,
     pub text: String,
 }
 
-impl Refusal {
+impl HttpError {
     pub fn new(status: StatusCode, text: impl Into<String>) -> Self {
         Self { status, text: text.into() }
     }
@@ -29,7 +29,7 @@ impl Refusal {
     }
 }
 
-impl From<LifecycleError> for Refusal {
+impl From<LifecycleError> for HttpError {
     fn from(error: LifecycleError) -> Self {
         let status = match error {
             LifecycleError::NotFound(_) => StatusCode::NOT_FOUND,
@@ -40,7 +40,7 @@ impl From<LifecycleError> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.status, self.text).into_response()
     }

@@ -1,0 +1,75 @@
+//! What a pod's spec refers to.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{Container, EphemeralContainer, PodSpec, Volume};
+
+use super::sources::{Kind, ObjectKey, TokenKey};
+use super::volumes::{Part, parts};
+use crate::pod::ContainerKind;
+
+/// All that must be fetched for a pod.
+pub(super) struct References {
+    pub(super) objects: BTreeSet<ObjectKey>,
+    pub(super) tokens: BTreeSet<TokenKey>,
+    pub(super) has_service_links: bool,
+}
+
+impl References {
+    pub(super) fn of(spec: &PodSpec) -> Self {
+        let mut objects: BTreeSet<_> = pull_secrets(spec).collect();
+        let mut tokens = BTreeSet::new();
+        let containers = containers(spec);
+        for (_, container) in &containers {
+            for source in container.env_from.iter().flatten() {
+                objects.extend(source.config_map_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
+                objects.extend(source.secret_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
+            }
+            for source in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
+                objects.extend(source.config_map_key_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
+                objects.extend(source.secret_key_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
+            }
+        }
+        for part in mounted_volumes(spec, &containers).filter_map(parts).flat_map(|(parts, _)| parts) {
+            match part {
+                Part::Object { key, .. } => drop(objects.insert(key)),
+                Part::Token(projection) => drop(tokens.insert(projection.into())),
+                Part::Downward(_) | Part::Unsupported => {}
+            }
+        }
+        Self { objects, tokens, has_service_links: spec.enable_service_links != Some(false) }
+    }
+}
+
+pub(super) fn pull_secrets(spec: &PodSpec) -> impl Iterator<Item = ObjectKey> {
+    let named = spec.image_pull_secrets.iter().flatten().filter(|secret| !secret.name.is_empty());
+    named.map(|secret| Kind::Secret.named(&secret.name))
+}
+
+/// As on a kubelet, a volume that no container mounts is not looked up and holds nothing up.
+pub(super) fn mounted_volumes<'a>(
+    spec: &'a PodSpec,
+    containers: &[(ContainerKind, Container)],
+) -> impl Iterator<Item = &'a Volume> + use<'a> {
+    let mounts = containers.iter().flat_map(|(_, container)| container.volume_mounts.iter().flatten());
+    let names: BTreeSet<_> = mounts.map(|mount| mount.name.clone()).collect();
+    spec.volumes.iter().flatten().filter(move |volume| names.contains(&volume.name))
+}
+
+/// Every container, in the order of [`PodInputs::containers`](crate::pod::PodInputs::containers).
+pub(super) fn containers(spec: &PodSpec) -> Vec<(ContainerKind, Container)> {
+    let inits = spec.init_containers.iter().flatten().map(|init| {
+        let is_sidecar = init.restart_policy.as_deref() == Some("Always");
+        (if is_sidecar { ContainerKind::Sidecar } else { ContainerKind::Init }, init.clone())
+    });
+    let apps = spec.containers.iter().map(|app| (ContainerKind::App, app.clone()));
+    let ephemeral = spec.ephemeral_containers.iter().flatten().filter_map(|container| {
+        Some((ContainerKind::Ephemeral { target: container.target_container_name.clone() }, as_container(container)?))
+    });
+    inits.chain(apps).chain(ephemeral).collect()
+}
+
+/// The two types have the same fields but one, in every version of Kubernetes.
+fn as_container(container: &EphemeralContainer) -> Option<Container> {
+    serde_json::to_value(container).and_then(serde_json::from_value).ok()
+}

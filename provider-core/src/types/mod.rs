@@ -1,0 +1,9 @@
+//! Value types that all modules share. The crate root exports them.
+
+pub(crate) mod check_result;
+pub(crate) mod clock;
+pub(crate) mod human_duration;
+pub(crate) mod ids;
+pub(crate) mod node_condition;
+pub(crate) mod quantity;
+pub(crate) mod virtual_node;
