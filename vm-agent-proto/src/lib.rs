@@ -15,7 +15,7 @@ mod codec;
 mod redaction;
 
 /// Version 1 of the protocol. Messages gain fields, so build them with `..Default::default()`.
-#[allow(missing_docs, clippy::large_enum_variant, reason = "generated")]
+#[allow(missing_docs, clippy::large_enum_variant, clippy::missing_errors_doc, reason = "generated")]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/solopod.agent.v1.rs"));
 }

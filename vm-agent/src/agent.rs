@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 
-use crate::firewall::Firewall;
 use crate::image::{ImageStore, Mirror};
 use crate::metadata::Metadata;
+use crate::network::Firewall;
 use crate::runtime::Runtime;
 use crate::server::{self, Service};
 use crate::state::Store;
@@ -17,19 +17,19 @@ use crate::volumes::{Backing, Volumes};
 
 /// The agent of one instance: the server and the supervisor of its pod.
 ///
-/// An agent made with [`Agent::new`] touches nothing outside its two folders. It sets no network rule, mounts nothing
-/// and asks no metadata service, so many can share a process. The `vm-agent` program adds those things.
+/// An agent made with [`Agent::new`] touches nothing outside its two directories. It sets no network rule, mounts
+/// nothing and asks no metadata service, so many can share a process. The `vm-agent` program adds those things.
 pub struct Agent {
     instance_id: String,
     ca_pem: Vec<u8>,
     state_dir: PathBuf,
     run_dir: PathBuf,
     runtime: Arc<dyn Runtime>,
-    instance: Option<Instance>,
+    host_setup: Option<HostSetup>,
 }
 
-/// What an agent has that owns its instance.
-pub(crate) struct Instance {
+/// What the `vm-agent` program adds to an agent that has the instance to itself.
+pub(crate) struct HostSetup {
     pub firewall: Arc<Firewall>,
     pub metadata: Metadata,
     pub backing: Backing,
@@ -62,33 +62,37 @@ impl Agent {
         runtime: Arc<dyn Runtime>,
     ) -> Self {
         let (state_dir, run_dir) = (state_dir.into(), run_dir.into());
-        Self { instance_id: instance_id.into(), ca_pem: ca_pem.into(), state_dir, run_dir, runtime, instance: None }
+        Self { instance_id: instance_id.into(), ca_pem: ca_pem.into(), state_dir, run_dir, runtime, host_setup: None }
     }
 
-    pub(crate) fn owning(self, instance: Instance) -> Self {
-        Self { instance: Some(instance), ..self }
+    pub(crate) fn with_host_setup(self, setup: HostSetup) -> Self {
+        Self { host_setup: Some(setup), ..self }
     }
 
-    /// Takes over from an earlier agent with the same folders, and serves until it is dropped. Containers outlive it.
+    /// Takes over from an earlier agent with the same directories, and serves until it is dropped. Containers outlive
+    /// it.
+    ///
+    /// # Errors
+    /// If the CA certificate is invalid, another agent uses the directories, or the state in them cannot be read.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
-        let Self { instance_id, ca_pem, state_dir, run_dir, runtime, instance } = self;
-        let (firewall, metadata, backing, mirrors) = match instance {
-            Some(Instance { firewall, metadata, backing, mirrors }) => (firewall, Some(metadata), backing, mirrors),
-            None => (Arc::default(), None, Backing::Folders, Vec::new()),
+        let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
+        let (firewall, metadata, backing, mirrors) = match host_setup {
+            Some(HostSetup { firewall, metadata, backing, mirrors }) => (firewall, Some(metadata), backing, mirrors),
+            None => (Arc::default(), None, Backing::Directories, Vec::new()),
         };
         let id = instance_id.clone();
         let opened = tokio::task::spawn_blocking(move || {
-            let (store, left) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;
+            let (store, recovered) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;
             let identity = Identity::open(&state_dir, &id, &ca_pem).map_err(during("set up TLS"))?;
             let images = runtime.uses_images().then(|| ImageStore::open(&state_dir.join("images"), mirrors));
             let images = images.transpose().map_err(during("open the image store"))?;
             let volumes = Volumes::new(&state_dir.join("volumes"), &run_dir.join("volumes"), backing);
-            Ok((store, left, Arc::new(identity), Arc::new(Host { runtime, images, volumes, firewall, state_dir })))
+            Ok((store, recovered, Arc::new(identity), Arc::new(Host { runtime, images, volumes, firewall, state_dir })))
         });
-        let (store, left, identity, host) = opened.await.map_err(during("open the folders"))??;
+        let (store, recovered, identity, host) = opened.await.map_err(during("open the directories"))??;
         let acceptor = Acceptor::new(listener, identity.server_config().map_err(during("set up TLS"))?);
         let (executor, supervisor) =
-            Executor::open(host.clone(), store, left).await.map_err(during("adopt the pod's containers"))?;
+            Executor::open(host.clone(), store, recovered).await.map_err(during("adopt the pod's containers"))?;
 
         let service = Service::new(instance_id, identity, supervisor.clone(), host);
         let interruption = async {

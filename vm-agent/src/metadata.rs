@@ -5,20 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use url::Url;
 
 use crate::error_chain::error_chain;
-use crate::firewall::Firewall;
 use crate::http_client;
+use crate::network::Firewall;
 use crate::time::Nanos;
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);
 const TOKEN_SECONDS: u32 = 21_600;
 const MAX_BODY_BYTES: usize = 4096;
 /// The service may come up after the agent does.
-const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The service offers no way to wait for the notice. AWS advises this period.
 const NOTICE_PERIOD: Duration = Duration::from_secs(5);
 
@@ -32,7 +33,7 @@ pub(crate) enum MetadataError {
     Malformed(&'static str),
 }
 
-/// EC2's word that it takes a Spot instance back.
+/// A Spot instance interruption notice.
 #[derive(Debug, PartialEq)]
 pub(crate) struct SpotNotice {
     /// `terminate`, `stop` or `hibernate`.
@@ -54,17 +55,16 @@ impl Metadata {
 
     pub async fn instance_id(&mut self) -> Result<String, MetadataError> {
         const PATH: &str = "/latest/meta-data/instance-id";
-        let give_up = tokio::time::Instant::now() + BOOT_PATIENCE;
-        let mut pause = Duration::from_millis(20);
-        loop {
+        let give_up = tokio::time::Instant::now() + BOOT_TIMEOUT;
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(20)).with_max_delay(CALL_LIMIT);
+        for pause in backoff.without_max_times().build().take_while(|_| tokio::time::Instant::now() < give_up) {
             match self.get(PATH).await {
                 Ok(id) => return Ok(id.trim().to_owned()),
-                Err(error) if tokio::time::Instant::now() >= give_up => return Err(error),
                 Err(error) => tracing::warn!(error = error_chain(&error), "cannot read the instance id yet"),
             }
             tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(CALL_LIMIT);
         }
+        Ok(self.get(PATH).await?.trim().to_owned())
     }
 
     /// Returns once there is a notice, which for an on-demand instance is never.

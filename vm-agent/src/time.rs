@@ -24,7 +24,7 @@ pub(crate) fn seconds(count: impl Into<u64>) -> Nanos {
 }
 
 /// Up to a fifth less than `pause`, so that instances that failed together do not retry together. The microseconds of
-/// the time of the failure serve as chance.
+/// the time of the failure are the source of randomness.
 pub(crate) fn jittered(pause: Nanos, failed_at: Nanos) -> Nanos {
     pause - pause / 5000 * (failed_at / 1000).rem_euclid(1000)
 }

@@ -13,6 +13,7 @@ use aws_sdk_ecr::Client;
 use aws_sdk_ecr::config::Region;
 use aws_sdk_ecr::types::ImageIdentifier;
 use futures::{StreamExt, TryStreamExt, stream};
+use image_reference::{Reference, Target};
 use parking_lot::Mutex;
 use provider_core::SingleFlight;
 use provider_core::cloud::CloudError;
@@ -166,7 +167,7 @@ impl Repository {
 
 /// `None` unless the reference is to an image in ECR.
 fn parse(reference: &str) -> Option<(Repository, ImageIdentifier)> {
-    let (host, path) = reference.split_once('/')?;
+    let Reference { host, repository: name, target } = reference.parse().ok()?;
     let (account, region) = match host.split('.').collect::<Vec<_>>()[..] {
         [account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", "com"]
         | [account, "dkr", "ecr", region, "amazonaws", "com", "cn"]
@@ -178,11 +179,11 @@ fn parse(reference: &str) -> Option<(Repository, ImageIdentifier)> {
     let is_region = matches!(region.split('-').collect::<Vec<_>>()[..], [area, _, .., number]
         if area != "s3" && number.parse::<u8>().is_ok())
         && region.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
-    let (path, digest) = path.split_once('@').map_or((path, None), |(path, digest)| (path, Some(digest)));
-    let (name, tag) = path.split_once(':').unwrap_or((path, "latest"));
-    let id = ImageIdentifier::builder();
-    let id = digest.map_or_else(|| id.clone().image_tag(tag), |digest| id.clone().image_digest(digest));
-    let repository = Repository { account: account.to_owned(), region: region.to_owned(), name: name.to_owned() };
+    let id = match target {
+        Target::Tag(tag) => ImageIdentifier::builder().image_tag(tag),
+        Target::Digest(digest) => ImageIdentifier::builder().image_digest(digest.to_string()),
+    };
+    let repository = Repository { account: account.to_owned(), region: region.to_owned(), name };
     (is_account && is_region).then(|| (repository, id.build()))
 }
 
@@ -192,10 +193,14 @@ mod tests {
 
     #[test]
     fn a_reference_gives_the_region_the_repository_and_the_tag_or_digest() {
+        let digest = format!("sha256:{}", "0a".repeat(32));
         for (reference, expected) in [
             ("123456789012.dkr.ecr.eu-west-1.amazonaws.com/app:1", "eu-west-1 app 1"),
             ("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn/a/b", "cn-north-1 a/b latest"),
-            ("123456789012.dkr-ecr.us-gov-west-1.on.aws/app:1@sha256:0a", "us-gov-west-1 app sha256:0a"),
+            (
+                &format!("123456789012.dkr-ecr.us-gov-west-1.on.aws/app:1@{digest}"),
+                &format!("us-gov-west-1 app {digest}"),
+            ),
         ] {
             let (Repository { region, name, .. }, id) = parse(reference).unwrap();
             let target = [id.image_tag(), id.image_digest()].map(Option::unwrap_or_default).concat();

@@ -12,10 +12,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 use vm_agent_proto::DEFAULT_PORT;
 
-use crate::agent::{Agent, Instance};
-use crate::firewall::{Firewall, Rules};
+use crate::agent::{Agent, HostSetup};
 use crate::image::Mirror;
 use crate::metadata::Metadata;
+use crate::network::{Firewall, FirewallSettings};
 use crate::runtime::{self, Runtime};
 use crate::volumes::Backing;
 
@@ -40,11 +40,11 @@ pub(super) struct Options {
     /// How containers are run
     #[arg(long, default_value = RUNTIME)]
     runtime: RuntimeKind,
-    /// A folder on disk for the key, the pod's history, images, volumes and logs
-    #[arg(long, default_value = STATE_DIR, value_name = "FOLDER")]
+    /// A directory on disk for the key, the pod's history, images, volumes and logs
+    #[arg(long, default_value = STATE_DIR, value_name = "DIR")]
     state_dir: PathBuf,
-    /// A memory-backed folder for the pod's spec, which only a reboot may empty
-    #[arg(long, default_value = RUN_DIR, value_name = "FOLDER")]
+    /// A memory-backed directory for the pod's spec, which only a reboot may empty
+    #[arg(long, default_value = RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
     /// Pull a registry's images from another place; may be repeated
     #[arg(long = "registry-mirror", value_name = "HOST=URL")]
@@ -97,7 +97,7 @@ pub(super) fn run(options: Options) -> anyhow::Result<()> {
 }
 
 async fn serve(mut options: Options) -> anyhow::Result<()> {
-    // Monitors and containers have other working folders.
+    // Monitors and containers have other working directories.
     options.state_dir = std::path::absolute(&options.state_dir).context("--state-dir is no path")?;
     options.run_dir = std::path::absolute(&options.run_dir).context("--run-dir is no path")?;
     let ca_pem =
@@ -109,23 +109,28 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     let runtime = open_runtime(&options).context("cannot set up the runtime")?;
     #[cfg(target_os = "linux")]
     if rustix::fs::statfs(&options.run_dir).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC) {
-        tracing::warn!(folder = %options.run_dir.display(), "the run folder is no tmpfs, so secrets will reach the disk");
+        tracing::warn!(dir = %options.run_dir.display(), "the run directory is no tmpfs, so secrets will reach the disk");
     }
 
     let endpoint = options.metadata_endpoint;
     let addresses = endpoint.socket_addrs(|| None).with_context(|| format!("cannot resolve {endpoint}"))?;
     let metadata_address = *addresses.first().with_context(|| format!("{endpoint} has no address"))?;
     let set_up = LINUX && !options.no_host_setup;
-    // The rules end with a reboot, as the run folder does. And a full disk must not keep a restarted agent from them.
-    let rules = Rules { folder: options.run_dir.join("network"), agent_port: address.port(), metadata: addresses };
+    // The rules end with a reboot, as the run directory does. And a full disk must not keep a restarted agent from
+    // them.
+    let rules =
+        FirewallSettings { dir: options.run_dir.join("network"), agent_port: address.port(), metadata: addresses };
     let firewall = Arc::new(Firewall::new(set_up.then_some(rules)));
     let mut metadata = Metadata::new(endpoint, metadata_address, firewall.clone());
     let instance_id = metadata.instance_id().await.context("cannot learn this instance's id")?;
 
     tracing::info!(instance_id, %address, runtime = runtime.name(), version = env!("CARGO_PKG_VERSION"), "serving");
-    let backing = if set_up { Backing::Mounts } else { Backing::Folders };
+    let backing = if set_up { Backing::Mounts } else { Backing::Directories };
     let agent = Agent::new(&instance_id, ca_pem, options.state_dir, options.run_dir, runtime);
-    Ok(agent.owning(Instance { firewall, metadata, backing, mirrors: options.mirrors }).serve(listener).await?)
+    Ok(agent
+        .with_host_setup(HostSetup { firewall, metadata, backing, mirrors: options.mirrors })
+        .serve(listener)
+        .await?)
 }
 
 fn open_runtime(options: &Options) -> anyhow::Result<Arc<dyn Runtime>> {

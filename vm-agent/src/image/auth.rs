@@ -1,50 +1,40 @@
 //! What a registry asks for in `WWW-Authenticate`.
 
+use http_auth::{ChallengeParser, ChallengeRef};
 use url::Url;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Challenge {
     Basic,
-    /// A token is to be had at this URL.
+    /// The URL that issues tokens.
     Bearer(Url),
 }
 
 impl Challenge {
-    /// `None` for a scheme that is not known, or a realm that is no URL.
+    /// The header's first challenge that has a known scheme and, for a token, a realm that is a URL.
     pub(super) fn parse(header: &str, repository: &str) -> Option<Self> {
-        let (scheme, rest) = header.trim().split_once(' ').unwrap_or((header.trim(), ""));
-        if scheme.eq_ignore_ascii_case("basic") {
-            return Some(Self::Basic);
+        // The grammar wants a URL in quotes, which a careless server leaves out.
+        let quote = |part: &str| match part.split_once('=').filter(|_| !header.contains('"')) {
+            Some((name, value)) => format!("{name}=\"{}\"", value.trim()),
+            None => part.to_owned(),
+        };
+        let header = header.trim().split(',').map(quote).collect::<Vec<_>>().join(",");
+        ChallengeParser::new(&header).map_while(Result::ok).find_map(|challenge| Self::new(&challenge, repository))
+    }
+
+    fn new(ChallengeRef { scheme, params }: &ChallengeRef<'_>, repository: &str) -> Option<Self> {
+        if !scheme.eq_ignore_ascii_case("bearer") {
+            return scheme.eq_ignore_ascii_case("basic").then_some(Self::Basic);
         }
-        let parameters = scheme.eq_ignore_ascii_case("bearer").then(|| parameters(rest))?;
-        let find = |name: &str| parameters.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, it)| it);
-        let mut url = Url::parse(find("realm")?).ok()?;
-        let ours = format!("repository:{repository}:pull");
-        let theirs = find("scope").into_iter().flat_map(|scopes| scopes.split(' ')).filter(|scope| *scope != ours);
+        let find = |name| Some(params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.to_unescaped());
+        let mut url = Url::parse(&find("realm")?).ok()?;
+        let (ours, scopes) = (format!("repository:{repository}:pull"), find("scope"));
+        let theirs = scopes.iter().flat_map(|scopes| scopes.split(' ')).filter(|scope| *scope != ours);
         url.query_pairs_mut()
             .extend_pairs(find("service").map(|service| ("service", service)))
             .extend_pairs(theirs.chain([ours.as_str()]).map(|scope| ("scope", scope)));
         Some(Self::Bearer(url))
     }
-}
-
-/// Splits `a=b, c="d,e"` into its pairs.
-fn parameters(text: &str) -> Vec<(String, String)> {
-    let mut items = vec![String::new()];
-    let (mut quoted, mut escaped) = (false, false);
-    for c in text.chars() {
-        match c {
-            '\\' if quoted && !escaped => escaped = true,
-            '"' if !escaped => quoted = !quoted,
-            ',' if !quoted => items.push(String::new()),
-            _ => {
-                escaped = false;
-                items.last_mut().into_iter().for_each(|item| item.push(c));
-            }
-        }
-    }
-    let pairs = items.iter().filter_map(|item| item.split_once('='));
-    pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).collect()
 }
 
 #[cfg(test)]
@@ -63,6 +53,11 @@ mod tests {
             ),
             (r#"Bearer service="s""#, None),
             ("Negotiate", None),
+            (r#"Negotiate, Basic realm="r""#, Some(Challenge::Basic)),
+            (
+                r#"Bearer realm="https://a.test/t", Basic realm="r", service="other""#,
+                bearer("https://a.test/t?scope=repository%3Aapp%3Apull"),
+            ),
         ] {
             assert_eq!(Challenge::parse(header, "app"), expected, "{header}");
         }

@@ -1,32 +1,47 @@
-//! The store's folder.
+//! The store's directory.
 //!
 //! ```text
 //! v1/boot              the boot in which the store was last opened
-//! v1/drafts/N/         layers on their way in
+//! v1/drafts/N/         layers being unpacked
 //! v1/layers/KEY/       whole layers
 //! v1/flushed/KEY       says that the layer has reached the disk
 //! v1/images/HASH.json  what one reference means
 //! ```
 //!
 //! A layer appears by a rename, which is all that a crash of the agent calls for. A pod does not wait for
-//! the disk, so after a reboot only the layers that are known to be flushed are believed.
+//! the disk, so after a reboot only the layers that are known to be flushed are kept.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
+use image_reference::{Digest, Reference};
 use oci_spec::image::Config;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::LocalImage;
-use super::digest::Digest;
-use super::reference::Reference;
-use crate::state::files::{create_private_folder, read_if_present, replace};
+use super::digest::sha256;
+use crate::files::{create_private_dir, read_if_present, replace};
 
 /// Up to this many files are flushed one by one, which does not wait for what others have written.
 const MAX_SINGLE_FLUSHES: usize = 64;
+
+/// An image on disk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LocalImage {
+    /// The reference in full, such as `docker.io/library/busybox:1`.
+    pub reference: String,
+    /// `repository@digest`.
+    pub id: String,
+    /// The layers' directories, the lowest first. There is at least one, and none is repeated.
+    pub layers: Vec<PathBuf>,
+    /// How the image wants to be run.
+    pub config: oci_spec::image::Config,
+    /// The size of its layers as the registry holds them, in bytes.
+    pub size: u64,
+}
 
 /// Names a layer together with all those below it, from which it inherits. Short, as mount options are scarce.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +50,7 @@ pub(super) struct LayerKey(String);
 impl LayerKey {
     pub(super) fn chain<'a>(digests: impl Iterator<Item = &'a Digest>) -> Vec<Self> {
         let next = |below: &mut String, digest| {
-            *below = Digest::of(format!("{below} {digest}").as_bytes()).hex()[..32].to_owned();
+            *below = sha256(format!("{below} {digest}").as_bytes()).hex()[..32].to_owned();
             Some(Self(below.clone()))
         };
         digests.scan(String::new(), next).collect()
@@ -58,15 +73,15 @@ pub(super) struct Record {
 
 pub(super) struct Disk {
     root: PathBuf,
-    drafts: AtomicU64,
+    staging_count: AtomicU64,
     saving: Mutex<()>,
 }
 
 impl Disk {
-    pub(super) fn open(folder: &Path, boot: &str) -> io::Result<Self> {
-        let root = std::path::absolute(folder)?.join("v1");
+    pub(super) fn open(dir: &Path, boot: &str) -> io::Result<Self> {
+        let root = std::path::absolute(dir)?.join("v1");
         // Private, because layers hold setuid programs and devices.
-        create_private_folder(&root)?;
+        create_private_dir(&root)?;
         if root.join("drafts").exists() {
             fs::remove_dir_all(root.join("drafts"))?;
         }
@@ -82,7 +97,7 @@ impl Disk {
             }
             replace(&root.join("boot"), boot.as_bytes())?;
         }
-        Ok(Self { root, drafts: AtomicU64::new(0), saving: Mutex::new(()) })
+        Ok(Self { root, staging_count: AtomicU64::new(0), saving: Mutex::new(()) })
     }
 
     pub(super) fn layer(&self, key: &LayerKey) -> PathBuf {
@@ -96,13 +111,13 @@ impl Disk {
         Ok(key)
     }
 
-    pub(super) fn draft(&self) -> io::Result<Draft> {
-        let path = self.root.join("drafts").join(self.drafts.fetch_add(1, Ordering::Relaxed).to_string());
+    pub(super) fn stage(&self) -> io::Result<StagingDir> {
+        let path = self.root.join("drafts").join(self.staging_count.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir(&path)?;
-        Ok(Draft(path))
+        Ok(StagingDir(path))
     }
 
-    /// A record that is damaged, or that has lost a layer, counts as none: the next pull mends it.
+    /// A record that is damaged, or that has lost a layer, counts as none: the next pull repairs it.
     pub(super) fn record(&self, reference: &Reference) -> Option<Record> {
         let record: Record = serde_json::from_slice(&fs::read(self.record_path(&reference.to_string())).ok()?).ok()?;
         record.layers.iter().all(|key| self.layer(key).is_dir()).then_some(record)
@@ -115,7 +130,7 @@ impl Disk {
     /// Files the record under the reference and under its digest.
     pub(super) fn save(&self, reference: &Reference, record: Record) -> io::Result<LocalImage> {
         let content = serde_json::to_vec(&record)?;
-        let _alone = self.saving.lock();
+        let _guard = self.saving.lock();
         for path in [self.record_path(&record.id), self.record_path(&reference.to_string())] {
             if read_if_present(&path)?.as_ref() != Some(&content) {
                 replace(&path, &content)?;
@@ -136,8 +151,8 @@ impl Disk {
             File::create(marker(layer))?;
         }
         let records = [&image.id, &image.reference].map(|name| self.record_path(name));
-        let folders = ["flushed", "images", "."].map(|name| self.root.join(name));
-        records.iter().chain(&folders).try_for_each(|path| flush(path))
+        let dirs = ["flushed", "images", "."].map(|name| self.root.join(name));
+        records.iter().chain(&dirs).try_for_each(|path| flush(path))
     }
 
     fn describe(&self, reference: &Reference, Record { id, layers, config, size }: Record) -> LocalImage {
@@ -146,7 +161,7 @@ impl Disk {
     }
 
     fn record_path(&self, reference: &str) -> PathBuf {
-        self.root.join("images").join(format!("{}.json", Digest::of(reference.as_bytes()).hex()))
+        self.root.join("images").join(format!("{}.json", sha256(reference.as_bytes()).hex()))
     }
 }
 
@@ -154,7 +169,7 @@ fn flush(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// Flushes the folders and all in them, unless that is too much or fails.
+/// Flushes the directories and all in them, unless that is too much or fails.
 fn flush_few(mut paths: Vec<PathBuf>) -> Option<()> {
     let mut next = 0;
     while let Some(path) = paths.get(next).cloned() {
@@ -174,18 +189,18 @@ fn flush_few(mut paths: Vec<PathBuf>) -> Option<()> {
 }
 
 fn flush_file_system(path: &Path) -> io::Result<()> {
-    let folder = File::open(path)?;
+    let dir = File::open(path)?;
     #[cfg(target_os = "linux")]
-    rustix::fs::syncfs(&folder)?;
+    rustix::fs::syncfs(&dir)?;
     #[cfg(not(target_os = "linux"))]
     rustix::fs::sync();
-    folder.sync_all()
+    dir.sync_all()
 }
 
-/// A folder that is removed unless it is committed.
-pub(super) struct Draft(PathBuf);
+/// A directory that is removed unless it is committed.
+pub(super) struct StagingDir(PathBuf);
 
-impl Draft {
+impl StagingDir {
     pub(super) fn path(&self) -> &Path {
         &self.0
     }
@@ -195,10 +210,10 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for StagingDir {
     fn drop(&mut self) {
         // A layer can have a hundred thousand files, and this may be the thread that answers probes and pings.
-        // After a commit there is nothing to remove. What resists goes when the store is next opened.
+        // After a commit there is nothing to remove. What cannot be removed now goes when the store is next opened.
         let path = std::mem::take(&mut self.0);
         std::thread::Builder::new().spawn(|| fs::remove_dir_all(path)).ok();
     }
@@ -209,9 +224,9 @@ mod tests {
     use super::*;
 
     fn store(disk: &Disk, name: &str) -> (Reference, LocalImage) {
-        let (reference, digest): (Reference, _) = (name.parse().unwrap(), Digest::of(name.as_bytes()));
+        let (reference, digest): (Reference, _) = (name.parse().unwrap(), sha256(name.as_bytes()));
         let layers = LayerKey::chain([&digest].into_iter());
-        disk.draft().unwrap().commit(&disk.layer(&layers[0])).unwrap();
+        disk.stage().unwrap().commit(&disk.layer(&layers[0])).unwrap();
         let record = Record { id: reference.pinned(digest).to_string(), layers, config: Config::default(), size: 1 };
         let image = disk.save(&reference, record).unwrap();
         (reference, image)
@@ -219,24 +234,24 @@ mod tests {
 
     #[test]
     fn a_restart_keeps_every_image_and_a_reboot_those_that_were_flushed() {
-        let folder = tempfile::tempdir().unwrap();
-        let disk = Disk::open(folder.path(), "first").unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let disk = Disk::open(dir.path(), "first").unwrap();
         let ((safe, safe_image), (fresh, fresh_image)) = (store(&disk, "safe"), store(&disk, "fresh"));
         disk.flush(&safe_image).unwrap();
-        let draft = std::mem::ManuallyDrop::new(disk.draft().unwrap());
+        let staging = std::mem::ManuallyDrop::new(disk.stage().unwrap());
 
-        let disk = Disk::open(folder.path(), "first").unwrap();
+        let disk = Disk::open(dir.path(), "first").unwrap();
         assert_eq!(disk.image(&fresh), Some(fresh_image));
-        assert!(!draft.path().exists());
+        assert!(!staging.path().exists());
 
-        let disk = Disk::open(folder.path(), "second").unwrap();
+        let disk = Disk::open(dir.path(), "second").unwrap();
         assert_eq!((disk.image(&safe), disk.image(&fresh)), (Some(safe_image), None));
     }
 
     #[test]
     fn version_1_is_read() {
-        let folder = tempfile::tempdir().unwrap();
-        let v1 = folder.path().join("v1");
+        let dir = tempfile::tempdir().unwrap();
+        let v1 = dir.path().join("v1");
         for name in ["layers/0a", "flushed", "images"] {
             fs::create_dir_all(v1.join(name)).unwrap();
         }
@@ -245,7 +260,7 @@ mod tests {
         fs::write(v1.join("images/f2ecee3f4e2386eea9770c6f7ce5af9a3ede8116b44993eb37c428c9825d282e.json"), record)
             .unwrap();
 
-        let image = Disk::open(folder.path(), "boot").unwrap().image(&"a.test/b:1".parse().unwrap()).unwrap();
+        let image = Disk::open(dir.path(), "boot").unwrap().image(&"a.test/b:1".parse().unwrap()).unwrap();
         assert_eq!((image.id.as_str(), image.size, image.layers), ("a.test/b@sha256:1", 7, vec![v1.join("layers/0a")]));
         assert_eq!(image.config.cmd(), &Some(vec!["sh".to_owned()]));
     }

@@ -1,15 +1,15 @@
-//! Why an image cannot be had, in words for the pod's status.
+//! Why an image is not available, in words for the pod's status.
 
 use std::io;
 use std::time::Duration;
 
+use image_reference::{Digest, ParseError};
 use reqwest::StatusCode;
 use vm_agent_proto::v1::Cause;
 
-use super::digest::Digest;
 use crate::error_chain::error_chain;
 
-/// An image cannot be had.
+/// An image is not available.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct ImageError(Box<Failure>);
@@ -35,7 +35,7 @@ impl From<Failure> for ImageError {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     #[error("couldn't parse image name {reference:?}: invalid reference format: {why}")]
-    InvalidName { reference: String, why: &'static str },
+    InvalidName { reference: String, why: ParseError },
     #[error("Container image {0:?} is not present with pull policy of Never")]
     NeverPull(String),
     #[error("failed to pull image {reference:?}")]
@@ -48,7 +48,7 @@ pub(super) enum PullError {
     Connection { host: String, source: reqwest::Error },
     #[error("cannot set up TLS; is a CA bundle installed?")]
     Tls(#[source] reqwest::Error),
-    #[error("{}{host} answered {status}{detail}", verdict(*.status))]
+    #[error("{}{host} answered {status}{detail}", status_hint(*.status))]
     Refused { host: String, status: StatusCode, detail: String, retry_after: Option<Duration> },
     #[error("{0}")]
     Protocol(String),
@@ -75,7 +75,7 @@ impl PullError {
     }
 }
 
-fn verdict(status: StatusCode) -> &'static str {
+fn status_hint(status: StatusCode) -> &'static str {
     match status {
         StatusCode::NOT_FOUND => "not found: ",
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
@@ -85,7 +85,28 @@ fn verdict(status: StatusCode) -> &'static str {
     }
 }
 
-/// Enough of a stranger's text for a message, on one line.
+/// Enough of untrusted text for a message, on one line.
 pub(super) fn excerpt(text: &str) -> String {
     text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// An error in a layer's archive.
+pub(super) fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::record;
+
+    #[test]
+    fn a_full_disk_is_told_by_the_kind_of_error_and_not_by_its_text() {
+        let is_disk_full = |source| {
+            let error = ImageError::from(Failure::Pull { reference: "app".into(), source });
+            record::Cause::from(error.cause()).caused_by(&error).disk_full
+        };
+        assert!(is_disk_full(PullError::Disk(rustix::io::Errno::NOSPC.into())));
+        assert!(!is_disk_full(PullError::Disk(io::Error::other("no space left on device"))));
+    }
 }

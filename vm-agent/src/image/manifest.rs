@@ -1,10 +1,10 @@
 //! Reads indexes, manifests and configurations, in Docker's form and the OCI's.
 
+use image_reference::Digest;
 use oci_spec::image::Config;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::digest::Digest;
 use super::error::{PullError, excerpt};
 
 pub(super) const MAX_MANIFEST_BYTES: u64 = 4 << 20;
@@ -161,6 +161,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::image::digest::sha256;
 
     fn parse(document: &Value, architecture: &str) -> Result<Document, PullError> {
         Document::parse(document.to_string().as_bytes(), architecture)
@@ -173,11 +174,13 @@ mod tests {
         let entries = platforms.map(|name| {
             let parts: Vec<_> = name.split('/').collect();
             let platform = json!({"os": parts[0], "architecture": parts[1], "variant": parts[2]});
-            json!({"digest": Digest::of(name.as_bytes()).to_string(), "size": 1, "platform": platform})
+            json!({"digest": sha256(name.as_bytes()).to_string(), "size": 1, "platform": platform})
         });
         let index = json!({"schemaVersion": 2, "manifests": entries});
         for (architecture, expected) in [("amd64", "linux/amd64/"), ("arm64", "linux/aarch64/v8")] {
-            assert!(matches!(parse(&index, architecture), Ok(Document::Index(it)) if it.matches(expected.as_bytes())));
+            assert!(
+                matches!(parse(&index, architecture), Ok(Document::Index(it)) if it == sha256(expected.as_bytes()))
+            );
         }
         let message = parse(&index, "riscv64").unwrap_err().to_string();
         assert!(message.contains("linux/riscv64") && message.contains("linux/arm,"), "{message}");
@@ -187,17 +190,16 @@ mod tests {
     fn an_index_entry_of_an_unknown_type_is_passed_over() {
         let known = "application/vnd.docker.distribution.manifest.v2+json";
         let entries = ["application/vnd.example.disk", known].map(|kind| {
-            let (digest, platform) = (Digest::of(kind.as_bytes()), json!({"os": "linux", "architecture": "amd64"}));
+            let (digest, platform) = (sha256(kind.as_bytes()), json!({"os": "linux", "architecture": "amd64"}));
             json!({"mediaType": kind, "digest": digest.to_string(), "size": 1, "platform": platform})
         });
         let index = json!({"schemaVersion": 2, "manifests": entries});
-        assert!(matches!(parse(&index, "amd64"), Ok(Document::Index(it)) if it.matches(known.as_bytes())));
+        assert!(matches!(parse(&index, "amd64"), Ok(Document::Index(it)) if it == sha256(known.as_bytes())));
     }
 
     #[test]
     fn manifests_past_a_limit_or_of_another_kind_are_refused() {
-        let blob =
-            |kind: &str, size: u64| json!({"mediaType": kind, "digest": Digest::of(b"").to_string(), "size": size});
+        let blob = |kind: &str, size: u64| json!({"mediaType": kind, "digest": sha256(b"").to_string(), "size": size});
         let layer = |size| blob("application/vnd.oci.image.layer.v1.tar+gzip", size);
         let manifest =
             |config, layers: Vec<Value>| json!({"schemaVersion": 2, "config": blob("", config), "layers": layers});

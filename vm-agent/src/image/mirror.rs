@@ -2,17 +2,17 @@
 
 use std::str::FromStr;
 
+use image_reference::{DOCKER_HUB, canonical_host};
 use url::Url;
 use vm_agent_proto::v1::Credential;
 
 use super::error::PullError;
-use super::reference::{DOCKER_HUB, canonical_host};
 
 /// A server that stands in for a registry, written `HOST=URL`.
 ///
 /// A registry's mirrors are tried in order, and the registry itself is not. An `http` URL here is the
-/// only way to pull without TLS. A path in the URL comes before `/v2/`. A mirror on another host or port is never sent the
-/// registry's logins.
+/// only way to pull without TLS. A path in the URL comes before `/v2/`. A mirror on another host or port is never sent
+/// the registry's logins.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mirror {
     host: String,

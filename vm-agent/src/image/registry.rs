@@ -1,6 +1,7 @@
 //! Reads one repository on one server, by the OCI distribution protocol.
 
 use bytes::Bytes;
+use image_reference::Target;
 use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, HeaderName, RANGE, WWW_AUTHENTICATE};
 use reqwest::{RequestBuilder, Response, StatusCode};
@@ -10,15 +11,15 @@ use url::Url;
 use vm_agent_proto::v1::Credential;
 
 use super::auth::Challenge;
+use super::digest::{has_digest, hasher, is_result_of};
 use super::error::PullError;
 use super::manifest::{self, Descriptor};
-use super::reference::Target;
 use super::transport::{self, Retries, Transport, successful};
 
 const MAX_TOKEN_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
-enum Proof {
+enum Auth {
     None,
     Password,
     Token(String),
@@ -29,7 +30,7 @@ pub(super) struct Repository<'a> {
     server: &'a Url,
     name: &'a str,
     credential: Option<&'a Credential>,
-    proof: Mutex<Proof>,
+    auth: Mutex<Auth>,
 }
 
 impl<'a> Repository<'a> {
@@ -39,7 +40,7 @@ impl<'a> Repository<'a> {
         name: &'a str,
         credential: Option<&'a Credential>,
     ) -> Self {
-        Self { transport, server, name, credential, proof: Mutex::new(Proof::None) }
+        Self { transport, server, name, credential, auth: Mutex::new(Auth::None) }
     }
 
     /// A manifest or an index, checked against its digest if it was asked for by one.
@@ -47,7 +48,7 @@ impl<'a> Repository<'a> {
         let url = self.url("manifests", &target.to_string());
         let body = self.document(&url, manifest::MEDIA_TYPES, "manifest", manifest::MAX_MANIFEST_BYTES).await?;
         match target {
-            Target::Digest(digest) if !digest.matches(&body) => Err(PullError::Mismatch(digest.clone())),
+            Target::Digest(digest) if !has_digest(&body, digest) => Err(PullError::Mismatch(digest.clone())),
             _ => Ok(body),
         }
     }
@@ -58,7 +59,7 @@ impl<'a> Repository<'a> {
 
     pub(super) async fn config(&self, url: &Url, config: &Descriptor) -> Result<Vec<u8>, PullError> {
         let body = self.document(url, "*/*", "configuration", manifest::MAX_CONFIG_BYTES).await?;
-        if config.digest.matches(&body) { Ok(body) } else { Err(PullError::Mismatch(config.digest.clone())) }
+        if has_digest(&body, &config.digest) { Ok(body) } else { Err(PullError::Mismatch(config.digest.clone())) }
     }
 
     /// Streams a blob into `chunks`, resuming where a connection broke, and checks it at the end.
@@ -69,7 +70,7 @@ impl<'a> Repository<'a> {
         blob: &Descriptor,
         chunks: mpsc::Sender<Bytes>,
     ) -> Result<Download, PullError> {
-        let (mut hasher, mut received, mut retries) = (blob.digest.hasher(), 0, Retries::default());
+        let (mut hasher, mut received, mut retries) = (hasher(&blob.digest), 0, Retries::default());
         while received < blob.size {
             let before = received;
             let attempt = async {
@@ -103,7 +104,7 @@ impl<'a> Repository<'a> {
                 }
             }
         }
-        if blob.digest.is_result_of(hasher) {
+        if is_result_of(&blob.digest, hasher) {
             Ok(Download::Verified)
         } else {
             Err(PullError::Mismatch(blob.digest.clone()))
@@ -130,8 +131,8 @@ impl<'a> Repository<'a> {
 
     /// Meets a challenge whenever one comes, since a token can run out during a pull.
     async fn get(&self, url: &Url, header: Option<(HeaderName, String)>) -> Result<Response, PullError> {
-        let proof = self.proof.lock().clone();
-        let response = self.send(url, header.as_ref(), &proof).await?;
+        let auth = self.auth.lock().clone();
+        let response = self.send(url, header.as_ref(), &auth).await?;
         let asker = response.url().clone();
         if asker.origin() != self.server.origin() {
             // A vanity name redirects to a registry that wants a token even for public images. Only the server itself
@@ -147,45 +148,40 @@ impl<'a> Repository<'a> {
             let Some(Challenge::Bearer(realm)) = challenge(&response, name.unwrap_or(self.name)) else {
                 return successful(response).await;
             };
-            let proof = Proof::Token(self.token(&realm, &Proof::None).await?);
-            return successful(self.send(&asker, header.as_ref(), &proof).await?).await;
+            let auth = Auth::Token(self.token(&realm, &Auth::None).await?);
+            return successful(self.send(&asker, header.as_ref(), &auth).await?).await;
         }
-        let proof = match challenge(&response, self.name) {
-            Some(Challenge::Bearer(realm)) => Proof::Token(self.token(&realm, &Proof::Password).await?),
-            Some(Challenge::Basic) if self.credential.is_some() => Proof::Password,
+        let auth = match challenge(&response, self.name) {
+            Some(Challenge::Bearer(realm)) => Auth::Token(self.token(&realm, &Auth::Password).await?),
+            Some(Challenge::Basic) if self.credential.is_some() => Auth::Password,
             _ => return successful(response).await,
         };
-        *self.proof.lock() = proof.clone();
-        successful(self.send(url, header.as_ref(), &proof).await?).await
+        *self.auth.lock() = auth.clone();
+        successful(self.send(url, header.as_ref(), &auth).await?).await
     }
 
-    async fn send(
-        &self,
-        url: &Url,
-        header: Option<&(HeaderName, String)>,
-        proof: &Proof,
-    ) -> Result<Response, PullError> {
+    async fn send(&self, url: &Url, header: Option<&(HeaderName, String)>, auth: &Auth) -> Result<Response, PullError> {
         let prepare = |mut request: RequestBuilder, trusted: bool| {
             if let Some((name, value)) = header {
                 request = request.header(name, value);
             }
-            match (proof, self.credential) {
-                (Proof::Password, Some(user)) if trusted => request.basic_auth(&user.username, Some(&user.password)),
-                (Proof::Token(token), _) if trusted => request.bearer_auth(token),
+            match (auth, self.credential) {
+                (Auth::Password, Some(user)) if trusted => request.basic_auth(&user.username, Some(&user.password)),
+                (Auth::Token(token), _) if trusted => request.bearer_auth(token),
                 _ => request,
             }
         };
         self.transport.get(self.server, url, prepare).await
     }
 
-    async fn token(&self, realm: &Url, proof: &Proof) -> Result<String, PullError> {
+    async fn token(&self, realm: &Url, auth: &Auth) -> Result<String, PullError> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
             access_token: Option<String>,
         }
 
-        let response = successful(self.send(realm, None, proof).await?).await?;
+        let response = successful(self.send(realm, None, auth).await?).await?;
         let body = transport::read(response, "token", MAX_TOKEN_BYTES).await?;
         // The parser's error is left out, because it can quote the token.
         let grant = serde_json::from_slice::<Grant>(&body).ok();

@@ -1,13 +1,14 @@
 //! Where one try of a pull gets its manifests and blobs.
 
 use bytes::Bytes;
+use image_reference::Target;
 use tokio::sync::mpsc;
 use url::Url;
 use vm_agent_proto::v1::ResolvedImage;
 
+use super::digest::has_digest;
 use super::error::PullError;
 use super::manifest::Descriptor;
-use super::reference::Target;
 use super::registry::{Download, Repository};
 use super::transport::Transport;
 
@@ -28,7 +29,7 @@ impl Source<'_> {
         };
         let found = match target {
             Target::Tag(_) => image.manifests.first(),
-            Target::Digest(digest) => image.manifests.iter().find(|manifest| digest.matches(manifest)),
+            Target::Digest(digest) => image.manifests.iter().find(|manifest| has_digest(manifest, digest)),
         };
         found.map(|body| body.to_vec()).ok_or_else(|| PullError::Protocol(format!("it lacks the manifest {target}")))
     }

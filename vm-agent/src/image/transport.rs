@@ -129,14 +129,14 @@ pub(super) async fn read(mut response: Response, what: &'static str, limit: u64)
     tokio::time::timeout(DOCUMENT_TIMEOUT, reading).await.map_err(late)?
 }
 
-/// Turns a refusal into an error that carries the registry's own words.
+/// KeyedMutex a refusal into an error that carries the registry's own words.
 pub(super) async fn successful(response: Response) -> Result<Response, PullError> {
     #[derive(Deserialize)]
     struct Body {
-        errors: Vec<Entry>,
+        errors: Vec<RegistryError>,
     }
     #[derive(Deserialize)]
-    struct Entry {
+    struct RegistryError {
         message: String,
     }
 
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     #[cfg(target_os = "linux")]
     fn only_tls_needs_a_ca_bundle() {
-        use crate::isolation::{Privilege, isolated};
+        use crate::test_support::{Privilege, isolated};
 
         let test = async {
             let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
@@ -236,7 +236,7 @@ mod tests {
             assert_eq!(tokio::join!(get(), serve).0.unwrap().status(), 204);
         };
         isolated(Privilege::OneId, || {
-            crate::isolation::shell("ip link set lo up");
+            crate::test_support::shell("ip link set lo up");
             tokio::runtime::Runtime::new().unwrap().block_on(test);
         });
     }

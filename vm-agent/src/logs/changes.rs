@@ -1,4 +1,4 @@
-//! Wakes a follower when a log's folder changes.
+//! Wakes a follower when a log's directory changes.
 
 use std::path::Path;
 use std::time::Duration;
@@ -20,7 +20,7 @@ impl Changes {
         }
     }
 
-    /// Returns once the folder may have changed since the last call.
+    /// Returns once the directory may have changed since the last call.
     pub async fn next(&self) {
         #[cfg(target_os = "linux")]
         if let Some(watch) = &self.watch
@@ -48,7 +48,7 @@ mod inotify {
         pub fn new(dir: &Path) -> io::Result<Self> {
             let fd = inotify::init(CreateFlags::CLOEXEC)?;
             inotify::add_watch(&fd, dir, WatchFlags::MODIFY | WatchFlags::CREATE)?;
-            Ok(Self(crate::runtime::async_file::register(fd.into())?))
+            Ok(Self(crate::async_file::register(fd.into())?))
         }
 
         pub async fn next(&self) -> io::Result<usize> {

@@ -17,7 +17,7 @@ const HEADER_BYTES: usize = 13;
 const READ_BYTES: usize = 2 * MAX_DATA_BYTES;
 
 /// Output that one stream gave at one time.
-pub(super) struct Entry {
+pub(super) struct LogEntry {
     pub time: i64,
     pub stderr: bool,
     pub data: Bytes,
@@ -74,7 +74,7 @@ impl Cursor {
     }
 
     /// The next few entries. None is returned at the end of the file, or at an entry that is torn or damaged.
-    pub fn next_entries(&mut self) -> io::Result<Vec<Entry>> {
+    pub fn next_entries(&mut self) -> io::Result<Vec<LogEntry>> {
         let mut buffer = vec![0; READ_BYTES];
         let length = self.file.read_at(&mut buffer, self.offset)?;
         buffer.truncate(length);
@@ -85,7 +85,7 @@ impl Cursor {
             if !matches!(stream, 1 | 2) || length > rest.len() {
                 break;
             }
-            entries.push(Entry { time, stderr: stream == 2, data: rest.split_to(length) });
+            entries.push(LogEntry { time, stderr: stream == 2, data: rest.split_to(length) });
             self.offset += (HEADER_BYTES + length) as u64;
         }
         Ok(entries)

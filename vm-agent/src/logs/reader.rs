@@ -10,14 +10,15 @@ use futures::{FutureExt, StreamExt};
 use vm_agent_proto::v1::{LogBatch, LogRecord, LogRequest};
 
 use super::changes::Changes;
-use super::format::{self, Cursor, Entry, FIRST_ENTRY};
+use super::format::{self, Cursor, FIRST_ENTRY, LogEntry};
+use crate::blocking::blocking;
 
 /// A batch is closed at this size, so it never passes it by more than one record.
 const BATCH_BYTES: usize = 128 << 10;
 /// No less than what a record's time, stream and framing take on the wire.
 const RECORD_OVERHEAD: usize = 24;
 
-/// Reads the log in `dir` as `request` asks. A missing folder is an empty log.
+/// Reads the log in `dir` as `request` asks. A missing directory is an empty log.
 ///
 /// A follower stops when `ended` has completed and all is read. One that falls behind the rotation skips the
 /// files that were deleted.
@@ -60,7 +61,7 @@ type Progress = (Reader, Option<Follow>);
 async fn next_batch((mut reader, mut follow): Progress) -> io::Result<Option<(LogBatch, Progress)>> {
     loop {
         let records;
-        (records, reader) = blocking(move || Ok((reader.next_records()?, reader))).await?;
+        (records, reader) = blocking(move || io::Result::Ok((reader.next_records()?, reader))).await?;
         if !records.is_empty() {
             return Ok(Some((LogBatch { records }, (reader, follow))));
         }
@@ -72,14 +73,10 @@ async fn next_batch((mut reader, mut follow): Progress) -> io::Result<Option<(Lo
     }
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
-
 struct Reader {
     dir: PathBuf,
     cursor: Option<Cursor>,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<LogEntry>,
     lines_to_skip: u64,
     since: i64,
     join_lines: bool,
@@ -128,7 +125,7 @@ impl Reader {
         Ok(records)
     }
 
-    fn next_entries(&mut self) -> io::Result<Vec<Entry>> {
+    fn next_entries(&mut self) -> io::Result<Vec<LogEntry>> {
         loop {
             let place = self.cursor.as_ref().map(|cursor| (cursor.number, cursor.offset));
             if self.end.is_some() && place >= self.end {

@@ -5,8 +5,24 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::Limits;
 use super::format::{self, FIRST_ENTRY, MAGIC, MAX_DATA_BYTES};
+
+/// Bounds one run's log. The oldest file is deleted to make room for a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Limits {
+    /// A file is closed once it has reached this size.
+    pub file_bytes: u64,
+    /// How many files are kept.
+    pub files: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { file_bytes: 10 << 20, files: 5 }
+    }
+}
 
 /// The only writer of one run's log.
 #[derive(Debug)]
@@ -20,6 +36,9 @@ pub struct Writer {
 
 impl Writer {
     /// Begins a log in `dir`, which is created if need be.
+    ///
+    /// # Errors
+    /// If the directory or the first file cannot be created.
     pub fn create(dir: impl Into<PathBuf>, limits: Limits) -> io::Result<Self> {
         let dir = dir.into();
         fs::create_dir_all(&dir)?;
@@ -27,7 +46,10 @@ impl Writer {
         Ok(Self { file: create_file(&dir, number)?, dir, limits, number, length: FIRST_ENTRY })
     }
 
-    /// Appends output. After an error, as on a full disk, the log is intact and later writes may succeed.
+    /// Appends output.
+    ///
+    /// # Errors
+    /// If a file cannot be written, as on a full disk. The log stays intact, and later writes may succeed.
     pub fn write(&mut self, stderr: bool, time: i64, mut data: &[u8]) -> io::Result<()> {
         while !data.is_empty() {
             let (part, rest) = data.split_at(entry_length(data));

@@ -22,7 +22,7 @@ use std::{fs, io};
 
 use tokio::net::TcpSocket;
 
-use super::{TABLE, chain, refusal};
+use super::nft::{TABLE, chain, refusal};
 
 const INTERFACE_TABLE: &str = "netdev solopod";
 
@@ -74,13 +74,8 @@ impl Guard {
     }
 
     #[cfg(target_os = "linux")]
-    #[allow(unsafe_code, reason = "neither tokio nor rustix offers SO_MARK")]
     pub(super) fn admit(&self, socket: &TcpSocket) -> io::Result<()> {
-        let (fd, size) = (std::os::fd::AsRawFd::as_raw_fd(socket), size_of::<u32>() as libc::socklen_t);
-        // SAFETY: the socket is open, and the pointer and size describe a u32 that outlives the call.
-        let result =
-            unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_MARK, (&raw const self.mark).cast(), size) };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        socket2::SockRef::from(socket).set_mark(self.mark)
     }
 
     #[cfg(not(target_os = "linux"))]

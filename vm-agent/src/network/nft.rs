@@ -1,4 +1,4 @@
-//! Runs the `nft` program.
+//! Writes scripts for the `nft` program, and runs it.
 
 use std::io;
 use std::path::Path;
@@ -8,8 +8,10 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::NetworkError;
+use super::error::NetworkError;
 
+/// The family and name of the table that holds all rules but the guard on interfaces.
+pub(super) const TABLE: &str = "inet solopod";
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Applies all of the script or none of it.
@@ -17,7 +19,7 @@ pub(super) async fn run(script: &str) -> Result<(), NetworkError> {
     if script.is_empty() {
         return Ok(());
     }
-    // A service's PATH may lack the folders of system programs.
+    // A service's PATH may lack the directories of system programs.
     let program = ["/usr/sbin/nft", "/sbin/nft"].into_iter().find(|path| Path::new(path).exists()).unwrap_or("nft");
     let mut command = Command::new(program);
     command.args(["-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
@@ -30,6 +32,18 @@ pub(super) async fn run(script: &str) -> Result<(), NetworkError> {
         return Ok(());
     }
     // Only the first line: the next ones quote the rule, which may hold the secret mark.
-    let complaint = String::from_utf8_lossy(&output.stderr).lines().next().map(str::to_owned);
-    Err(NetworkError::Refused(complaint.unwrap_or_else(|| output.status.to_string())))
+    let first_line = String::from_utf8_lossy(&output.stderr).lines().next().map(str::to_owned);
+    Err(NetworkError::Refused(first_line.unwrap_or_else(|| output.status.to_string())))
+}
+
+/// Makes a chain if need be, and replaces its rules. `hook` is empty for a chain that is only jumped to.
+pub(super) fn chain(table: &str, name: &str, hook: &str, rules: impl IntoIterator<Item = String>) -> String {
+    let hook = if hook.is_empty() { String::new() } else { format!(" {{ {hook}; }}") };
+    let rules: String = rules.into_iter().map(|rule| format!("add rule {table} {name} {rule}\n")).collect();
+    format!("add chain {table} {name}{hook}\nflush chain {table} {name}\n{rules}")
+}
+
+/// Rules that turn a connection down at once, as a closed port does.
+pub(super) fn refusal() -> [String; 2] {
+    ["meta l4proto tcp reject with tcp reset".to_owned(), "reject".to_owned()]
 }

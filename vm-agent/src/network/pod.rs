@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use vm_agent_proto::v1::PodSpec;
 
-use super::{NetworkError, TABLE, Transport, chain, parse_port};
+use super::error::NetworkError;
+use super::nft::{TABLE, chain};
+use super::port::{Transport, parse_port};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -12,10 +12,15 @@ use std::net::SocketAddr;
 use aws_lc_rs::digest::{SHA256, digest};
 use vm_agent_proto::v1::{self, ServiceChanges};
 
-use super::{LiveEndpoints, NetworkError, TABLE, Transport, chain, parse_port, refusal};
+use super::error::NetworkError;
+use super::nft::{TABLE, chain, refusal};
+use super::port::{Transport, parse_port};
 
 /// The most addresses and endpoints, together, in one message.
 const MAX_ENTRIES: usize = 1_000_000;
+
+/// The endpoints that UDP flows to some Service addresses may keep.
+pub(super) type LiveEndpoints = BTreeMap<SocketAddr, BTreeSet<SocketAddr>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
@@ -67,8 +72,8 @@ fn parse_socket(ip: &str, port: u32) -> Result<SocketAddr, NetworkError> {
     Ok(SocketAddr::new(ip, parse_port(port)?))
 }
 
-/// The chains and maps, with no word on their elements.
-pub(super) fn skeleton() -> String {
+/// Declares the chains and maps, and leaves their elements as they are.
+pub(super) fn declare_maps() -> String {
     let mut script = chain(TABLE, "refuse", "", refusal());
     for family in Family::ALL {
         let (ip, address) = (family.name(), if family == Family::V4 { "ipv4_addr" } else { "ipv6_addr" });
@@ -156,14 +161,11 @@ impl Services {
             let address = Address::parse(&route.address.clone().unwrap_or_default())?;
             let endpoints = route.endpoints.iter().map(|endpoint| parse_socket(&endpoint.ip, endpoint.port));
             let endpoints = endpoints.collect::<Result<BTreeSet<_>, _>>()?;
-            if let Some(stranger) = endpoints.iter().find(|it| Family::of(**it) != Family::of(address.socket)) {
-                return Err(NetworkError::BadInput(format!(
-                    "{stranger} is not of the IP family of {}",
-                    address.socket
-                )));
+            if let Some(other) = endpoints.iter().find(|it| Family::of(**it) != Family::of(address.socket)) {
+                return Err(NetworkError::BadInput(format!("{other} is not of the IP family of {}", address.socket)));
             }
             let before = self.routes.as_ref().and_then(|routes| routes.get(&address)).map_or(&[][..], Vec::as_slice);
-            let slots = if route.sticky { self.stick(before, &endpoints) } else { refill(before, endpoints) };
+            let slots = if route.sticky { self.pick_affinity(before, &endpoints) } else { refill(before, endpoints) };
             wanted.insert(address, Some(slots));
         }
         Ok(wanted)
@@ -171,7 +173,7 @@ impl Services {
 
     /// The pod is the only client, so affinity means one slot. It keeps its endpoint for as long as that
     /// lasts. The choice goes by a hash, so that pods spread out and a restarted agent mostly chooses alike.
-    fn stick(&self, before: &[SocketAddr], endpoints: &BTreeSet<SocketAddr>) -> Vec<SocketAddr> {
+    fn pick_affinity(&self, before: &[SocketAddr], endpoints: &BTreeSet<SocketAddr>) -> Vec<SocketAddr> {
         let weight =
             |it: &&SocketAddr| digest(&SHA256, format!("{} {}", self.seed, it.ip()).as_bytes()).as_ref().to_vec();
         match before {

@@ -12,9 +12,9 @@ use vm_agent_proto::v1::Protocol::{Sctp, Tcp, Udp};
 use vm_agent_proto::v1::{PodSpec, PortMapping, ServiceChanges};
 
 use super::guard::Guard;
+use super::rules::{Network, Saved};
 use super::services::tests::{route, table};
-use super::{Network, Saved};
-use crate::isolation::{Privilege, isolated, shell};
+use crate::test_support::{Privilege, isolated, shell};
 
 const AGENT_PORT: u16 = 9440;
 const METADATA: &str = "10.0.0.1:1338";
@@ -27,15 +27,15 @@ fn on_instance(test: impl AsyncFnOnce(Network, &Path)) {
              ip address add 10.0.0.1/24 dev eth0; ip address add fd00::1/64 dev eth0 nodad
              ip route add default dev eth0; ip -6 route add default dev eth0",
         );
-        let folder = tempfile::tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let test = async { test(start(folder.path()).await, folder.path()).await };
+        let test = async { test(start(dir.path()).await, dir.path()).await };
         runtime.block_on(async { tokio::time::timeout(Duration::from_secs(300), test).await }).unwrap();
     });
 }
 
-async fn start(folder: &Path) -> Network {
-    Network::prepare(folder, AGENT_PORT, &[METADATA.parse().unwrap()]).await.unwrap()
+async fn start(dir: &Path) -> Network {
+    Network::prepare(dir, AGENT_PORT, &[METADATA.parse().unwrap()]).await.unwrap()
 }
 
 /// Answers TCP and UDP with its own port.
@@ -100,6 +100,8 @@ fn services_lead_to_their_endpoints_and_follow_changes() {
 fn a_udp_flow_leaves_an_endpoint_that_is_gone() {
     on_instance(async |network, _| {
         network.apply_services(&table(vec![])).await.unwrap();
+        // The kernel lists flows of other protocols too.
+        assert_eq!(ask(&server("10.0.0.1:3").await.to_string()).await, Ok(3));
         for (service, own) in [("10.96.0.10:53", "10.0.0.1"), ("[fd96::10]:53", "[fd00::1]")] {
             let (a, b) = (server(&format!("{own}:1")).await, server(&format!("{own}:2")).await);
             let client = UdpSocket::bind(format!("{own}:0")).await.unwrap();
@@ -121,7 +123,7 @@ fn a_large_table_is_restored_after_someone_wipes_the_rules() {
     on_instance(async |network, _| {
         let (a, b) = (server("10.0.0.1:1").await, server("10.0.0.1:2").await);
         // Without the real root, nft cannot enlarge its socket's buffer for more.
-        let count = if crate::image::needs_userxattr() { 500 } else { 5000 };
+        let count = if crate::privilege::needs_userxattr() { 500 } else { 5000 };
         let routes = (1..=count).map(|port| route(Tcp, &format!("10.96.0.1:{port}"), &[a])).collect();
         network.apply_services(&table(routes)).await.unwrap();
         shell("nft flush ruleset");
@@ -196,7 +198,7 @@ fn host_ports_are_mapped_and_the_agents_port_is_closed() {
 
 #[test]
 fn a_restart_disturbs_nothing_and_the_next_table_replaces_the_old() {
-    on_instance(async |network, folder| {
+    on_instance(async |network, dir| {
         let (a, b) = (server("10.0.0.1:1").await, server(METADATA).await);
         network
             .apply_services(&table(vec![route(Tcp, "10.96.0.1:80", &[a]), route(Tcp, "10.96.0.2:80", &[a, b])]))
@@ -205,7 +207,7 @@ fn a_restart_disturbs_nothing_and_the_next_table_replaces_the_old() {
         network.apply_pod(&PodSpec { allow_metadata: true, ..PodSpec::default() }).await.unwrap();
         let rules = shell("nft list ruleset").lines().count();
 
-        let network = start(folder).await;
+        let network = start(dir).await;
         assert_eq!(shell("nft list ruleset").lines().count(), rules);
         assert_eq!((ask("10.96.0.1:80").await, ask(METADATA).await), (Ok(1), Ok(1338)));
         network.apply_services(&table(vec![route(Tcp, "10.96.0.1:80", &[b])])).await.unwrap();

@@ -1,27 +1,30 @@
 //! Where a run's files are, and the records among them.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Exit, RunId, Settings};
+use super::api::{Exit, RunId};
+use super::os::descriptor_path;
+use super::settings::Settings;
+use crate::files::{create_private_dir, ignore_missing, read_if_present, replace};
 
 const VERSION: u32 = 1;
 const TERMINATION_MESSAGE_BYTES: u64 = 4 << 10;
 const SOCKET: &str = "socket";
 const EXIT: &str = "exit.json";
 
-/// The two folders of a run.
+/// The two directories of a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct RunFiles {
     /// Outlives a reboot.
     pub state: PathBuf,
-    /// In memory. It is the OCI bundle and the monitor's working folder.
+    /// In memory. It is the OCI bundle and the monitor's working directory.
     pub bundle: PathBuf,
 }
 
@@ -75,12 +78,21 @@ impl RunFiles {
         File::create(self.termination_message())?.set_permissions(fs::Permissions::from_mode(0o666))
     }
 
+    /// Unmounts the run's root, if it has one, and deletes what was written to it.
+    pub fn discard_root(&self) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        super::os::unmount(&self.root())?;
+        // Overlayfs makes this directory with no permissions, which stops all but root from listing it.
+        let _ = fs::remove_dir(self.writable_layer().join("work/work"));
+        ignore_missing(fs::remove_dir_all(self.writable_layer()))
+    }
+
     pub fn delete(&self) -> io::Result<()> {
         ignore_missing(fs::remove_dir_all(&self.bundle))?;
         ignore_missing(fs::remove_dir_all(&self.state))
     }
 
-    /// Writes to both folders, since the disk may be full and the memory is lost in a reboot.
+    /// Writes to both directories, since the disk may be full and the memory is lost in a reboot.
     pub fn record_exit(&self, exit: &Exit) {
         for dir in [&self.bundle, &self.state] {
             let _ = write_record(&dir.join(EXIT), exit);
@@ -105,28 +117,11 @@ impl RunFiles {
         Ok(String::from_utf8_lossy(&message).into_owned())
     }
 
-    /// A path to the monitor's socket that fits a socket address, valid while the returned folder is open.
+    /// A path to the monitor's socket that fits a socket address, valid while the returned directory is open.
     pub fn socket(&self) -> io::Result<(PathBuf, File)> {
         let dir = File::open(&self.bundle)?;
         let path = if cfg!(target_os = "linux") { descriptor_path(&dir) } else { self.bundle.clone() };
         Ok((path.join(SOCKET), dir))
-    }
-}
-
-/// Linux's name for an open file.
-pub(super) fn descriptor_path(file: &impl std::os::fd::AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
-}
-
-pub(super) fn create_private_dir(path: &Path) -> io::Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-pub(super) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result,
     }
 }
 
@@ -138,18 +133,12 @@ struct Versioned<T> {
 
 /// Replaces the file atomically.
 pub(super) fn write_record(path: &Path, record: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension("draft");
-    fs::write(&draft, serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
-    fs::rename(draft, path)
+    replace(path, &serde_json::to_vec(&Versioned { version: VERSION, record })?)
 }
 
 /// `None` if the file is missing, or empty as a power cut can leave it.
 pub(super) fn read_record<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let content = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Ok(content) if content.is_empty() => return Ok(None),
-        content => content?,
-    };
+    let Some(content) = read_if_present(path)?.filter(|content| !content.is_empty()) else { return Ok(None) };
     let Versioned { version, record } = serde_json::from_slice::<Versioned<serde_json::Value>>(&content)?;
     if version != VERSION {
         return Err(io::Error::other(format!("{} has the unknown version {version}", path.display())));

@@ -6,7 +6,7 @@ use oci_spec::image::Config;
 use serde::{Deserialize, Serialize};
 use vm_agent_proto::v1::{Container, PodSpec};
 
-use super::Error;
+use super::api::Error;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(super) const TERMINAL_TYPE: &str = "xterm";

@@ -2,283 +2,34 @@
 //!
 //! Each run has a monitor process of its own, which outlives the agent, writes the log and records the exit.
 
-pub(crate) mod async_file;
+mod api;
+mod backend;
 #[cfg(target_os = "linux")]
 mod container;
 mod files;
 mod invocation;
-mod launcher;
 mod monitor;
+mod os;
+mod plan;
 mod process;
 mod run;
+mod runc;
 mod runs;
 mod session;
+mod settings;
+mod stdio;
 mod wire;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::{fmt, io};
 
-use async_trait::async_trait;
-use tokio::sync::mpsc;
-use vm_agent_proto::v1::session_input::Input;
-use vm_agent_proto::v1::session_output::Output;
-use vm_agent_proto::v1::{Container, Mount, PodSpec, SessionStart};
-
-/// Starts and finds the runs of one pod.
-#[async_trait]
-pub trait Runtime: Send + Sync {
-    /// The scheme of container ids: `runc` or `process`.
-    fn name(&self) -> &'static str;
-
-    /// Whether `start` needs an image. If not, nothing should be pulled.
-    fn uses_images(&self) -> bool;
-
-    /// Sets up what the containers share. Repeatable; call it before `start`, also after a restart.
-    async fn prepare_pod(&self, pod: &PodSpec) -> Result<(), Error>;
-
-    /// Starts a run, and returns once its command runs. After an error nothing runs and the id may be used again.
-    async fn start(&self, request: StartRequest) -> Result<Arc<dyn Run>, Error>;
-
-    /// What the pod asks for and a run of this container goes without, a sentence for each warning.
-    async fn unapplied(&self, _pod: Arc<PodSpec>, _container: Container) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// The CPU time of all the pod's runs, ended ones included, if the runtime keeps count of that.
-    async fn pod_cpu_nanos(&self) -> Option<u64> {
-        None
-    }
-
-    /// Finds a run that an earlier agent started, ended or not; `None` if its command never ran.
-    /// A run that a reboot cut short has ended with [`Exit::lost`].
-    /// A start is not synced to disk, so after a power cut `None` does not prove that nothing ran.
-    async fn adopt(&self, id: &RunId) -> Result<Option<Arc<dyn Run>>, Error>;
-
-    /// The folder of a run's log, for [`crate::logs::read`].
-    fn log_dir(&self, id: &RunId) -> PathBuf;
-
-    /// The folder with all that a run has written to disk outside its volumes. By default that is only its log.
-    fn disk_dir(&self, id: &RunId) -> PathBuf {
-        self.log_dir(id)
-    }
-
-    /// Kills a run if need be, and deletes its files and its log. Repeatable.
-    async fn remove(&self, id: &RunId) -> Result<(), Error>;
-
-    /// Undoes `prepare_pod`, once nothing runs. Logs stay. Repeatable.
-    async fn release_pod(&self) -> Result<(), Error>;
-}
-
-/// One start of one container. Dropping it leaves the run alone.
-#[async_trait]
-pub trait Run: Send + Sync {
-    /// 64 hex digits, different for each run.
-    fn container_id(&self) -> &str;
-
-    /// When the command began, in nanoseconds since the Unix epoch.
-    fn started_at(&self) -> i64;
-
-    /// Returns when the run has ended and its log is complete. Repeatable and safe to cancel.
-    async fn wait(&self) -> Exit;
-
-    /// Signals the run. Does nothing if it has ended.
-    async fn signal(&self, signal: Signal) -> Result<(), Error>;
-
-    /// Runs `start.command` in the container, or attaches to the container if there is none.
-    async fn session(&self, start: SessionStart) -> Result<Session, Error>;
-
-    /// Reads CPU and memory use.
-    async fn usage(&self) -> Result<Usage, Error>;
-
-    /// The last 4 KiB of what the container wrote to its termination message file.
-    async fn termination_message(&self) -> String;
-}
-
-/// Names a run.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RunId {
-    /// The container's name, a DNS label.
-    pub container: String,
-    /// The restart count.
-    pub attempt: u32,
-}
-
-impl fmt::Display for RunId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.container, self.attempt)
-    }
-}
-
-/// All that a run needs.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct StartRequest {
-    /// Names the run.
-    pub id: RunId,
-    /// The pod, as given to `prepare_pod`.
-    pub pod: Arc<PodSpec>,
-    /// The container.
-    pub container: Container,
-    /// The unpacked image; the default if the runtime uses none.
-    pub image: RunImage,
-    /// The container's mounts, resolved.
-    pub mounts: Vec<HostMount>,
-    /// Mounted at `/etc/hosts`.
-    pub hosts_file: Option<PathBuf>,
-    /// Mounted at `/etc/resolv.conf`.
-    pub resolv_conf: Option<PathBuf>,
-    /// The run of `container.target`, whose process namespace is joined.
-    pub target: Option<RunId>,
-}
-
-impl StartRequest {
-    /// A run with no image and no mounts.
-    pub fn new(id: RunId, pod: Arc<PodSpec>, container: Container) -> Self {
-        let image = RunImage::default();
-        Self { id, pod, container, image, mounts: Vec::new(), hosts_file: None, resolv_conf: None, target: None }
-    }
-}
-
-/// An image on disk.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct RunImage {
-    /// Layer folders with overlayfs whiteouts, the lowest first.
-    pub layers: Vec<PathBuf>,
-    /// The `config` object of the image's configuration.
-    pub config: oci_spec::image::Config,
-}
-
-/// A mount and the path on the instance that it shows.
-#[derive(Clone, Debug)]
-pub struct HostMount {
-    /// An existing file or folder, with the sub-path applied.
-    pub source: PathBuf,
-    /// Where and how it is mounted. `read_only` must be set for volumes that are so by nature.
-    pub mount: Mount,
-}
-
-/// How a run ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Exit {
-    /// The exit code, or 128 plus the signal.
-    pub code: i32,
-    /// The kernel killed a process of the run for want of memory.
-    pub oom_killed: bool,
-    /// Nobody saw the end, because the instance rebooted or the monitor was killed. The code is 255.
-    pub lost: bool,
-    /// In nanoseconds since the Unix epoch.
-    pub finished_at: i64,
-}
-
-/// What to send to a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub enum Signal {
-    /// The image's stop signal, by default SIGTERM.
-    Stop,
-    /// SIGKILL.
-    Kill,
-}
-
-/// A run's use of resources.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// CPU time since the start.
-    pub cpu_nanos: u64,
-    /// Memory that cannot simply be reclaimed.
-    pub memory_working_set_bytes: u64,
-}
-
-/// An exec or an attachment. Both channels are bounded.
-pub struct Session {
-    /// Dropping it closes stdin. `Input::Start` is ignored.
-    pub input: mpsc::Sender<Input>,
-    /// Ends after `Output::ExitCode` or an error. Dropping it kills an exec, and detaches an attachment.
-    pub output: mpsc::Receiver<Result<Output, Error>>,
-}
-
-/// Why a call failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The container's settings cannot be met: it waits with `CreateContainerConfigError`.
-    #[error("{0}")]
-    Config(String),
-    /// The container cannot be put together: it waits with `CreateContainerError`.
-    #[error("{0}")]
-    Create(String),
-    /// The command cannot be started: the run counts, and ends with `StartError` and code 128.
-    #[error("{0}")]
-    Start(String),
-    /// The run has ended.
-    #[error("container is not running")]
-    NotRunning,
-    /// The command of an exec cannot be started, or a session broke.
-    #[error("{0}")]
-    Session(String),
-    /// The instance let us down, as with a full disk. From `start`, treat it as `Create`.
-    #[error("cannot {action}")]
-    Io {
-        /// What was tried.
-        action: String,
-        /// The cause.
-        #[source]
-        source: io::Error,
-    },
-}
-
-impl Error {
-    /// For `map_err`: says what was tried.
-    fn io<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
-        move |source| Self::Io { action: action.into(), source: source.into() }
-    }
-}
-
-/// Where and how runs are kept.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Settings {
-    /// On disk: logs, writable layers and exit records.
-    pub state_dir: PathBuf,
-    /// Memory-backed and emptied by a reboot: sockets and OCI specs, which hold secrets.
-    pub run_dir: PathBuf,
-    /// A program whose `main` begins with [`run_helper`].
-    pub helper: PathBuf,
-    /// `runc`, or a program with the same command line.
-    pub runc: PathBuf,
-    /// The pod's cgroup is `{cgroup_parent}/pod`, and the monitors' is `{cgroup_parent}/monitors`.
-    pub cgroup_parent: PathBuf,
-    /// Holds `Localhost` seccomp profiles.
-    pub seccomp_dir: PathBuf,
-    /// Hold the CDI specs that describe GPUs; a later folder wins.
-    pub cdi_dirs: Vec<PathBuf>,
-    /// Bounds each run's log.
-    pub log_limits: crate::logs::Limits,
-}
-
-impl Settings {
-    /// The usual settings, with this program as the helper.
-    pub fn new(state_dir: impl Into<PathBuf>, run_dir: impl Into<PathBuf>) -> io::Result<Self> {
-        Ok(Self {
-            state_dir: std::path::absolute(state_dir.into())?,
-            run_dir: std::path::absolute(run_dir.into())?,
-            helper: std::env::current_exe()?,
-            runc: "runc".into(),
-            cgroup_parent: "/solopod".into(),
-            seccomp_dir: "/var/lib/kubelet/seccomp".into(),
-            cdi_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
-            log_limits: crate::logs::Limits::default(),
-        })
-    }
-}
+pub use api::{Error, Exit, HostMount, Run, RunId, RunImage, Runtime, Session, Signal, StartRequest, Usage};
+pub use settings::Settings;
 
 /// The runtime that runs images under `runc`.
+///
+/// # Errors
+/// If the directories cannot be created, or `/proc` or the cgroups cannot be read.
 #[cfg(target_os = "linux")]
 pub fn container(settings: Settings) -> Result<Arc<dyn Runtime>, Error> {
     let backend = container::Containers::new(settings.clone())?;
@@ -286,12 +37,18 @@ pub fn container(settings: Settings) -> Result<Arc<dyn Runtime>, Error> {
 }
 
 /// The runtime that runs images under `runc`, which only Linux has.
+///
+/// # Errors
+/// Always.
 #[cfg(not(target_os = "linux"))]
 pub fn container(_: Settings) -> Result<Arc<dyn Runtime>, Error> {
     Err(Error::Config("the container runtime needs Linux; use the process runtime".into()))
 }
 
 /// The runtime that runs each container's command directly on the host.
+///
+/// # Errors
+/// If the directories cannot be created.
 pub fn process(settings: Settings) -> Result<Arc<dyn Runtime>, Error> {
     let backend = process::Processes::new(&settings);
     Ok(Arc::new(runs::Runs::new(settings, backend)?))
@@ -305,9 +62,4 @@ pub fn run_helper() -> Option<ExitCode> {
         container::pause::ARGUMENT => Some(container::pause::main()),
         _ => None,
     }
-}
-
-/// Nanoseconds since the Unix epoch.
-fn now() -> i64 {
-    jiff::Timestamp::now().as_nanosecond() as i64
 }

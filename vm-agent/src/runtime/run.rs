@@ -10,10 +10,13 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1::SessionStart;
 
+use super::api::{Error, Exit, Run, RunId, Session, Signal, Usage};
+use super::backend::Backend;
 use super::files::{RunFiles, StartRecord};
-use super::runs::Backend;
+use super::session;
 use super::wire::{self, Frame, Message};
-use super::{Error, Exit, Run, RunId, Session, Signal, Usage, now, session};
+use crate::blocking::blocking;
+use crate::time::now;
 
 const RETRY_DELAY: Duration = Duration::from_millis(20);
 
@@ -57,7 +60,7 @@ pub(super) async fn request(files: &RunFiles, request: Message) -> io::Result<Op
 
 /// Repeats a request until the monitor accepts it or is known to be gone.
 /// No other error will do: taking a live monitor for dead would end its container.
-async fn insist(files: &RunFiles, message: impl Fn() -> Message) -> Option<UnixStream> {
+async fn retry_until_accepted(files: &RunFiles, message: impl Fn() -> Message) -> Option<UnixStream> {
     loop {
         if let Ok(stream) = request(files, message()).await {
             let mut stream = stream?;
@@ -70,12 +73,12 @@ async fn insist(files: &RunFiles, message: impl Fn() -> Message) -> Option<UnixS
 }
 
 pub(super) async fn watch(files: &RunFiles) -> Option<UnixStream> {
-    insist(files, || Message::Watch).await
+    retry_until_accepted(files, || Message::Watch).await
 }
 
 /// Returns when the monitor has cleaned up, or is gone.
 pub(super) async fn kill_and_wait(files: &RunFiles) {
-    insist(files, || Message::Signal(Signal::Kill)).await;
+    retry_until_accepted(files, || Message::Signal(Signal::Kill)).await;
     if let Some(mut stream) = watch(files).await {
         while wire::read(&mut stream).await.is_ok() {}
     }
@@ -87,7 +90,7 @@ async fn wait_for_exit(id: RunId, files: RunFiles, backend: Arc<dyn Backend>) ->
             return exit;
         }
     }
-    let settle = move || {
+    let read_exit = move || {
         files.recorded_exit().unwrap_or_else(|| {
             // With nobody to read its output or see its end, the container must not go on.
             if let Err(error) = backend.clean_up(&id, &files) {
@@ -98,7 +101,7 @@ async fn wait_for_exit(id: RunId, files: RunFiles, backend: Arc<dyn Backend>) ->
             exit
         })
     };
-    tokio::task::spawn_blocking(settle).await.unwrap_or_else(|_| lost())
+    tokio::task::spawn_blocking(read_exit).await.unwrap_or_else(|_| lost())
 }
 
 fn lost() -> Exit {
@@ -125,7 +128,7 @@ impl Run for MonitoredRun {
 
     async fn signal(&self, signal: Signal) -> Result<(), Error> {
         if self.check_running().is_ok() {
-            insist(&self.files, || Message::Signal(signal)).await;
+            retry_until_accepted(&self.files, || Message::Signal(signal)).await;
         }
         Ok(())
     }
@@ -138,7 +141,7 @@ impl Run for MonitoredRun {
     async fn usage(&self) -> Result<Usage, Error> {
         self.check_running()?;
         let (backend, id, files) = (self.backend.clone(), self.id.clone(), self.files.clone());
-        match tokio::task::spawn_blocking(move || backend.usage(&id, &files)).await.unwrap_or_else(|e| Err(e.into())) {
+        match blocking(move || backend.usage(&id, &files)).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotRunning),
             usage => usage.map_err(Error::io("read the container's usage")),
         }
@@ -146,7 +149,6 @@ impl Run for MonitoredRun {
 
     async fn termination_message(&self) -> String {
         let files = self.files.clone();
-        let message = tokio::task::spawn_blocking(move || files.read_termination_message().ok());
-        message.await.ok().flatten().unwrap_or_default()
+        blocking(move || files.read_termination_message()).await.unwrap_or_default()
     }
 }

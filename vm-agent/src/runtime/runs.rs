@@ -14,32 +14,22 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use vm_agent_proto::v1::{Container, PodSpec};
 
+use super::api::{Error, Run, RunId, Runtime, StartRequest};
+use super::backend::Backend;
 use super::files::{self, RunFiles, StartRecord};
-use super::launcher::{Launcher, Plan};
 use super::monitor::{self, Report};
+use super::plan::Plan;
 use super::run::{self, MonitoredRun};
-use super::{Error, Run, RunId, Runtime, Settings, StartRequest, Usage, now};
-use crate::state::files::create_passable_folder;
+use super::settings::Settings;
+use crate::blocking::blocking;
+use crate::dns_label::is_dns_label;
+use crate::files::create_passable_dir;
+use crate::time::now;
 
 /// How long a killed run's monitor gets to clean up before the agent does so itself.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(30);
 /// How long a start that an earlier agent began may still take.
 const START_TIME: Duration = Duration::from_secs(30);
-
-/// What differs between the runtimes. Its calls block.
-pub(super) trait Backend: Send + Sync + 'static {
-    fn name(&self) -> &'static str;
-    fn uses_images(&self) -> bool;
-    fn prepare_pod(&self, pod: &PodSpec) -> Result<(), Error>;
-    /// Puts in place what a run needs, and says how its monitor is to start it.
-    fn prepare_run(&self, request: &StartRequest, files: &RunFiles) -> Result<Launcher, Error>;
-    fn unapplied(&self, pod: &PodSpec, container: &Container) -> Vec<String>;
-    /// Does what a monitor does after the exit, for one that could not. Repeatable.
-    fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()>;
-    fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage>;
-    fn pod_cpu_nanos(&self) -> Option<u64>;
-    fn release_pod(&self) -> Result<(), Error>;
-}
 
 #[derive(Clone)]
 pub(super) struct Runs {
@@ -52,7 +42,7 @@ pub(super) struct Runs {
 impl Runs {
     pub fn new(settings: Settings, backend: impl Backend) -> Result<Self, Error> {
         for dir in [&settings.state_dir, &settings.run_dir] {
-            let created = create_passable_folder(dir).and_then(|()| create_passable_folder(&dir.join("runs")));
+            let created = create_passable_dir(dir).and_then(|()| create_passable_dir(&dir.join("runs")));
             created.map_err(Error::io(format!("create {}", dir.display())))?;
         }
         Ok(Self { settings: Arc::new(settings), backend: Arc::new(backend), locks: Arc::default() })
@@ -77,16 +67,13 @@ impl Runs {
         task.await.map_err(Error::io("finish a task"))?
     }
 
-    async fn blocking<T: Send + 'static>(
-        self,
-        work: impl FnOnce(&dyn Backend) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        tokio::task::spawn_blocking(move || work(&*self.backend)).await.map_err(Error::io("finish a task"))?
+    async fn with_backend<T: Send + 'static>(self, work: impl FnOnce(&dyn Backend) -> T + Send + 'static) -> T {
+        blocking(move || work(&*self.backend)).await
     }
 
     fn files(&self, id: &RunId) -> Result<RunFiles, Error> {
         let name = &id.container;
-        if !(1..=63).contains(&name.len()) || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        if !is_dns_label(name) {
             return Err(Error::Config(format!("the container name {name:?} is not a DNS label")));
         }
         Ok(RunFiles::new(&self.settings, id))
@@ -128,7 +115,7 @@ impl Runs {
         let log_limits = self.settings.log_limits;
         let prepared = files.clone();
         let prepare = move |backend: &dyn Backend| {
-            prepared.create().map_err(Error::io("create the container's folders"))?;
+            prepared.create().map_err(Error::io("create the container's directories"))?;
             let plan = Plan {
                 launcher: backend.prepare_run(&request, &prepared)?,
                 container_id: container_id(&request),
@@ -140,11 +127,12 @@ impl Runs {
             };
             files::write_record(&plan.files.plan(), &plan).map_err(Error::io("write the container's plan"))
         };
-        self.clone().blocking(prepare).await?;
+        self.clone().with_backend(prepare).await?;
         match self.start_monitor(&files).await.map_err(Error::io("start the container's monitor"))? {
             Report::Started(record) => Ok(record),
             Report::StartFailed(message) => Err(Error::Start(message)),
             Report::SetupFailed(message) => Err(Error::Create(message)),
+            Report::DiskFull(action) => Err(Error::io(action)(rustix::io::Errno::NOSPC)),
         }
     }
 
@@ -169,7 +157,7 @@ impl Runs {
     }
 
     async fn delete(self, id: RunId, files: RunFiles) -> Result<(), Error> {
-        self.blocking(move |backend| {
+        self.with_backend(move |backend| {
             backend.clean_up(&id, &files).and_then(|()| files.delete()).map_err(Error::io(format!("remove {id}")))
         })
         .await
@@ -183,12 +171,6 @@ impl Runs {
         let entries = fs::read_dir(self.settings.run_dir.join("runs")).into_iter().flatten().flatten();
         entries.filter_map(|entry| parse(entry.file_name().to_str()?)).collect()
     }
-}
-
-/// Whether a CPU or memory limit is meant to hold for the container.
-pub(super) fn is_limited(pod: &PodSpec, container: &Container) -> bool {
-    let mut all = pod.resources.iter().chain(&container.resources);
-    all.any(|resources| resources.cpu_limit_millis > 0 || resources.memory_limit_bytes > 0)
 }
 
 fn container_id(request: &StartRequest) -> String {
@@ -214,7 +196,7 @@ impl Runtime for Runs {
 
     async fn prepare_pod(&self, pod: &PodSpec) -> Result<(), Error> {
         let pod = pod.clone();
-        self.exclusively("", self.clone().blocking(move |backend| backend.prepare_pod(&pod))).await
+        self.exclusively("", self.clone().with_backend(move |backend| backend.prepare_pod(&pod))).await
     }
 
     async fn start(&self, request: StartRequest) -> Result<Arc<dyn Run>, Error> {
@@ -223,11 +205,11 @@ impl Runtime for Runs {
     }
 
     async fn unapplied(&self, pod: Arc<PodSpec>, container: Container) -> Vec<String> {
-        self.clone().blocking(move |backend| Ok(backend.unapplied(&pod, &container))).await.unwrap_or_default()
+        self.clone().with_backend(move |backend| backend.unapplied(&pod, &container)).await
     }
 
     async fn pod_cpu_nanos(&self) -> Option<u64> {
-        self.clone().blocking(|backend| Ok(backend.pod_cpu_nanos())).await.ok()?
+        self.clone().with_backend(|backend| backend.pod_cpu_nanos()).await
     }
 
     async fn adopt(&self, id: &RunId) -> Result<Option<Arc<dyn Run>>, Error> {
@@ -260,8 +242,8 @@ impl Runtime for Runs {
             end(&files).await;
             let clean_up =
                 move |backend: &dyn Backend| backend.clean_up(&id, &files).map_err(Error::io(format!("clean up {id}")));
-            self.clone().blocking(clean_up).await?;
+            self.clone().with_backend(clean_up).await?;
         }
-        self.exclusively("", self.clone().blocking(|backend| backend.release_pod())).await
+        self.exclusively("", self.clone().with_backend(|backend| backend.release_pod())).await
     }
 }

@@ -17,10 +17,12 @@ use vm_agent_proto::v1::SessionStart;
 use vm_agent_proto::v1::session_input::Input;
 use vm_agent_proto::v1::session_output::Output;
 
+use super::api::{Error, Session};
 use super::files::RunFiles;
-use super::launcher::{self, Streams};
+use super::run;
+use super::stdio::{Streams, resize};
 use super::wire::{self, Frame, Message};
-use super::{Error, Session, async_file, run};
+use crate::async_file;
 
 const CHANNEL_LENGTH: usize = 4;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -197,7 +199,7 @@ async fn feed(mut stdin: Option<AsyncFd<File>>, terminal: &AsyncFd<File>, mut in
                 }
             }
             Input::CloseStdin(_) => stdin = None,
-            Input::Resize(size) => launcher::resize(terminal, size.columns, size.rows),
+            Input::Resize(size) => resize(terminal, size.columns, size.rows),
             Input::Start(_) => {}
         }
     }

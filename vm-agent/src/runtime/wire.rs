@@ -1,4 +1,4 @@
-//! What the agent and a monitor say to each other. A monitor outlives an upgrade of the agent, so only add to it.
+//! What the agent and a monitor say to each other.
 //!
 //! A frame is a kind, a big-endian `u32` length and a payload. A connection serves one request.
 
@@ -13,7 +13,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Exit, Signal};
+use super::api::{Exit, Signal};
 
 /// Room for the longest command line that a kernel takes.
 const MAX_PAYLOAD_BYTES: usize = 8 << 20;

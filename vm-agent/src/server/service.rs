@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio_stream::wrappers::WatchStream;
@@ -12,18 +11,16 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status, Streaming};
 use vm_agent_proto::v1::{self, Empty};
 
-use super::streams;
+use super::streams::{self, Replies};
 use crate::error_chain::error_chain;
-use crate::logs;
 use crate::network::NetworkError;
 use crate::supervisor::{self, Host, Refusal, RequestError, Supervisor};
-use crate::time;
 use crate::tls::{Identity, IdentityError};
+use crate::{logs, time};
 
 const MAX_PULLED_IMAGES: usize = 256;
 
 type Reply<T> = Result<Response<T>, Status>;
-pub(super) type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(crate) struct Service {
     instance_id: String,

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -11,12 +12,13 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 use vm_agent_proto::v1::{Chunk, ForwardInput, SessionInput, SessionOutput, forward_input, session_input};
 
-use super::service::Replies;
 use crate::error_chain::error_chain;
 use crate::runtime::{self, Session};
 use crate::supervisor::Supervisor;
 
 const CHUNK_BYTES: usize = 64 << 10;
+
+pub(super) type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(super) async fn session(
     supervisor: &Supervisor,

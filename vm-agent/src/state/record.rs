@@ -1,6 +1,8 @@
 //! What the agent remembers of its pod. It holds nothing of the spec's secrets.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::error::Error;
+use std::{io, iter};
 
 use serde::{Deserialize, Serialize};
 use vm_agent_proto::v1;
@@ -34,7 +36,7 @@ pub(crate) struct History {
     pub previous: Option<Run>,
 }
 
-/// What is settled before a run begins.
+/// What is decided before a run begins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Launch {
@@ -113,6 +115,8 @@ impl End {
 pub(crate) struct Cause {
     pub reason: String,
     pub message: String,
+    #[serde(skip)]
+    pub disk_full: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -132,7 +136,13 @@ impl Cause {
     pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(Self::MAX_MESSAGE_BYTES));
-        Self { reason: reason.into(), message }
+        Self { reason: reason.into(), message, disk_full: false }
+    }
+
+    /// Notes whether a full disk is behind `error`.
+    pub fn caused_by(self, error: &(dyn Error + 'static)) -> Self {
+        let mut io_errors = iter::successors(Some(error), |&it| it.source()).filter_map(|it| it.downcast_ref());
+        Self { disk_full: io_errors.any(|it: &io::Error| it.kind() == io::ErrorKind::StorageFull), ..self }
     }
 }
 
@@ -143,7 +153,7 @@ impl From<v1::Cause> for Cause {
 }
 
 impl From<Cause> for v1::Cause {
-    fn from(Cause { reason, message }: Cause) -> Self {
+    fn from(Cause { reason, message, .. }: Cause) -> Self {
         Self { reason, message }
     }
 }
@@ -161,10 +171,10 @@ impl History {
 
 impl Record {
     /// The part that must outlive a reboot. The rest changes often, and is not worth a write to disk.
-    pub fn lasting(&self) -> Self {
-        let lasting = |run: &Run| Run { hooked: false, started: false, ready: false, kill: None, ..run.clone() };
+    pub fn durable(&self) -> Self {
+        let durable = |run: &Run| Run { hooked: false, started: false, ready: false, kill: None, ..run.clone() };
         let containers = self.containers.iter().map(|(name, history)| {
-            let (latest, previous) = (history.latest.as_ref().map(lasting), history.previous.as_ref().map(lasting));
+            let (latest, previous) = (history.latest.as_ref().map(durable), history.previous.as_ref().map(durable));
             (name.clone(), History { starting: history.starting.clone(), latest, previous })
         });
         Self {

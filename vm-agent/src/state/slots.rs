@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
 
-use super::files::{open_private, read_if_present, replace_durably};
+use crate::files::{open_private, read_if_present, replace_durably};
 
 const RESERVED_BYTES: usize = 32 << 10;
 
@@ -28,8 +28,8 @@ pub(super) enum Slot {
 }
 
 impl Slots {
-    pub fn open(folder: &Path) -> io::Result<(Self, [Slot; 2])> {
-        let paths = [folder.join("pod.0"), folder.join("pod.1")];
+    pub fn open(dir: &Path) -> io::Result<(Self, [Slot; 2])> {
+        let paths = [dir.join("pod.0"), dir.join("pod.1")];
         let held = [open_slot(&paths[0])?, open_slot(&paths[1])?];
         Ok((Self { paths, next: 0 }, held))
     }

@@ -78,7 +78,7 @@ async fn a_torn_write_leaves_the_one_before() {
 }
 
 #[test]
-fn two_agents_cannot_share_folders() {
+fn two_agents_cannot_share_dirs() {
     let root = TempDir::new().unwrap();
     let _first = open(&root).unwrap();
     assert!(matches!(open(&root), Err(StateError::InUse(_))));

@@ -14,7 +14,7 @@ use vm_agent_proto::v1::action::Kind;
 use vm_agent_proto::v1::session_output::Output;
 use vm_agent_proto::v1::{Action, GrpcAction, HttpAction, SessionStart};
 
-use super::machine::Verdict;
+use super::model::ProbeResult;
 use crate::error_chain::error_chain;
 use crate::http_client::{self, HttpError, authority};
 use crate::runtime::{self, Run};
@@ -25,31 +25,31 @@ const MAX_REDIRECTS: usize = 10;
 const PROBE_AGENT: &str = "kube-probe/1.34";
 const HOOK_AGENT: &str = "kube-lifecycle/1.34";
 
-pub(super) async fn probe(action: &Action, run: &dyn Run, pod_ip: &str, limit: Duration) -> Verdict {
+pub(super) async fn probe(action: &Action, run: &dyn Run, pod_ip: &str, limit: Duration) -> ProbeResult {
     let check = async {
         match &action.kind {
             Some(Kind::Exec(exec)) => match execute(run, &exec.command).await {
-                Ok((0, _)) => Verdict::Passed,
-                Ok((_, output)) => Verdict::Failed(output),
-                Err(error) => Verdict::Errored(error_chain(&error)),
+                Ok((0, _)) => ProbeResult::Passed,
+                Ok((_, output)) => ProbeResult::Failed(output),
+                Err(error) => ProbeResult::Errored(error_chain(&error)),
             },
             Some(Kind::Http(http)) => match get(http, pod_ip, PROBE_AGENT).await {
-                Ok(status) if (200..400).contains(&status.as_u16()) => Verdict::Passed,
-                Ok(status) => Verdict::Failed(format!("HTTP probe failed with statuscode: {}", status.as_u16())),
-                Err(why) => Verdict::Failed(why),
+                Ok(status) if (200..400).contains(&status.as_u16()) => ProbeResult::Passed,
+                Ok(status) => ProbeResult::Failed(format!("HTTP probe failed with statuscode: {}", status.as_u16())),
+                Err(why) => ProbeResult::Failed(why),
             },
             Some(Kind::Tcp(tcp)) => match http_client::connect(&address(&tcp.host, tcp.port, pod_ip)).await {
-                Ok(_) => Verdict::Passed,
-                Err(error) => Verdict::Failed(error.to_string()),
+                Ok(_) => ProbeResult::Passed,
+                Err(error) => ProbeResult::Failed(error.to_string()),
             },
             Some(Kind::Grpc(grpc)) => {
-                check_health(grpc, pod_ip).await.map_or_else(Verdict::Failed, |()| Verdict::Passed)
+                check_health(grpc, pod_ip).await.map_or_else(ProbeResult::Failed, |()| ProbeResult::Passed)
             }
-            Some(Kind::Invalid(why)) => Verdict::Errored(why.clone()),
-            Some(Kind::SleepSeconds(_)) | None => Verdict::Errored("missing probe handler".into()),
+            Some(Kind::Invalid(why)) => ProbeResult::Errored(why.clone()),
+            Some(Kind::SleepSeconds(_)) | None => ProbeResult::Errored("missing probe handler".into()),
         }
     };
-    tokio::time::timeout(limit, check).await.unwrap_or_else(|_| Verdict::Failed(too_slow(action, pod_ip, limit)))
+    tokio::time::timeout(limit, check).await.unwrap_or_else(|_| ProbeResult::Failed(too_slow(action, pod_ip, limit)))
 }
 
 pub(super) async fn hook(action: &Action, run: &dyn Run, pod_ip: &str) -> Result<(), String> {
@@ -93,7 +93,7 @@ async fn execute(run: &dyn Run, command: &[String]) -> Result<(i32, String), run
     }
     let start = SessionStart { command: command.to_vec(), stdout: true, stderr: true, ..SessionStart::default() };
     let mut session = match run.session(start).await {
-        // The end of the run is the news, and it is on its way.
+        // The executor drops this task when it learns that the run has ended.
         Err(runtime::Error::NotRunning) => std::future::pending().await,
         session => session?,
     };

@@ -1,4 +1,4 @@
-//! Feeds the machine, stores its record, carries out its effects and publishes its status, in that order.
+//! Feeds the model, stores its record, carries out its effects and publishes its status, in that order.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +8,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use vm_agent_proto::v1::PodStatus;
 
+use super::handle::{Request, RequestError, Runs, Supervisor, View};
 use super::host::Host;
-use super::machine::{Effect, Machine, Outcome, StartFailure, container, run_id};
-use super::{Request, RequestError, Runs, Supervisor, View, actions, recovery};
+use super::model::{Effect, Outcome, PodModel, StartFailure, container, run_id};
+use super::{actions, recovery};
 use crate::error_chain::error_chain;
 use crate::image::LocalImage;
 use crate::runtime::{self, Run, RunId};
@@ -22,11 +23,11 @@ const QUEUE: usize = 16;
 const FLUSH_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Executor {
-    machine: Machine,
+    model: PodModel,
     host: Arc<Host>,
     store: Store,
     saved: Record,
-    /// Why the record cannot be written to the run folder.
+    /// Why the record cannot be written to the run directory.
     save_problem: Option<Cause>,
     /// Why it cannot be written to disk.
     flush_problem: Option<Cause>,
@@ -36,7 +37,7 @@ pub(crate) struct Executor {
     image_searches: BTreeMap<String, AbortHandle>,
     tasks: JoinSet<Done>,
     requests: mpsc::Receiver<(Request, oneshot::Sender<Result<(), RequestError>>)>,
-    /// From tasks that have more to say than how they ended.
+    /// Outcomes that tasks report before they end.
     progress: (mpsc::Sender<Outcome>, mpsc::Receiver<Outcome>),
     view: watch::Sender<Arc<View>>,
     wake_at: Option<Nanos>,
@@ -52,15 +53,19 @@ enum Done {
 
 impl Executor {
     /// Takes over what an earlier agent left.
-    pub async fn open(host: Arc<Host>, store: Store, left: Recovered) -> Result<(Self, Supervisor), runtime::Error> {
-        let saved = left.record.clone();
-        let mut machine = Machine::new(left.record, left.spec);
-        let live = recovery::adopt_runs(&mut machine, &host, left.rebooted).await?;
+    pub async fn open(
+        host: Arc<Host>,
+        store: Store,
+        recovered: Recovered,
+    ) -> Result<(Self, Supervisor), runtime::Error> {
+        let saved = recovered.record.clone();
+        let mut model = PodModel::new(recovered.record, recovered.spec);
+        let live = recovery::adopt_runs(&mut model, &host, recovered.rebooted).await?;
         let (sender, requests) = mpsc::channel(QUEUE);
         let (view, watched) = watch::channel(Arc::default());
         let supervisor = Supervisor { requests: sender, view: watched, disk: store.disk() };
         let mut executor = Self {
-            machine,
+            model,
             host,
             store,
             saved,
@@ -109,22 +114,22 @@ impl Executor {
 
     fn serve(&mut self, request: Request) -> Result<(), RequestError> {
         match request {
-            Request::Claim { uid } => self.machine.claim(&uid)?,
+            Request::Claim { uid } => self.model.claim(&uid)?,
             Request::Apply(spec) => {
-                if self.machine.check(&spec)? {
+                if self.model.check(&spec)? {
                     self.store.save_spec(&spec)?;
-                    self.machine.apply(*spec);
+                    self.model.apply(*spec);
                 }
             }
-            Request::Stop { uid, grace_ends } => self.machine.stop(&uid, grace_ends)?,
-            Request::Interrupt(notice) => self.machine.interrupt(notice.to_string(), notice.time, time::now()),
+            Request::Stop { uid, grace_ends } => self.model.stop(&uid, grace_ends)?,
+            Request::Interrupt(notice) => self.model.interrupt(notice.to_string(), notice.time, time::now()),
             Request::ServicesArrived => self.observe(Outcome::ServicesArrived),
         }
         Ok(())
     }
 
     fn observe(&mut self, outcome: Outcome) {
-        self.machine.observe(outcome, time::now());
+        self.model.observe(outcome, time::now());
     }
 
     fn finish(&mut self, done: Done) {
@@ -146,19 +151,19 @@ impl Executor {
     }
 
     fn step(&mut self) {
-        let plan = self.machine.advance(time::now());
+        let plan = self.model.advance(time::now());
         self.wake_at = plan.wake_at;
 
         let shown = self.view.borrow().clone();
-        let mut status = PodStatus { sequence: shown.status.sequence, ..self.machine.status() };
+        let mut status = PodStatus { sequence: shown.status.sequence, ..self.model.status() };
         status.problem =
             status.problem.or_else(|| self.save_problem.clone().or(self.flush_problem.clone()).map(Into::into));
         let changed = status != shown.status || status.sequence == 0;
         if changed {
-            status.sequence = self.machine.next_sequence();
+            status.sequence = self.model.next_sequence();
         }
         for event in status.events.iter().filter(|event| event.sequence > self.saved.sequence) {
-            // A probe's output is the container's to show.
+            // A probe's output may hold secrets, so it stays out of the agent's log.
             let message = if event.reason == "Unhealthy" { "" } else { &event.message };
             tracing::info!(container = event.container, reason = event.reason, "{message}");
         }
@@ -172,8 +177,8 @@ impl Executor {
     }
 
     fn save(&mut self) {
-        if *self.machine.record() != self.saved || self.save_problem.is_some() {
-            self.saved = self.machine.record().clone();
+        if *self.model.record() != self.saved || self.save_problem.is_some() {
+            self.saved = self.model.record().clone();
             note_storing(&mut self.save_problem, self.store.save(&self.saved));
         }
         let disk = self.store.disk();
@@ -189,12 +194,12 @@ impl Executor {
     }
 
     fn container_runs(&self) -> BTreeMap<String, Runs> {
-        let histories = self.machine.record().containers.iter();
+        let histories = self.model.record().containers.iter();
         let runs = histories.filter_map(|(name, history)| {
             let runs = Runs {
                 latest: run_id(name, history.latest.as_ref()?),
                 live: history.live().and(self.runs.get(name)).cloned(),
-                last: self.machine.last_run(name).map(|run| run_id(name, run)),
+                last: self.model.last_run(name).map(|run| run_id(name, run)),
             };
             Some((name.clone(), runs))
         });
@@ -202,7 +207,7 @@ impl Executor {
     }
 
     fn carry_out(&mut self, effect: Effect) {
-        let (host, spec) = (self.host.clone(), self.machine.spec().clone());
+        let (host, spec) = (self.host.clone(), self.model.spec().clone());
         match effect {
             Effect::SyncSandbox => {
                 let generation = spec.generation;
@@ -211,7 +216,7 @@ impl Executor {
                 );
             }
             Effect::InspectDisk => {
-                let histories = self.machine.record().containers.iter();
+                let histories = self.model.record().containers.iter();
                 let live = histories.filter_map(|(name, history)| Some(run_id(name, history.live()?))).collect();
                 self.report(host.inspect_disk(spec, live));
             }
@@ -232,7 +237,7 @@ impl Executor {
                 Outcome::Hooked { run: id, hook, result: actions::hook(&action, &*run, &spec.ip).await }
             }),
             Effect::Probe { run: id, kind, action, limit } => self.while_running(id, |id, run| async move {
-                Outcome::Probed { run: id, kind, verdict: actions::probe(&action, &*run, &spec.ip, limit).await }
+                Outcome::Probed { run: id, kind, result: actions::probe(&action, &*run, &spec.ip, limit).await }
             }),
             Effect::Signal(id, signal) => {
                 if let Some(run) = self.runs.get(&id.container).cloned() {
@@ -248,18 +253,17 @@ impl Executor {
     }
 
     fn start(&mut self, id: RunId, image: Arc<LocalImage>, once: bool) {
-        let (host, spec, disk) = (self.host.clone(), self.machine.spec().clone(), self.store.disk());
+        let (host, spec, disk) = (self.host.clone(), self.model.spec().clone(), self.store.disk());
         let Some(container) = container(&spec, &id.container).cloned() else { return };
-        let target =
-            self.machine.record().containers.get(&container.target).and_then(|history| history.latest.as_ref());
+        let target = self.model.record().containers.get(&container.target).and_then(|history| history.latest.as_ref());
         let target = target.map(|run| run_id(&container.target, run));
-        // Without its marker in the run folder, a run would be unknown to the next agent.
+        // Without its marker in the run directory, a run would be unknown to the next agent.
         let needs_disk = once || self.save_problem.is_some();
         self.tasks.spawn(async move {
             let started = async {
                 if needs_disk && let Err(error) = disk.flush().await {
                     let message = format!("cannot record the start: {}", error_chain(&error));
-                    return Err(StartFailure::Wait(Cause::new("CreateContainerError", message)));
+                    return Err(StartFailure::Wait(Cause::new("CreateContainerError", message).caused_by(&error)));
                 }
                 host.clone().start(id.clone(), spec.clone(), container.clone(), &image, target).await
             };
@@ -271,7 +275,7 @@ impl Executor {
     }
 
     fn watch_run(&mut self, id: RunId, run: Arc<dyn Run>) {
-        let (host, spec) = (self.host.clone(), self.machine.spec().clone());
+        let (host, spec) = (self.host.clone(), self.model.spec().clone());
         self.runs.insert(id.container.clone(), run.clone());
         self.report(async move { Outcome::Ended { end: host.await_end(&id, &*run, &spec).await, run: id } });
     }

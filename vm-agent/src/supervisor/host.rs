@@ -6,14 +6,16 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use vm_agent_proto::v1::{self, Container, PodSpec};
 
-use super::machine::{Image, Outcome, StartFailure, container};
+use super::eviction;
+use super::model::{Image, Outcome, StartFailure, container};
+use crate::blocking::blocking;
 use crate::error_chain::error_chain;
-use crate::firewall::Firewall;
 use crate::image::{ImageStore, LocalImage};
-use crate::runtime::{Error, HostMount, Run, RunId, RunImage, Runtime, StartRequest};
+use crate::logs;
+use crate::network::Firewall;
+use crate::runtime::{Error, Run, RunId, RunImage, Runtime, StartRequest};
 use crate::state::record::{Cause, End};
 use crate::volumes::Volumes;
-use crate::{disk_use, logs};
 
 /// With less than this free, the disk counts as full.
 const LEAST_FREE_BYTES: u64 = 256 << 10;
@@ -36,10 +38,11 @@ impl Host {
         let (host, pod) = (self.clone(), spec.clone());
         let volumes = blocking(move || host.volumes.sync(&pod));
         let (network, volumes, shared) = tokio::join!(network, volumes, self.runtime.prepare_pod(&spec));
-        network.map_err(|error| error.cause())?;
-        volumes.map_err(|error| error.cause())?;
+        network.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
+        volumes.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
         shared.map_err(|error| {
             Cause::new("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {}", error_chain(&error)))
+                .caused_by(&error)
         })
     }
 
@@ -49,7 +52,7 @@ impl Host {
             let full = free.is_ok_and(|free| free < LEAST_FREE_BYTES);
             let runs = live.iter().map(|id| (id.container.clone(), self.runtime.disk_dir(id))).collect();
             let over_limit = (self.volumes.over_limit(&spec))
-                .or_else(|| disk_use::over_limit(&spec, &runs, &self.volumes.empty_dirs_on_disk(&spec)));
+                .or_else(|| eviction::over_limit(&spec, &runs, &self.volumes.empty_dirs_on_disk(&spec)));
             Outcome::DiskInspected { full, over_limit }
         })
         .await
@@ -58,12 +61,12 @@ impl Host {
     /// Awaits `before_pull` if the registry has to be asked.
     pub(super) async fn find_image(&self, request: &v1::Image, before_pull: impl Future) -> Result<Image, Cause> {
         let Some(images) = &self.images else { return Ok(Image::Unneeded) };
-        if let Some(image) = images.present(request).map_err(|error| error.cause())? {
+        if let Some(image) = images.present(request).map_err(|error| Cause::from(error.cause()).caused_by(&error))? {
             return Ok(Image::Present(image));
         }
         before_pull.await;
         let began = Instant::now();
-        let image = images.pull(request).await.map_err(|error| error.cause())?;
+        let image = images.pull(request).await.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
         Ok(Image::Pulled(image, began.elapsed()))
     }
 
@@ -77,15 +80,14 @@ impl Host {
     ) -> Result<Arc<dyn Run>, StartFailure> {
         let (host, spec, mounter) = (self.clone(), pod.clone(), container.clone());
         let mounts = blocking(move || host.volumes.mounts(&spec, &mounter)).await;
-        let mounts = mounts.map_err(|error| StartFailure::Wait(error.cause().into()))?;
+        let mounts = mounts.map_err(|error| StartFailure::Wait(Cause::from(error.cause()).caused_by(&error)))?;
         let (hosts_file, resolv_conf) = (Some(self.volumes.hosts_file()), Some(self.volumes.resolv_conf()));
-        let mounts = mounts.into_iter().map(|found| HostMount { source: found.source, mount: found.mount }).collect();
         let image = RunImage { layers: image.layers.clone(), config: image.config.clone() };
         let request = StartRequest { id, pod, container, image, mounts, hosts_file, resolv_conf, target };
         self.runtime.start(request).await.map_err(|error| match error {
             Error::Start(message) => StartFailure::Command(message),
             Error::Config(message) => StartFailure::Wait(Cause::new("CreateContainerConfigError", message)),
-            other => StartFailure::Wait(Cause::new("CreateContainerError", error_chain(&other))),
+            other => StartFailure::Wait(Cause::new("CreateContainerError", error_chain(&other)).caused_by(&other)),
         })
     }
 
@@ -110,14 +112,5 @@ impl Host {
             _ => "Error",
         };
         End { exit_code: exit.code, reason: reason.into(), message, finished_at: exit.finished_at }
-    }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(done) => done,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The async runtime is shutting down, and this task with it.
-        Err(Err(_)) => std::future::pending().await,
     }
 }

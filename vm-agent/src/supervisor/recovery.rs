@@ -4,22 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::host::Host;
-use super::machine::{Machine, Outcome, StartFailure, run_id};
+use super::model::{Outcome, PodModel, StartFailure, run_id};
 use crate::runtime::{Error, Run, RunId, Signal};
 use crate::state::record::End;
 use crate::time::now;
 
-/// A run from before a reboot has ended, so this passes only if somebody emptied the run folder.
-const END_PATIENCE: Duration = Duration::from_secs(5);
+/// A run from before a reboot has ended, so this time runs out only if somebody emptied the run directory.
+const END_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Tells the machine, and returns the runs that may still be going.
+/// Tells the model, and returns the runs that may still be going.
 pub(super) async fn adopt_runs(
-    machine: &mut Machine,
+    model: &mut PodModel,
     host: &Host,
     rebooted: bool,
 ) -> Result<Vec<(RunId, Arc<dyn Run>)>, Error> {
     let mut live = Vec::new();
-    for (container, history) in machine.record().containers.clone() {
+    for (container, history) in model.record().containers.clone() {
         let id = match (&history.starting, history.live()) {
             (Some(launch), _) => RunId { container: container.clone(), attempt: launch.attempt },
             (None, Some(run)) => run_id(&container, run),
@@ -33,22 +33,22 @@ pub(super) async fn adopt_runs(
                 Some(_) => Outcome::NotStarted { container, failure: StartFailure::Abandoned },
                 None => Outcome::Ended { run: id, end: End::lost(now()) },
             };
-            machine.observe(outcome, now());
+            model.observe(outcome, now());
             continue;
         };
         if history.starting.is_some() {
-            machine.observe(host.started(&id, &*run), now());
+            model.observe(host.started(&id, &*run), now());
         }
         if !rebooted {
             live.push((id, run));
             continue;
         }
-        let end = tokio::time::timeout(END_PATIENCE, host.await_end(&id, &*run, machine.spec())).await;
+        let end = tokio::time::timeout(END_TIMEOUT, host.await_end(&id, &*run, model.spec())).await;
         if end.is_err() {
             run.signal(Signal::Kill).await?;
         }
-        machine.observe(Outcome::Ended { run: id, end: end.unwrap_or_else(|_| End::lost(now())) }, now());
+        model.observe(Outcome::Ended { run: id, end: end.unwrap_or_else(|_| End::lost(now())) }, now());
     }
-    machine.resume(rebooted);
+    model.resume(rebooted);
     Ok(live)
 }

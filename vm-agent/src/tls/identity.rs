@@ -14,9 +14,9 @@ use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, RootCertStore, ServerConfig};
 use vm_agent_proto::agent_name;
 
-use super::provider;
+use super::crypto::provider;
 use super::verifier::{ControllerOnly, check_name};
-use crate::state::files::{read_if_present, replace_durably};
+use crate::files::{read_if_present, replace_durably};
 use crate::time::{Nanos, SECOND};
 
 const KEY_FILE: &str = "key.der";
@@ -54,8 +54,8 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    /// Reads the identity kept in `folder`, or makes one.
-    pub fn open(folder: &Path, instance_id: &str, ca_pem: &[u8]) -> Result<Self, IdentityError> {
+    /// Reads the identity kept in `dir`, or makes one.
+    pub fn open(dir: &Path, instance_id: &str, ca_pem: &[u8]) -> Result<Self, IdentityError> {
         let mut roots = RootCertStore::empty();
         for authority in CertificateDer::pem_slice_iter(ca_pem) {
             roots.add(authority.map_err(IdentityError::AuthorityPem)?)?;
@@ -64,8 +64,8 @@ impl Identity {
             return Err(IdentityError::NoAuthority);
         }
         let name = agent_name(instance_id);
-        let key = open_key(&folder.join(KEY_FILE))?;
-        let path = folder.join(CERTIFICATE_FILE);
+        let key = open_key(&dir.join(KEY_FILE))?;
+        let path = dir.join(CERTIFICATE_FILE);
         let stored = read_if_present(&path).map_err(|error| IdentityError::File(path.clone(), error))?;
         // One that has run out is still served: the controller sees that, and enrols the agent again.
         let served = match stored.and_then(|der| pair(&key, der.into()).ok()) {

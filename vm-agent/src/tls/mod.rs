@@ -1,16 +1,12 @@
 //! Mutual TLS: the agent's own identity, and the check of its one client.
 
 mod acceptor;
+mod any_server;
+mod crypto;
 mod identity;
 mod verifier;
 
-use std::sync::Arc;
-
-use rustls::crypto::CryptoProvider;
-
 pub(crate) use acceptor::Acceptor;
+pub use any_server::AnyServer;
+pub(crate) use crypto::provider;
 pub(crate) use identity::{Identity, IdentityError};
-
-pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
-}

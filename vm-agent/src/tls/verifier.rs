@@ -16,7 +16,7 @@ pub(super) struct ControllerOnly(Arc<dyn ClientCertVerifier>);
 
 impl ControllerOnly {
     pub fn new(roots: Arc<RootCertStore>) -> Result<Self, Error> {
-        let chain = WebPkiClientVerifier::builder_with_provider(roots, super::provider()).build();
+        let chain = WebPkiClientVerifier::builder_with_provider(roots, super::crypto::provider()).build();
         chain.map(Self).map_err(|error| Error::General(error.to_string()))
     }
 }

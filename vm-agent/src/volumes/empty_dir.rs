@@ -7,12 +7,13 @@ use std::path::Path;
 
 use vm_agent_proto::v1::{EmptyDir, PodSpec};
 
-use super::{Backing, make_folders, mounting, set_folder_access};
+use super::access::{make_dirs, set_dir_access};
+use super::mounting::{self, Backing};
 
-/// The folder starts with no permissions, which marks it as unfinished. Later they are the containers' to change.
+/// The directory starts with no permissions, which marks it as unfinished. Later they are the containers' to change.
 pub(super) fn set_up(path: &Path, settings: &EmptyDir, spec: &PodSpec, backing: Backing) -> io::Result<()> {
     if !path.exists() {
-        path.parent().map_or(Ok(()), make_folders)?;
+        path.parent().map_or(Ok(()), make_dirs)?;
         DirBuilder::new().mode(0o0).create(path)?;
     }
     if settings.memory && backing == Backing::Mounts {
@@ -21,7 +22,7 @@ pub(super) fn set_up(path: &Path, settings: &EmptyDir, spec: &PodSpec, backing: 
         mounting::ensure_tmpfs(path, &format!("mode=0,size={}", size.map_or("100%".into(), |size| size.to_string())))?;
     }
     if fs::metadata(path)?.mode() & 0o777 == 0 {
-        set_folder_access(path, spec.fs_group, if settings.memory { 0o1777 } else { 0o777 })?;
+        set_dir_access(path, spec.fs_group, if settings.memory { 0o1777 } else { 0o777 })?;
     }
     Ok(())
 }

@@ -16,8 +16,8 @@ use aws_lc_rs::digest::{Context, SHA256};
 use prost::Message;
 use vm_agent_proto::v1::File;
 
-use super::{invalid, make_folders, set_access, set_folder_access};
-use crate::state::files::{read_if_present, replace};
+use super::access::{invalid, make_dirs, set_access, set_dir_access};
+use crate::files::{read_if_present, replace};
 
 const DATA: &str = "..data";
 const NEXT_DATA: &str = "..data_tmp";
@@ -33,14 +33,14 @@ pub(super) fn write(volume: &Path, files: &[File], fs_group: Option<u32>) -> io:
         return Ok(());
     }
     replace(&record, &[])?;
-    make_folders(volume)?;
-    set_folder_access(volume, fs_group, 0o755)?;
+    make_dirs(volume)?;
+    set_dir_access(volume, fs_group, 0o755)?;
 
     let version = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%N").to_string();
-    let folder = volume.join(&version);
-    fs::create_dir(&folder)?;
-    if let Err(error) = fill(&folder, files, &paths, fs_group) {
-        fs::remove_dir_all(folder)?;
+    let dir = volume.join(&version);
+    fs::create_dir(&dir)?;
+    if let Err(error) = fill(&dir, files, &paths, fs_group) {
+        fs::remove_dir_all(dir)?;
         return Err(error);
     }
     if volume.join(NEXT_DATA).is_symlink() {
@@ -72,21 +72,21 @@ fn fingerprint(files: &[File], fs_group: Option<u32>) -> Vec<u8> {
     hasher.finish().as_ref().to_owned()
 }
 
-fn fill(folder: &Path, files: &[File], paths: &[PathBuf], fs_group: Option<u32>) -> io::Result<()> {
+fn fill(dir: &Path, files: &[File], paths: &[PathBuf], fs_group: Option<u32>) -> io::Result<()> {
     let parents: BTreeSet<_> = paths.iter().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
     for parent in parents {
-        fs::create_dir_all(folder.join(parent))?;
-        set_folder_access(&folder.join(parent), fs_group, 0o755)?;
+        fs::create_dir_all(dir.join(parent))?;
+        set_dir_access(&dir.join(parent), fs_group, 0o755)?;
     }
     for (file, path) in files.iter().zip(paths) {
-        let (path, mode) = (folder.join(path), file.mode & 0o777 | if fs_group.is_some() { 0o440 } else { 0 });
+        let (path, mode) = (dir.join(path), file.mode & 0o777 | if fs_group.is_some() { 0o440 } else { 0 });
         let written = fs::write(&path, &file.content).and_then(|()| set_access(&path, file.owner, fs_group, mode));
         written.map_err(|error| io::Error::new(error.kind(), format!("{:?}: {error}", file.path)))?;
     }
     Ok(())
 }
 
-/// Links the names that are wanted, and removes other links and versions. Folders that sub-paths made stay.
+/// Links the names that are wanted, and removes other links and versions. Directories that sub-paths made stay.
 fn relink(volume: &Path, version: &str, names: BTreeSet<&OsStr>) -> io::Result<()> {
     for name in &names {
         match symlink(Path::new(DATA).join(name), volume.join(name)) {

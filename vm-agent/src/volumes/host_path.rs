@@ -7,7 +7,7 @@ use std::path::Path;
 
 use vm_agent_proto::v1::{HostPath, HostPathKind as Kind};
 
-use super::invalid;
+use super::access::invalid;
 
 pub(super) fn set_up(host: &HostPath) -> io::Result<()> {
     let path = Path::new(&host.path);

@@ -5,6 +5,15 @@ pub(super) use elsewhere::{ensure_tmpfs, pin};
 #[cfg(target_os = "linux")]
 pub(super) use linux::{ensure_tmpfs, pin};
 
+/// How volumes are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Backing {
+    /// With tmpfs and bind mounts, which need Linux.
+    Mounts,
+    /// As plain directories, for processes that see the whole machine anyway. Sub-paths are checked but not pinned.
+    Directories,
+}
+
 #[cfg(target_os = "linux")]
 mod linux {
     use std::ffi::CString;
@@ -16,15 +25,15 @@ mod linux {
 
     use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
-    /// Mounts a tmpfs on the folder unless something is mounted there.
-    pub(crate) fn ensure_tmpfs(folder: &Path, options: &str) -> io::Result<()> {
-        if fs::metadata(folder)?.dev() != fs::metadata(folder.parent().unwrap_or(folder))?.dev() {
+    /// Mounts a tmpfs on the directory unless something is mounted there.
+    pub(crate) fn ensure_tmpfs(dir: &Path, options: &str) -> io::Result<()> {
+        if fs::metadata(dir)?.dev() != fs::metadata(dir.parent().unwrap_or(dir))?.dev() {
             return Ok(());
         }
-        Ok(mount("tmpfs", folder, "tmpfs", MountFlags::empty(), &*CString::new(options)?)?)
+        Ok(mount("tmpfs", dir, "tmpfs", MountFlags::empty(), &*CString::new(options)?)?)
     }
 
-    /// Makes `place` show the very file or folder that is open, whatever becomes of the path that led to it.
+    /// Makes `place` show the very file or directory that is open, whatever becomes of the path that led to it.
     pub(crate) fn pin(file: &File, place: &Path) -> io::Result<()> {
         while unmount(place, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
         // Never recursive: if a mount has stayed, this must fail and not empty the volume.

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use vm_agent_proto::v1::Dns;
 
-use super::invalid;
-use crate::state::files::read_if_present;
+use super::access::invalid;
+use crate::files::read_if_present;
 
 const MAX_SERVERS: usize = 3;
 const MAX_SEARCHES: usize = 32;
@@ -43,7 +43,7 @@ fn parse(text: &str) -> Dns {
     dns
 }
 
-/// With no wishes, the pod gets the instance's settings.
+/// A pod with no DNS settings gets the instance's.
 pub(super) fn merge(instance: &Dns, pod: Option<&Dns>) -> io::Result<String> {
     let inherit_all = Dns { inherit_servers: true, inherit_searches: true, ..Dns::default() };
     let pod = pod.unwrap_or(&inherit_all);

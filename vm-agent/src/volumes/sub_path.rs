@@ -1,6 +1,6 @@
 //! Finds a path inside a volume that running containers may be changing.
 //!
-//! Each step opens one name in a folder that is already open, and never lets the kernel follow a link or `..`.
+//! Each step opens one name in a directory that is already open, and never lets the kernel follow a link or `..`.
 //! So whatever is swapped meanwhile, the result lies inside the volume.
 
 use std::ffi::{OsStr, OsString};
@@ -12,7 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{Mode, OFlags, fchmod, fstat, mkdirat, openat, readlinkat};
 use rustix::io::Errno;
 
-use super::invalid;
+use super::access::invalid;
 
 const MAX_LINKS: usize = 40;
 
@@ -28,7 +28,7 @@ pub(super) struct Found {
     pub(super) path: PathBuf,
 }
 
-/// Follows links that stay inside the volume, and makes missing folders with the volume's own mode.
+/// Follows links that stay inside the volume, and makes missing directories with the volume's own mode.
 pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
     if sub_path.components().any(|part| !matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Err(invalid("it must be a relative path, and must not contain '..'"));
@@ -48,9 +48,9 @@ pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
             trail.pop().ok_or_else(outside)?;
             continue;
         }
-        let folder = trail.last().map_or(&root, |(_, folder)| folder);
-        let Ok(target) = readlinkat(folder, &name, Vec::new()) else {
-            let file = open_or_make(folder, &name, mode)?;
+        let dir = trail.last().map_or(&root, |(_, dir)| dir);
+        let Ok(target) = readlinkat(dir, &name, Vec::new()) else {
+            let file = open_or_make(dir, &name, mode)?;
             trail.push((name, file));
             continue;
         };
@@ -69,12 +69,12 @@ pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
     Ok(Found { file: trail.pop().map_or(root, |(_, file)| file), path })
 }
 
-fn open_or_make(folder: &File, name: &OsStr, mode: Mode) -> io::Result<File> {
-    let file = match openat(folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
+fn open_or_make(dir: &File, name: &OsStr, mode: Mode) -> io::Result<File> {
+    let file = match openat(dir, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
         Err(Errno::NOENT) => {
-            mkdirat(folder, name, mode)?;
-            let made = openat(folder, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-            // The umask has had its say.
+            mkdirat(dir, name, mode)?;
+            let made = openat(dir, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+            // `mkdirat` applied the umask to the mode.
             fchmod(&made, mode)?;
             File::from(made)
         }

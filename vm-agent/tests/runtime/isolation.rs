@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::bench::Bench;
+use crate::fixture::Fixture;
 
 const DIR_VARIABLE: &str = "SOLOPOD_RUNTIME_TEST_DIR";
 const DEADLINE: Duration = Duration::from_secs(180);
@@ -21,10 +21,10 @@ pub enum Mode {
     Process,
 }
 
-pub fn isolated(mode: Mode, test: impl AsyncFnOnce(Bench)) {
+pub fn isolated(mode: Mode, test: impl AsyncFnOnce(Fixture)) {
     let Some(dir) = env::var_os(DIR_VARIABLE) else { return relaunch(mode) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let test = async { tokio::time::timeout(DEADLINE, test(Bench::new(mode, dir.into()))).await };
+    let test = async { tokio::time::timeout(DEADLINE, test(Fixture::new(mode, dir.into()))).await };
     runtime.block_on(test).expect("the test timed out");
 }
 
@@ -73,8 +73,8 @@ fn find(program: &str) -> PathBuf {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     let cached = cache.map(|cache| cache.join("solopod").join(program).join("bin"));
     let path = env::var_os("PATH").unwrap();
-    let folders = cached.into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
-    let found = folders.map(|folder| folder.join(program)).find(|path| path.exists());
+    let dirs = cached.into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
+    let found = dirs.map(|dir| dir.join(program)).find(|path| path.exists());
     found.unwrap_or_else(|| panic!("{program} is missing; `make setup` gets it"))
 }
 

@@ -2,8 +2,8 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used, reason = "test helpers")]
 
-mod bench;
 mod containers;
+mod fixture;
 mod isolation;
 mod lifecycle;
 mod processes;

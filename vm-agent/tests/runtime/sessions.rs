@@ -6,7 +6,7 @@ use vm_agent_proto::v1::session_input::Input;
 use vm_agent_proto::v1::session_output::Output;
 use vm_agent_proto::v1::{Empty, SessionStart, TerminalSize, Variable};
 
-use crate::bench::{Bench, IDLE, collect, eventually, exec_of, processes};
+use crate::fixture::{Fixture, IDLE, collect, eventually, exec_of, processes};
 use crate::isolation::{Mode, isolated};
 
 const RESIZE: Input = Input::Resize(TerminalSize { columns: 100, rows: 30 });
@@ -26,10 +26,10 @@ async fn converse(mut session: Session, inputs: impl IntoIterator<Item = Input>)
     collect(&mut session).await.unwrap()
 }
 
-async fn execs(bench: Bench) {
-    let mut request = bench.request("a", IDLE);
+async fn execs(fixture: Fixture) {
+    let mut request = fixture.request("a", IDLE);
     request.container.env = vec![Variable { name: "WORD".into(), value: "two\nlines".into() }];
-    let run = bench.start_ready(request).await;
+    let run = fixture.start_ready(request).await;
     let exec = async |start| run.session(start).await.unwrap();
 
     let session = exec(exec_of(r#"cat; echo "$WORD"; echo err >&2; exit 4"#)).await;
@@ -58,15 +58,15 @@ async fn execs(bench: Bench) {
     assert!(received == sent);
 
     let mut cut = exec(exec_of("sleep 1003")).await;
-    bench.release().await;
+    fixture.release().await;
     assert_eq!(collect(&mut cut).await.unwrap().2, 137);
 }
 
-async fn attachments(bench: Bench) {
+async fn attachments(fixture: Fixture) {
     let start = async |name, script, stdin_once, tty| {
-        let mut request = bench.request(name, script);
+        let mut request = fixture.request(name, script);
         (request.container.stdin, request.container.stdin_once, request.container.tty) = (true, stdin_once, tty);
-        bench.start(request).await
+        fixture.start(request).await
     };
     let close = || Input::CloseStdin(Empty {});
 
@@ -83,14 +83,14 @@ async fn attachments(bench: Bench) {
         converse(run.session(attachment(true)).await.unwrap(), [RESIZE, typed("a\n")]).await.0,
         "a\r\n30 100\r\n"
     );
-    assert_eq!(bench.log("tty").await, "a\r\n30 100\r\n");
+    assert_eq!(fixture.log("tty").await, "a\r\n30 100\r\n");
 
     let run = start("flood", "read x; head -c 24000000 /dev/zero", false, false).await;
     let mut slow = run.session(attachment(true)).await.unwrap();
     slow.input.send(typed("\n")).await.unwrap();
     assert_eq!(run.wait().await.code, 0);
     assert!(matches!(collect(&mut slow).await, Err(Error::Session(message)) if message.contains("behind")));
-    bench.release().await;
+    fixture.release().await;
 }
 
 #[test]

@@ -7,10 +7,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, CertifiedIssuer, ExtendedKeyUsagePurpose,
     IsCa, KeyPair,
 };
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{DigitallySignedStruct, SignatureScheme};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use vm_agent::AnyServer;
 use vm_agent_proto::{CONTROLLER_NAME, agent_name};
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -58,47 +56,9 @@ impl Authority {
 /// Reaches an agent whether or not it is enrolled.
 pub fn trusting_channel(address: SocketAddr, identity: Option<Identity>) -> Channel {
     let tls = identity.into_iter().fold(ClientTlsConfig::new(), ClientTlsConfig::identity);
-    endpoint(address).tls_config_with_verifier(tls, Arc::new(AnyAgent)).unwrap().connect_lazy()
+    endpoint(address).tls_config_with_verifier(tls, Arc::new(AnyServer)).unwrap().connect_lazy()
 }
 
 fn endpoint(address: SocketAddr) -> Endpoint {
     Endpoint::from_shared(format!("https://{address}")).unwrap()
-}
-
-#[derive(Debug)]
-struct AnyAgent;
-
-impl ServerCertVerifier for AnyAgent {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(rustls::Error::General("the agent speaks only TLS 1.3".into()))
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![SignatureScheme::ECDSA_NISTP256_SHA256]
-    }
 }

@@ -1,4 +1,4 @@
-//! An agent process, with folders and a metadata service of its own.
+//! An agent process, with directories and a metadata service of its own.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -26,7 +26,7 @@ pub const ID: &str = "i-0123456789abcdef0";
 pub const UID: &str = "pod-uid";
 /// Runs until it is told to stop.
 pub const IDLE: &str = "trap 'exit 0' TERM; echo up; sleep 300 & wait";
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Instance {
     pub authority: Authority,
@@ -44,7 +44,7 @@ impl Instance {
         Self::boot_under(&["env"]).await
     }
 
-    /// Its state folder is a file system of 1 MiB, which lasts as long as the agent.
+    /// Its state directory is a file system of 1 MiB, which lasts as long as the agent.
     pub async fn boot_with_small_disk() -> Self {
         const MOUNT: &str = r#"mkdir state && mount -t tmpfs -o size=1m disk state && exec "$0" "$@""#;
         Self::boot_under(&["unshare", "--map-root-user", "--mount", "sh", "-c", MOUNT]).await
@@ -111,14 +111,14 @@ impl Instance {
         for line in fs::read_to_string(self.file("pids")).unwrap_or_default().lines() {
             let pids: Vec<_> = line.split(' ').map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect();
             // The id may have passed to a stranger.
-            let folder = fs::read_link(format!("/proc/{}/cwd", pids[1].as_raw_nonzero()));
-            if folder.is_ok_and(|folder| folder.starts_with(self.root.path())) {
+            let dir = fs::read_link(format!("/proc/{}/cwd", pids[1].as_raw_nonzero()));
+            if dir.is_ok_and(|dir| dir.starts_with(self.root.path())) {
                 let _ = (kill_process(pids[0], Signal::KILL), kill_process_group(pids[1], Signal::KILL));
             }
         }
     }
 
-    /// A file in the containers' working folder.
+    /// A file in the containers' working directory.
     pub fn file(&self, name: &str) -> PathBuf {
         self.root.path().join("work").join(name)
     }
@@ -154,7 +154,7 @@ impl Instance {
         let mut statuses = self.client().watch_status(Empty {}).await.unwrap().into_inner();
         let mut last = PodStatus::default();
         loop {
-            let next = tokio::time::timeout(PATIENCE, statuses.message()).await;
+            let next = tokio::time::timeout(TIMEOUT, statuses.message()).await;
             let status = next.unwrap_or_else(|_| panic!("stuck at {last:#?}")).unwrap().unwrap();
             assert!(status.sequence > last.sequence);
             if wanted(&status) {

@@ -32,7 +32,7 @@ async fn check(cases: Vec<(Kind, Option<String>)>) {
             Some(text) => fails_with(status, text) && !status.containers[number].ready,
             None => status.containers[number].ready,
         };
-        tokio::time::timeout(crate::instance::PATIENCE, instance.status_where(settled))
+        tokio::time::timeout(crate::instance::TIMEOUT, instance.status_where(settled))
             .await
             .expect("a probe's verdict");
     }

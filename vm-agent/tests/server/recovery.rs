@@ -22,7 +22,7 @@ async fn a_killed_agent_loses_no_readiness_no_line_and_no_exit_code() {
     fs::write(instance.file("go"), "").unwrap();
     let script = format!("until test -e {}; do sleep 0.05; done", instance.file("gone").display());
     let mut wait = tokio::process::Command::new("/bin/sh");
-    tokio::time::timeout(crate::instance::PATIENCE, wait.args(["-c", &script]).kill_on_drop(true).status())
+    tokio::time::timeout(crate::instance::TIMEOUT, wait.args(["-c", &script]).kill_on_drop(true).status())
         .await
         .unwrap()
         .unwrap();

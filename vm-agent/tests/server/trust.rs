@@ -1,5 +1,7 @@
 //! Who may talk to the agent, and how it proves who it is.
 
+use std::sync::Arc;
+
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -98,4 +100,16 @@ async fn idle_connections_give_way_to_the_controller() {
     }
     instance.client().describe(Empty {}).await.unwrap();
     assert_eq!(idle[0].read(&mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn tls_1_2_is_refused() {
+    let instance = Instance::boot().await;
+    let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = config.with_protocol_versions(&[&rustls::version::TLS12]).unwrap().dangerous();
+    let config = config.with_custom_certificate_verifier(Arc::new(vm_agent::AnyServer)).with_no_client_auth();
+    let (name, stream) = (agent_name(ID).try_into().unwrap(), TcpStream::connect(instance.address).await.unwrap());
+    let error = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, stream).await.unwrap_err();
+    let expected = rustls::Error::AlertReceived(rustls::AlertDescription::ProtocolVersion);
+    assert_eq!(error.downcast::<rustls::Error>().unwrap(), expected);
 }

@@ -50,7 +50,7 @@ impl Keyring {
 
     /// The logins for the image's registry, and then those for the mirror that `mirrors` names for it.
     pub(super) fn matching(&self, image: &str, mirrors: &BTreeMap<String, String>) -> Vec<RegistryCredential> {
-        let image = Location::of_image(image);
+        let Some(image) = Location::of_image(image) else { return Vec::new() };
         let mut logins = self.covering(&image);
         for (_, mirror) in mirrors.iter().filter(|(registry, _)| Location::new(registry, "").covers(&image)) {
             let for_mirror = self.covering(&Location::new(mirror, &image.path)).into_iter();
@@ -102,14 +102,10 @@ impl Location {
         Self::new(authority, path.strip_prefix("v1/").or_else(|| path.strip_prefix("v2/")).unwrap_or(path))
     }
 
-    fn of_image(image: &str) -> Self {
-        // A repository's name has no capitals, so a first part with one is a host too.
-        let is_host = |first: &str| first == "localhost" || first.contains(|c| matches!(c, '.' | ':' | 'A'..='Z'));
-        match image.split_once('/') {
-            Some((first, path)) if is_host(first) => Self::new(first, path),
-            Some(_) => Self::new(DOCKER_HUB, image),
-            None => Self::new(DOCKER_HUB, &format!("library/{image}")),
-        }
+    /// `None` for an invalid name, which the agent refuses to pull.
+    fn of_image(image: &str) -> Option<Self> {
+        let image: image_reference::Reference = image.parse().ok()?;
+        Some(Self::new(&image.host, &image.repository))
     }
 
     fn covers(&self, image: &Self) -> bool {

@@ -6,28 +6,13 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
-use std::sync::LazyLock;
 
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags, lgetxattr, lsetxattr, utimensat};
 use rustix::io::Errno;
 
 use super::headers::extended_attributes;
-use super::invalid;
-
-/// Whether the agent is not the machine's real root. It then cannot set `trusted.*` attributes, so
-/// layers carry `user.overlay.*` ones, and overlays must be mounted with `userxattr`.
-pub(crate) fn needs_userxattr() -> bool {
-    static CONFINED: LazyLock<bool> = LazyLock::new(|| {
-        let map = fs::read_to_string("/proc/self/uid_map");
-        !rustix::process::geteuid().is_root() || map.is_ok_and(|it| !it.split_whitespace().eq(["0", "0", "4294967295"]))
-    });
-    *CONFINED
-}
-
-/// Whether the error only says that this takes the machine's real root, which the agent is not.
-pub(crate) fn lacks_privilege(error: &io::Error) -> bool {
-    needs_userxattr() && matches!(Errno::from_io_error(error), Some(Errno::PERM | Errno::INVAL | Errno::ACCESS))
-}
+use crate::image::error::invalid;
+use crate::privilege::{lacks_privilege, needs_userxattr};
 
 #[derive(Debug)]
 pub(super) struct Attributes {
@@ -39,8 +24,8 @@ pub(super) struct Attributes {
 }
 
 impl Attributes {
-    /// For a folder that no layer describes.
-    pub(super) const PLAIN_FOLDER: Self = Self { user: 0, group: 0, mode: 0o755, modified: 0, extended: Vec::new() };
+    /// For a directory that no layer describes.
+    pub(super) const PLAIN_DIR: Self = Self { user: 0, group: 0, mode: 0o755, modified: 0, extended: Vec::new() };
 
     /// A blank number counts as 0, as it does for the tools that write layers.
     pub(super) fn of_entry(header: &tar::Header, recorded_headers: &[u8]) -> io::Result<Self> {
@@ -62,7 +47,7 @@ impl Attributes {
         Ok(Self { user, group, mode, modified, extended })
     }
 
-    pub(super) fn of_folder(found: &Metadata) -> Self {
+    pub(super) fn of_dir(found: &Metadata) -> Self {
         let (user, group, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
         Self { user, group, mode, modified: found.mtime(), extended: Vec::new() }
     }
@@ -99,13 +84,13 @@ fn opaque_attribute() -> &'static str {
     if needs_userxattr() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
 }
 
-/// Hides what lower layers have in this folder.
-pub(super) fn make_opaque(folder: &Path) -> io::Result<()> {
-    Ok(lsetxattr(folder, opaque_attribute(), b"y", XattrFlags::empty())?)
+/// Hides what lower layers have in this directory.
+pub(super) fn make_opaque(dir: &Path) -> io::Result<()> {
+    Ok(lsetxattr(dir, opaque_attribute(), b"y", XattrFlags::empty())?)
 }
 
-pub(super) fn is_opaque(folder: &Path) -> bool {
-    lgetxattr(folder, opaque_attribute(), &mut [0_u8; 1][..]).is_ok()
+pub(super) fn is_opaque(dir: &Path) -> bool {
+    lgetxattr(dir, opaque_attribute(), &mut [0_u8; 1][..]).is_ok()
 }
 
 pub(super) fn make_whiteout(path: &Path) -> io::Result<()> {

@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::io::{self, Read};
 
-use super::invalid;
+use crate::image::error::invalid;
 
 const BLOCK: usize = 512;
 

@@ -1,7 +1,7 @@
-//! Unpacks one layer's archive into a folder that overlayfs can stack.
+//! Unpacks one layer's archive into a directory that overlayfs can stack.
 //!
-//! Nobody else can reach the folder meanwhile, so paths are resolved here, link by link and as if the
-//! folder were the root, and the kernel is handed only paths that have no link above their last name.
+//! Nobody else can reach the directory meanwhile, so paths are resolved here, link by link and as if the
+//! directory were the root, and the kernel is handed only paths that have no link above their last name.
 
 mod attributes;
 mod headers;
@@ -15,14 +15,11 @@ use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
-pub(crate) use attributes::{lacks_privilege, needs_userxattr};
 use headers::Recorder;
-use tree::Tree;
 pub(super) use tree::Unpacked;
+use tree::{BUFFER_BYTES, Tree};
 
-use super::error::excerpt;
-
-const BUFFER_BYTES: usize = 128 << 10;
+use super::error::{excerpt, invalid};
 
 /// What one layer may hold.
 #[derive(Clone, Copy, Debug)]
@@ -32,13 +29,13 @@ pub(super) struct Limits {
     entries: u64,
     /// One entry's headers, with its long names and extended attributes, which are read into memory.
     header_bytes: usize,
-    /// The paths of all its folders together, which are kept in memory.
-    folder_bytes: usize,
+    /// The paths of all its directories together, which are kept in memory.
+    dir_bytes: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { bytes: 256 << 30, entries: 4_000_000, header_bytes: 1 << 20, folder_bytes: 64 << 20 }
+        Self { bytes: 256 << 30, entries: 4_000_000, header_bytes: 1 << 20, dir_bytes: 64 << 20 }
     }
 }
 
@@ -48,7 +45,7 @@ pub(super) fn unpack(source: impl Read, root: &Path, limits: Limits) -> io::Resu
     let headers = RefCell::new(None);
     let plain = BufReader::with_capacity(BUFFER_BYTES, decompress(&mut source)?);
     let mut archive = tar::Archive::new(Recorder { inner: plain, headers: &headers, limit: limits.header_bytes });
-    let mut tree = Tree::new(root, limits.folder_bytes)?;
+    let mut tree = Tree::new(root, limits.dir_bytes)?;
     let (mut entries, mut count, mut bytes) = (archive.entries()?, 0, 0_u64);
     loop {
         headers.replace(Some(Vec::new()));
@@ -83,8 +80,4 @@ fn decompress<'a>(source: &'a mut impl BufRead) -> io::Result<Box<dyn Read + 'a>
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
         _ => Box::new(whole),
     })
-}
-
-fn invalid(why: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, why.into())
 }

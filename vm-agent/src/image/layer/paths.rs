@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::invalid;
+use crate::image::error::invalid;
 
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_LINKS: usize = 40;
@@ -36,11 +36,11 @@ pub(super) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
 }
 
 /// Follows links as a process confined to `root` would, and returns a relative path that has none.
-/// `mend` is called for each name that is neither folder nor link, and must make it a folder or fail.
-pub(super) fn resolve_folder(
+/// `create_missing` is called for each name that is neither directory nor link, and must make it a directory or fail.
+pub(super) fn resolve_dir(
     root: &Path,
     path: &Path,
-    mut mend: impl FnMut(&Path) -> io::Result<()>,
+    mut create_missing: impl FnMut(&Path) -> io::Result<()>,
 ) -> io::Result<PathBuf> {
     let names = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<OsString>>();
     let (mut pending, mut resolved, mut links) = (names(path), PathBuf::new(), 0);
@@ -62,7 +62,7 @@ pub(super) fn resolve_folder(
                         pending.extend(names(&fs::read_link(full)?));
                         resolved.pop();
                     }
-                    _ => mend(&resolved)?,
+                    _ => create_missing(&resolved)?,
                 }
             }
         }
@@ -72,7 +72,7 @@ pub(super) fn resolve_folder(
 
 /// What a layer has at a plain relative path, following no link.
 pub(super) enum Lookup {
-    Folder(PathBuf),
+    Dir(PathBuf),
     /// Something else is at the path or above it, and hides the layers below.
     Covered,
     Absent,
@@ -88,5 +88,5 @@ pub(super) fn look_up(root: &Path, path: &Path) -> io::Result<Lookup> {
             None => return Ok(Lookup::Absent),
         }
     }
-    Ok(Lookup::Folder(full))
+    Ok(Lookup::Dir(full))
 }

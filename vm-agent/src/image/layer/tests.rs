@@ -8,8 +8,9 @@ use proptest::test_runner::RngSeed;
 use tar::EntryType::{self, Char, Directory, Fifo, Link, Regular, Symlink};
 use tempfile::{TempDir, tempdir};
 
-use super::{Limits, needs_userxattr, unpack};
-use crate::isolation::{Privilege, isolated};
+use super::{Limits, unpack};
+use crate::privilege::needs_userxattr;
+use crate::test_support::{Privilege, isolated};
 
 /// Writes names as they are, which the tar crate's own setters refuse to do.
 struct Archive(tar::Builder<Vec<u8>>);
@@ -63,10 +64,10 @@ fn attribute(path: &Path, name: &str) -> Option<Vec<u8>> {
     Some(value[..length].to_owned())
 }
 
-/// Every path below the folder, sorted, following no link.
-fn listing(folder: &Path) -> Vec<String> {
+/// Every path below the directory, sorted, following no link.
+fn listing(dir: &Path) -> Vec<String> {
     let mut found = Vec::new();
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+    for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
         if entry.file_type().unwrap().is_dir() {
             found.extend(listing(&entry.path()).into_iter().map(|below| format!("{name}/{below}")));
@@ -209,7 +210,7 @@ fn limits_are_met_before_the_excess_is_read() {
     }
     let two = Archive::new().add(Directory, "a", "").add(Regular, "a/b", "text").bytes();
     assert!(refusal(&mut &two[..], Limits { entries: 1, ..Limits::default() }).contains("limit of 1 entries"));
-    assert!(refusal(&mut &two[..], Limits { folder_bytes: 1, ..Limits::default() }).contains("too many folders"));
+    assert!(refusal(&mut &two[..], Limits { dir_bytes: 1, ..Limits::default() }).contains("too many directories"));
     assert!(refusal(&mut &two[..1026], Limits::default()).contains("ends within the file"));
 }
 
@@ -227,7 +228,7 @@ proptest! {
         prop_oneof![path_of(&["a", "b", "..", "outside", "victim"]), Just("ABSOLUTE".to_owned()), Just("../outside".to_owned())],
     ), 1..10)) {
         let world = tempdir().unwrap();
-        // Deep enough that a faulty unpacker would still stay within the test's folder.
+        // Deep enough that a faulty unpacker would still stay within the test's directory.
         let base = world.path().join("1/2/3/4/5/6");
         let (root, outside) = (base.join("root"), base.join("outside"));
         fs::create_dir_all(&root).and_then(|()| fs::create_dir_all(outside.join("a"))).unwrap();
@@ -248,7 +249,7 @@ proptest! {
 
     #[test]
     fn the_last_entry_of_each_name_wins(files in prop::collection::vec((path_of(&["a", "b"]), "[xy]", "[a-z]{0,600}"), 0..12)) {
-        let files: Vec<_> = files.into_iter().map(|(folder, name, text)| (format!("{folder}/{name}"), text)).collect();
+        let files: Vec<_> = files.into_iter().map(|(dir, name, text)| (format!("{dir}/{name}"), text)).collect();
         let root = files.iter().fold(Archive::new(), |archive, (path, text)| archive.add(Regular, path, text)).unpack_on(&[]).unwrap();
         let read = |path: String| Some((path.clone(), fs::read_to_string(root.path().join(path)).ok()?));
         let found: std::collections::BTreeMap<_, _> = listing(root.path()).into_iter().filter_map(read).collect();

@@ -1,4 +1,4 @@
-//! Turns an archive's entries into files.
+//! KeyedMutex an archive's entries into files.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -12,16 +12,17 @@ use rustix::fs::FileType;
 use tar::{Entry, EntryType};
 
 use super::attributes::{Attributes, is_opaque, is_whiteout, make_opaque, make_special, make_whiteout, set_time};
-use super::paths::{Lookup, clean, inspect, look_up, resolve_folder};
-use super::{BUFFER_BYTES, invalid};
+use super::paths::{Lookup, clean, inspect, look_up, resolve_dir};
+use crate::image::error::invalid;
 
+pub(super) const BUFFER_BYTES: usize = 128 << 10;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 /// Begins the names of AUFS's own files, which old layers still carry.
 const AUFS_INTERNAL: &[u8] = b".wh..wh.";
 
 #[derive(Clone, Copy, Debug)]
-enum Folder {
+enum DirOrigin {
     /// It has an entry. Its time is set last, as each file put in it changes that.
     Described { modified: i64 },
     /// It was made only to hold something.
@@ -30,18 +31,18 @@ enum Folder {
 
 pub(super) struct Tree {
     root: PathBuf,
-    folders: BTreeMap<PathBuf, Folder>,
-    folder_bytes_left: usize,
+    dirs: BTreeMap<PathBuf, DirOrigin>,
+    dir_bytes_left: usize,
     /// The latest parent, as written and as resolved. Most entries share it with the one before.
     latest_parent: Option<(PathBuf, PathBuf)>,
     buffer: Vec<u8>,
 }
 
 impl Tree {
-    pub(super) fn new(root: &Path, folder_bytes_left: usize) -> io::Result<Self> {
-        Attributes::PLAIN_FOLDER.apply(root, false)?;
+    pub(super) fn new(root: &Path, dir_bytes_left: usize) -> io::Result<Self> {
+        Attributes::PLAIN_DIR.apply(root, false)?;
         let (root, buffer) = (root.to_owned(), vec![0; BUFFER_BYTES]);
-        Ok(Self { root, folders: BTreeMap::new(), folder_bytes_left, latest_parent: None, buffer })
+        Ok(Self { root, dirs: BTreeMap::new(), dir_bytes_left, latest_parent: None, buffer })
     }
 
     pub(super) fn add(&mut self, entry: &mut Entry<'_, impl Read>, recorded_headers: &[u8]) -> io::Result<()> {
@@ -68,7 +69,7 @@ impl Tree {
         let link = entry.link_name_bytes().unwrap_or_default().into_owned();
         match kind {
             EntryType::Directory => {
-                self.make_folder(&relative, Folder::Described { modified: attributes.modified })?;
+                self.make_dir(&relative, DirOrigin::Described { modified: attributes.modified })?;
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 self.clear(&path)?;
@@ -99,11 +100,11 @@ impl Tree {
 
     pub(super) fn finish(self) -> io::Result<Unpacked> {
         let mut implied = Vec::new();
-        for (relative, folder) in self.folders {
+        for (relative, dir) in self.dirs {
             // A later entry may have put a link in its place, or in that of a parent.
-            match (look_up(&self.root, &relative)?, folder) {
-                (Lookup::Folder(path), Folder::Described { modified }) => set_time(&path, modified)?,
-                (Lookup::Folder(_), Folder::Implied) => implied.push(relative),
+            match (look_up(&self.root, &relative)?, dir) {
+                (Lookup::Dir(path), DirOrigin::Described { modified }) => set_time(&path, modified)?,
+                (Lookup::Dir(_), DirOrigin::Implied) => implied.push(relative),
                 _ => {}
             }
         }
@@ -115,26 +116,26 @@ impl Tree {
             return Ok(resolved.clone());
         }
         let root = self.root.clone();
-        let resolved = resolve_folder(&root, written, |missing| match inspect(&root.join(missing))? {
+        let resolved = resolve_dir(&root, written, |missing| match inspect(&root.join(missing))? {
             Some(found) if !is_whiteout(&found) => Err(io::ErrorKind::NotADirectory.into()),
             _ => {
-                self.make_folder(missing, Folder::Implied)?;
-                Attributes::PLAIN_FOLDER.apply(&root.join(missing), false)
+                self.make_dir(missing, DirOrigin::Implied)?;
+                Attributes::PLAIN_DIR.apply(&root.join(missing), false)
             }
         })?;
         self.latest_parent = Some((written.to_owned(), resolved.clone()));
         Ok(resolved)
     }
 
-    fn make_folder(&mut self, relative: &Path, folder: Folder) -> io::Result<()> {
-        let left = self.folder_bytes_left.checked_sub(relative.as_os_str().len() + size_of::<(PathBuf, Folder)>());
-        self.folder_bytes_left = left.ok_or_else(|| invalid("the layer has too many folders"))?;
-        self.folders.insert(relative.to_owned(), folder);
+    fn make_dir(&mut self, relative: &Path, dir: DirOrigin) -> io::Result<()> {
+        let left = self.dir_bytes_left.checked_sub(relative.as_os_str().len() + size_of::<(PathBuf, DirOrigin)>());
+        self.dir_bytes_left = left.ok_or_else(|| invalid("the layer has too many directories"))?;
+        self.dirs.insert(relative.to_owned(), dir);
         let path = self.root.join(relative);
         match inspect(&path)? {
             Some(found) if found.is_dir() => Ok(()),
             None => fs::create_dir(path),
-            // What stood here hid the lower layers' folder, which must not come back.
+            // What stood here hid the lower layers' directory, which must not come back.
             Some(_) => {
                 self.clear(&path)?;
                 fs::create_dir(&path)?;
@@ -160,8 +161,7 @@ impl Tree {
         let outside = || invalid("its hard link's target is not in the same layer");
         let target = clean(target)?;
         let (parent, name) = target.parent().zip(target.file_name()).ok_or_else(outside)?;
-        let locate =
-            |root: &Path| io::Result::Ok(root.join(resolve_folder(root, parent, |_| Err(outside()))?).join(name));
+        let locate = |root: &Path| io::Result::Ok(root.join(resolve_dir(root, parent, |_| Err(outside()))?).join(name));
         if locate(&self.root)? == path {
             return Ok(());
         }
@@ -200,13 +200,13 @@ pub(in crate::image) struct Unpacked {
 }
 
 impl Unpacked {
-    /// Overlayfs shows a folder with the attributes of its top layer. So that `tmp/x` alone does not take
-    /// the sticky bit off `/tmp`, folders without an entry get those of the nearest of `lower` (lowest first).
+    /// Overlayfs shows a directory with the attributes of its top layer. So that `tmp/x` alone does not take
+    /// the sticky bit off `/tmp`, directories without an entry get those of the nearest of `lower` (lowest first).
     pub(in crate::image) fn inherit(&self, lower: &[PathBuf]) -> io::Result<()> {
         for relative in &self.implied {
             let hides_below = |layer: &Path| -> io::Result<bool> {
                 for parent in relative.ancestors().skip(1) {
-                    if matches!(look_up(layer, parent)?, Lookup::Folder(path) if is_opaque(&path)) {
+                    if matches!(look_up(layer, parent)?, Lookup::Dir(path) if is_opaque(&path)) {
                         return Ok(true);
                     }
                 }
@@ -218,8 +218,8 @@ impl Unpacked {
                     _ if hides_below(above)? => break,
                     Lookup::Absent => above = layer,
                     Lookup::Covered => break,
-                    Lookup::Folder(found) => {
-                        Attributes::of_folder(&fs::metadata(found)?).apply(&self.root.join(relative), false)?;
+                    Lookup::Dir(found) => {
+                        Attributes::of_dir(&fs::metadata(found)?).apply(&self.root.join(relative), false)?;
                         break;
                     }
                 }

@@ -1,8 +1,9 @@
 //! Which capabilities a container has.
 
+use oci_spec::runtime::Capabilities;
 use vm_agent_proto::v1::Security;
 
-use crate::runtime::Error;
+use crate::runtime::api::Error;
 
 /// In the kernel's order.
 const NAMES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE \
@@ -20,8 +21,8 @@ fn bit(name: &str) -> Option<u64> {
     NAMES.split_whitespace().position(|known| known == name).map(|number| 1 << number)
 }
 
-/// The names, with `CAP_`. `ALL` applies before single names, and a drop after an add.
-pub(super) fn resolve(security: &Security, available: u64) -> Result<Vec<String>, Error> {
+/// `ALL` applies before single names, and a drop after an add.
+pub(super) fn resolve(security: &Security, available: u64) -> Result<Capabilities, Error> {
     let is_all = |name: &String| name.eq_ignore_ascii_case("ALL");
     let mut set = available;
     if !security.privileged {
@@ -40,7 +41,7 @@ pub(super) fn resolve(security: &Security, available: u64) -> Result<Vec<String>
         security.drop_capabilities.iter().filter_map(|name| bit(name)).for_each(|bit| set &= !bit);
     }
     let held = NAMES.split_whitespace().enumerate().filter(|(number, _)| set >> number & 1 == 1);
-    Ok(held.map(|(_, name)| format!("CAP_{name}")).collect())
+    Ok(held.filter_map(|(_, name)| name.parse().ok()).collect())
 }
 
 #[cfg(test)]
@@ -62,7 +63,9 @@ mod tests {
         ] {
             let security =
                 Security { add_capabilities: words(add), drop_capabilities: words(drop), ..Security::default() };
-            let set = resolve(&security, available).ok().map(|names| names.iter().filter_map(|name| bit(name)).sum());
+            let set = resolve(&security, available)
+                .ok()
+                .map(|names| names.iter().filter_map(|name| bit(&name.to_string())).sum());
             assert_eq!(set, expected, "add {add}, drop {drop}");
         }
     }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use oci_spec::runtime::{self as oci, LinuxDevice};
 use serde::Deserialize;
-use serde_json::{Value, json};
 use vm_agent_proto::v1::{Container, ContainerKind, PodSpec};
 
 use super::host;
-use crate::runtime::Error;
+use crate::runtime::api::Error;
 use crate::runtime::invocation::User;
 
 /// How the kinds of the specs that count end. A Neuron device is handed over as a GPU is.
@@ -53,15 +53,12 @@ struct Node {
 
 impl Node {
     /// The container's user owns it unless the spec says otherwise, since the instance's groups mean nothing there.
-    fn device(&self, user: &User) -> Result<Value, Error> {
+    fn device(&self, user: &User) -> Result<LinuxDevice, Error> {
         let source = self.host_path.as_ref().unwrap_or(&self.path);
-        let found = fs::metadata(source).ok().and_then(|node| host::device(&self.path, &node));
+        let found = fs::metadata(source).ok().and_then(|node| host::device(Path::new(&self.path), &node));
         let mut device = found.ok_or_else(|| Error::Create(format!("the GPU device {source} is missing")))?;
-        device["uid"] = self.uid.unwrap_or(user.uid).into();
-        device["gid"] = self.gid.unwrap_or(user.gid).into();
-        if let Some(mode) = self.file_mode {
-            device["fileMode"] = (mode & 0o777).into();
-        }
+        let mode = self.file_mode.map(|mode| mode & 0o777).or(device.file_mode());
+        device.set_uid(self.uid.or(Some(user.uid))).set_gid(self.gid.or(Some(user.gid))).set_file_mode(mode);
         Ok(device)
     }
 }
@@ -90,24 +87,36 @@ struct Hook {
 #[derive(Debug, Default)]
 pub(super) struct Edits {
     pub env: Vec<String>,
-    pub devices: Vec<Value>,
-    pub mounts: Vec<Value>,
-    pub hooks: BTreeMap<String, Vec<Value>>,
+    pub devices: Vec<LinuxDevice>,
+    pub mounts: Vec<oci::Mount>,
+    /// By the name of their stage.
+    hooks: BTreeMap<String, Vec<oci::Hook>>,
     pub groups: Vec<u32>,
 }
 
 impl Edits {
+    #[allow(deprecated, reason = "CDI specs may still name prestart hooks")]
+    pub fn oci_hooks(&self) -> oci::Hooks {
+        let (mut hooks, at) = (oci::Hooks::default(), |stage: &str| self.hooks.get(stage).cloned());
+        hooks.set_prestart(at("prestart")).set_create_runtime(at("createRuntime"));
+        hooks.set_create_container(at("createContainer")).set_start_container(at("startContainer"));
+        hooks.set_poststart(at("poststart")).set_poststop(at("poststop")).clone()
+    }
+
     fn add(&mut self, edits: &SpecEdits, user: &User) -> Result<(), Error> {
         self.env.extend_from_slice(&edits.env);
         self.groups.extend(edits.additional_gids.iter().filter(|&&gid| gid != 0));
         for node in &edits.device_nodes {
             self.devices.push(node.device(user)?);
         }
-        self.mounts.extend(edits.mounts.iter().map(|Mount { host_path, container_path, r#type, options }| {
-            json!({"source": host_path, "destination": container_path, "type": r#type, "options": options})
-        }));
+        for Mount { host_path, container_path, r#type, options } in &edits.mounts {
+            let mut mount = oci::Mount::default();
+            mount.set_source(Some(host_path.into())).set_destination(container_path.into());
+            self.mounts.push(mount.set_typ(r#type.clone()).set_options(Some(options.clone())).clone());
+        }
         for Hook { hook_name, path, args, env, timeout } in &edits.hooks {
-            let hook = json!({"path": path, "args": args, "env": env, "timeout": timeout});
+            let mut hook = oci::Hook::default();
+            hook.set_path(path.into()).set_args(args.clone()).set_env(env.clone()).set_timeout(timeout.map(i64::from));
             self.hooks.entry(hook_name.clone()).or_default().push(hook);
         }
         Ok(())
@@ -184,6 +193,7 @@ fn read_spec(path: &Path) -> Result<Spec, Box<dyn std::error::Error>> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
     use vm_agent_proto::v1::Resources;
 
     use super::*;
@@ -211,7 +221,7 @@ containerEdits:
         let resources = Some(Resources { gpus: 2, ..Resources::default() });
         let container = Container { resources, ..Container::default() };
         let edits = gpu_edits(&[dir.path().into()], &PodSpec::default(), &container, &user()).unwrap();
-        let access = |device: &Value| json!([device["uid"], device["gid"], device["fileMode"]]);
+        let access = |device: &LinuxDevice| json!([device.uid(), device.gid(), device.file_mode()]);
         assert_eq!(access(&edits.devices[0]), json!([100, 101, 0o666]));
         assert_eq!(access(&edits.devices[1]), json!([100, 44, 0o660]));
     }
@@ -231,13 +241,14 @@ containerEdits:
         let pod = PodSpec { containers: containers.collect(), ..PodSpec::default() };
         let edits = |number: usize| gpu_edits(&[dir.path().into()], &pod, &pod.containers[number], &user());
         let paths =
-            |number| edits(number).unwrap().devices.iter().map(|device| device["path"].clone()).collect::<Value>();
+            |number| edits(number).unwrap().devices.iter().map(|device| json!(device.path())).collect::<Value>();
         assert_eq!(
             [paths(0), paths(1), paths(2)],
             [json!(["/dev/gpu0", "/dev/gpu1"]), json!(["/dev/gpu0"]), json!(["/dev/gpu1"])]
         );
         let both = edits(0).unwrap();
-        assert_eq!((both.env, both.hooks["createContainer"].len()), (vec!["DRIVER=1".to_owned()], 1));
+        assert_eq!(json!(both.oci_hooks()), json!({"createContainer": [{"path": "/bin/hook"}]}));
+        assert_eq!(both.env, ["DRIVER=1"]);
         assert_eq!(edits(3).unwrap_err().to_string(), "the pod needs 3 GPUs, and the instance's CDI specs describe 2");
     }
 }

@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use serde_json::{Value, json};
+use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use vm_agent_proto::v1::Resources;
 
-use super::below;
-use crate::runtime::launcher::counter;
-use crate::runtime::{RunId, Usage};
+use crate::runtime::api::{RunId, Usage};
+use crate::runtime::os::counter;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CPU_PERIOD_MICROS: u64 = 100_000;
@@ -71,7 +70,7 @@ impl Cgroups {
         if self.v2 {
             let ancestors: Vec<_> = cpu.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.root)).collect();
             for dir in ancestors.into_iter().rev() {
-                // A controller that cannot be had shows as an error below, if a limit needs it.
+                // A missing controller shows as an error below, if a limit needs it.
                 for controller in ["+cpu", "+memory"] {
                     let _ = fs::write(dir.join("cgroup.subtree_control"), controller);
                 }
@@ -123,6 +122,11 @@ impl Cgroups {
     }
 }
 
+/// Joins an absolute path to `base`.
+fn below(base: &Path, path: &Path) -> PathBuf {
+    base.join(path.strip_prefix("/").unwrap_or(path))
+}
+
 fn number(text: &str) -> io::Result<u64> {
     text.trim().parse().map_err(io::Error::other)
 }
@@ -135,23 +139,17 @@ fn cpu_quota(resources: &Resources) -> Option<u64> {
 
 impl Placement {
     /// The `linux.resources` of an OCI spec, without devices, by a kubelet's arithmetic.
-    pub fn resources(&self, resources: &Resources) -> Value {
+    pub fn resources(&self, resources: &Resources) -> LinuxResources {
         let shares = (resources.cpu_request_millis.saturating_mul(1024) / 1000).clamp(2, 262_144);
-        let mut json = json!({"cpu": {"shares": shares}});
-        if let Some(quota) = cpu_quota(resources) {
-            json["cpu"]["quota"] = quota.into();
-            json["cpu"]["period"] = CPU_PERIOD_MICROS.into();
-        }
+        let signed = |number: u64| i64::try_from(number).unwrap_or(i64::MAX);
+        let (mut oci, mut cpu, quota) = (LinuxResources::default(), LinuxCpu::default(), cpu_quota(resources));
+        cpu.set_shares(Some(shares)).set_quota(quota.map(signed)).set_period(quota.map(|_| CPU_PERIOD_MICROS));
         if resources.memory_limit_bytes > 0 {
-            json["memory"]["limit"] = resources.memory_limit_bytes.into();
-            if self.limits_swap {
-                json["memory"]["swap"] = resources.memory_limit_bytes.into();
-            }
+            let limit = Some(signed(resources.memory_limit_bytes));
+            oci.set_memory(Some(*LinuxMemory::default().set_limit(limit).set_swap(limit.filter(|_| self.limits_swap))));
         }
-        if self.v2 {
-            json["unified"]["memory.oom.group"] = "1".into();
-        }
-        json
+        oci.set_cpu(Some(cpu)).set_unified(self.v2.then(|| [("memory.oom.group".into(), "1".into())].into()));
+        oci
     }
 }
 
@@ -177,11 +175,11 @@ mod tests {
         fs::write(dir.join("memory.stat"), "inactive_anon 1\ninactive_file 300\n").unwrap();
         assert_eq!(cgroups.usage(&id).unwrap(), Usage { cpu_nanos: 12_000, memory_working_set_bytes: 700 });
         assert_eq!(cgroups.oom_counter(&id), dir.join("memory.events"));
-        let expected = json!({
+        let expected = serde_json::json!({
             "cpu": {"shares": 2, "quota": 25000, "period": 100_000},
             "memory": {"limit": 4096},
             "unified": {"memory.oom.group": "1"},
         });
-        assert_eq!(cgroups.placement(&id).resources(&limits), expected);
+        assert_eq!(serde_json::json!(cgroups.placement(&id).resources(&limits)), expected);
     }
 }

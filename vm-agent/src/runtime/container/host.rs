@@ -5,14 +5,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::{fs, io};
 
-use serde_json::{Value, json};
+use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 
-use crate::runtime::Error;
+use crate::privilege::{in_user_namespace, mapped_ids};
+use crate::runtime::api::Error;
 use crate::runtime::invocation::User;
 
-const ALL_IDS: Range<u64> = 0..u32::MAX as u64;
-
-pub(super) struct Host {
+pub(super) struct HostAccess {
     pub user_namespace: bool,
     pub uids: Vec<Range<u64>>,
     pub gids: Vec<Range<u64>>,
@@ -21,17 +20,15 @@ pub(super) struct Host {
     pub oom_score_adj: i32,
 }
 
-impl Host {
+impl HostAccess {
     pub fn inspect() -> io::Result<Self> {
         let read = |name| fs::read_to_string(Path::new("/proc/self").join(name));
-        // A kernel without user namespaces has no maps.
-        let ids = |name| read(name).map_or_else(|_| Vec::from([ALL_IDS]), |map| mapped_ids(&map));
         let status = read("status")?;
         let bounding_set = status.lines().find_map(|line| line.strip_prefix("CapBnd:")).unwrap_or_default();
         Ok(Self {
-            user_namespace: ids("uid_map") != [ALL_IDS],
-            uids: ids("uid_map"),
-            gids: ids("gid_map"),
+            user_namespace: in_user_namespace(),
+            uids: mapped_ids("uid_map"),
+            gids: mapped_ids("gid_map"),
             capabilities: u64::from_str_radix(bounding_set.trim(), 16).map_err(io::Error::other)?,
             oom_score_adj: read("oom_score_adj")?.trim().parse().map_err(io::Error::other)?,
         })
@@ -57,17 +54,8 @@ impl Host {
     }
 }
 
-fn mapped_ids(map: &str) -> Vec<Range<u64>> {
-    let range = |line: &str| {
-        let mut numbers = line.split_whitespace().map(|number| number.parse::<u64>().ok());
-        let (first, count) = (numbers.next()??, numbers.nth(1)??);
-        Some(first..first + count)
-    };
-    map.lines().filter_map(range).collect()
-}
-
 /// The device nodes below `dir`, as OCI devices, without those that each container has its own of.
-pub(super) fn devices(dir: &Path) -> Vec<Value> {
+pub(super) fn devices(dir: &Path) -> Vec<LinuxDevice> {
     let mut found = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         if matches!(entry.file_name().to_str(), None | Some("pts" | "ptmx" | "shm" | "fd" | "mqueue" | "console")) {
@@ -75,7 +63,7 @@ pub(super) fn devices(dir: &Path) -> Vec<Value> {
         }
         match entry.metadata() {
             Ok(metadata) if metadata.is_dir() => found.extend(devices(&entry.path())),
-            Ok(metadata) => found.extend(device(&entry.path().to_string_lossy(), &metadata)),
+            Ok(metadata) => found.extend(device(&entry.path(), &metadata)),
             Err(_) => {}
         }
     }
@@ -83,16 +71,13 @@ pub(super) fn devices(dir: &Path) -> Vec<Value> {
 }
 
 /// The OCI device that shows a node of the instance's at `path`.
-pub(super) fn device(path: &str, node: &fs::Metadata) -> Option<Value> {
+pub(super) fn device(path: &Path, node: &fs::Metadata) -> Option<LinuxDevice> {
     let kind = node.file_type();
-    let kind = kind.is_char_device().then_some("c").or(kind.is_block_device().then_some("b"))?;
-    Some(json!({
-        "path": path,
-        "type": kind,
-        "major": rustix::fs::major(node.rdev()),
-        "minor": rustix::fs::minor(node.rdev()),
-        "fileMode": node.mode() & 0o777,
-        "uid": node.uid(),
-        "gid": node.gid(),
-    }))
+    let kind =
+        kind.is_char_device().then_some(LinuxDeviceType::C).or(kind.is_block_device().then_some(LinuxDeviceType::B))?;
+    let mut device = LinuxDevice::default();
+    device.set_path(path.into()).set_typ(kind).set_file_mode(Some(node.mode() & 0o777));
+    device.set_major(rustix::fs::major(node.rdev()).into()).set_minor(rustix::fs::minor(node.rdev()).into());
+    device.set_uid(Some(node.uid())).set_gid(Some(node.gid()));
+    Some(device)
 }

@@ -4,6 +4,7 @@ mod capabilities;
 mod cdi;
 mod cgroup;
 mod host;
+mod inputs;
 mod mounts;
 mod namespaces;
 pub(super) mod pause;
@@ -13,40 +14,42 @@ mod spec;
 mod stop_signal;
 mod user;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
-use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
 use vm_agent_proto::v1::{Container, PodSpec};
 
 use self::cgroup::Cgroups;
-use self::host::Host;
-use self::namespaces::Shared;
+use self::host::HostAccess;
+use self::inputs::{Inputs, PidNamespace};
+use self::namespaces::PodNamespaces;
 use self::rootfs::Root;
+use super::api::{Error, RunId, StartRequest, Usage};
+use super::backend::{Backend, is_limited};
 use super::files::{self, RunFiles};
 use super::invocation::{self, Invocation};
-use super::launcher::{self, Launcher, Runc};
-use super::runs::{Backend, is_limited};
-use super::{Error, RunId, Settings, StartRequest, Usage, process};
+use super::plan::Launcher;
+use super::process;
+use super::runc::Runc;
+use super::settings::Settings;
 
 pub(super) struct Containers {
     settings: Settings,
-    host: Host,
+    host: HostAccess,
     /// `None` in a user namespace, where they are not ours to use.
     cgroups: Option<Cgroups>,
-    shared: Shared,
+    namespaces: PodNamespaces,
 }
 
 impl Containers {
     pub fn new(settings: Settings) -> Result<Self, Error> {
-        let host = Host::inspect().map_err(Error::io("inspect this process"))?;
+        let host = HostAccess::inspect().map_err(Error::io("inspect this process"))?;
         let cgroups = (!host.user_namespace).then(|| Cgroups::find(&settings.cgroup_parent));
         let cgroups = cgroups.transpose().map_err(Error::io("find the cgroups"))?;
         if cgroups.is_none() {
             tracing::warn!("in a user namespace: CPU and memory limits are not enforced, and only mapped ids can run");
         }
-        Ok(Self { shared: Shared::new(settings.run_dir.join("pod")), settings, host, cgroups })
+        Ok(Self { namespaces: PodNamespaces::new(settings.run_dir.join("pod")), settings, host, cgroups })
     }
 
     fn runc(&self, id: &RunId) -> Runc {
@@ -62,18 +65,18 @@ impl Containers {
         }
     }
 
-    fn pid_namespace(&self, request: &StartRequest) -> Result<spec::PidNamespace, Error> {
+    fn pid_namespace(&self, request: &StartRequest) -> Result<PidNamespace, Error> {
         if request.pod.host_pid {
-            return Ok(spec::PidNamespace::Host);
+            return Ok(PidNamespace::Host);
         }
         if request.pod.share_process_namespace {
-            return Ok(spec::PidNamespace::Joined(self.shared.pid()));
+            return Ok(PidNamespace::Joined(self.namespaces.pid()));
         }
-        let Some(target) = &request.target else { return Ok(spec::PidNamespace::Own) };
+        let Some(target) = &request.target else { return Ok(PidNamespace::Own) };
         let files = RunFiles::new(&self.settings, target);
         match files::read_record::<u32>(&files.pid_record()) {
             Ok(Some(pid)) if files.recorded_exit().is_none() => {
-                Ok(spec::PidNamespace::Joined(format!("/proc/{pid}/ns/pid").into()))
+                Ok(PidNamespace::Joined(format!("/proc/{pid}/ns/pid").into()))
             }
             _ => Err(Error::Create(format!("the target container {} is not running", target.container))),
         }
@@ -94,7 +97,7 @@ impl Backend for Containers {
             cgroups.prepare(&pod.resources.unwrap_or_default()).map_err(Error::io("set up the pod's cgroup"))?;
         }
         let monitor_cgroups = self.cgroups.as_ref().map(Cgroups::monitor_files).unwrap_or_default();
-        self.shared.prepare(pod, &self.settings.helper, &monitor_cgroups)
+        self.namespaces.prepare(pod, &self.settings.helper, &monitor_cgroups)
     }
 
     fn prepare_run(&self, request: &StartRequest, files: &RunFiles) -> Result<Launcher, Error> {
@@ -108,26 +111,27 @@ impl Backend for Containers {
         let user = self.host.admit(user)?;
         let gpus = cdi::gpu_edits(&self.settings.cdi_dirs, pod, container, &user)?;
         let image_volumes = image.config.volumes().iter().flatten().filter(|_| security.read_only_root);
-        let inputs = spec::Inputs {
+        let inputs = Inputs {
             request,
             invocation: Invocation::new(pod, container, &image.config, &user)?,
             user,
             host: &self.host,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.placement(id)),
-            shared: &self.shared,
+            namespaces: &self.namespaces,
             files,
             pid_namespace: self.pid_namespace(request)?,
             image_volumes: image_volumes.filter_map(|path| Some((path.clone(), root.locate(path)?))).collect(),
             seccomp: seccomp::profile(&security, &self.settings.seccomp_dir)?,
             devices: if security.privileged { host::devices(Path::new("/dev")) } else { Vec::new() },
             gpus,
+            capabilities: capabilities::resolve(&security, self.host.capabilities)?,
             security,
         };
-        let config = spec::build(&inputs)?.to_string();
+        let config = spec::config_json(&inputs).map_err(|error| Error::Create(error.to_string()))?;
         fs::write(files.bundle.join("config.json"), config).map_err(Error::io("write the OCI spec"))?;
         Ok(Launcher::Runc(Runc {
             stop_signal: stop_signal::parse(image.config.stop_signal().as_deref().unwrap_or_default())?,
-            owns_pid_namespace: matches!(inputs.pid_namespace, spec::PidNamespace::Own),
+            owns_pid_namespace: matches!(inputs.pid_namespace, PidNamespace::Own),
             ..self.runc(id)
         }))
     }
@@ -147,7 +151,7 @@ impl Backend for Containers {
                 return Err(io::Error::other(format!("runc delete ended with {status}")));
             }
         }
-        launcher::discard_root(files)
+        files.discard_root()
     }
 
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage> {
@@ -159,21 +163,8 @@ impl Backend for Containers {
     }
 
     fn release_pod(&self) -> Result<(), Error> {
-        self.shared.release().map_err(Error::io("remove the pod's namespaces"))?;
+        self.namespaces.release().map_err(Error::io("remove the pod's namespaces"))?;
         self.cgroups.iter().for_each(Cgroups::remove);
         Ok(())
     }
-}
-
-/// Succeeds also if nothing is mounted there.
-pub(super) fn unmount(path: &Path) -> io::Result<()> {
-    match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
-        result => Ok(result?),
-    }
-}
-
-/// A folder of the instance's with an absolute path below it.
-fn below(base: &Path, path: &Path) -> PathBuf {
-    base.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -2,28 +2,28 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use oci_spec::runtime::Mount;
 use vm_agent_proto::v1::Propagation;
 
-use super::spec::Inputs;
-use crate::runtime::HostMount;
+use super::inputs::Inputs;
+use crate::runtime::api::HostMount;
 use crate::runtime::invocation::absolute;
 
 const TTY_GROUP: u32 = 5;
 
 /// Parents come before their children, and a volume replaces whatever else would be at its path.
-pub(super) fn list(inputs: &Inputs<'_>) -> Vec<Value> {
+pub(super) fn list(inputs: &Inputs<'_>) -> Vec<Mount> {
     let volumes: Vec<_> = inputs.request.mounts.iter().map(volume).collect();
-    let is_taken = |path: &str| volumes.iter().any(|volume| volume["destination"] == path);
+    let is_taken = |path: &Path| volumes.iter().any(|volume| volume.destination() == path);
     let mut mounts = kernel_mounts(inputs);
     // A volume on `/dev` brings its own terminals and queues.
-    mounts.retain(|mount| !(is_taken("/dev") && destination(mount).starts_with("/dev/")));
+    mounts.retain(|mount| !(is_taken(Path::new("/dev")) && mount.destination().starts_with("/dev")));
     mounts.extend(pod_files(inputs));
     mounts.extend(inputs.image_volumes.iter().map(|(path, source)| bind(source, path, &["rw"])));
     mounts.extend_from_slice(&inputs.gpus.mounts);
-    mounts.retain(|mount| !is_taken(destination(mount)));
+    mounts.retain(|mount| !is_taken(mount.destination()));
     mounts.extend(volumes);
-    mounts.sort_by_key(|mount| Path::new(destination(mount)).components().count());
+    mounts.sort_by_key(|mount| mount.destination().components().count());
     mounts
 }
 
@@ -31,10 +31,6 @@ pub(super) fn list(inputs: &Inputs<'_>) -> Vec<Value> {
 pub(super) fn root_propagation(mounts: &[HostMount]) -> Option<&'static str> {
     let widest = mounts.iter().map(|mount| mount.mount.propagation()).max();
     widest.filter(|widest| *widest != Propagation::None).map(propagation)
-}
-
-fn destination(mount: &Value) -> &str {
-    mount["destination"].as_str().unwrap_or_default()
 }
 
 fn access(read_only: bool) -> &'static str {
@@ -49,23 +45,24 @@ fn propagation(propagation: Propagation) -> &'static str {
     }
 }
 
-fn bind(source: &Path, destination: &str, options: &[&str]) -> Value {
-    let options = [&["rbind"], options].concat();
-    let source = source.to_string_lossy();
-    json!({"source": source, "destination": absolute(destination), "type": "bind", "options": options})
+fn bind(source: &Path, destination: &str, options: &[&str]) -> Mount {
+    oci_mount("bind", source, &absolute(destination), ["rbind"].into_iter().chain(options.iter().copied()))
 }
 
-fn volume(HostMount { source, mount }: &HostMount) -> Value {
+fn oci_mount<'a>(kind: &str, source: &Path, destination: &str, options: impl Iterator<Item = &'a str>) -> Mount {
+    let mut mount = Mount::default();
+    mount.set_typ(Some(kind.into())).set_source(Some(source.into())).set_destination(destination.into());
+    mount.set_options(Some(options.map(String::from).collect())).clone()
+}
+
+fn volume(HostMount { source, mount }: &HostMount) -> Mount {
     let mut options = vec![propagation(mount.propagation()), access(mount.read_only)];
     options.extend((mount.read_only && mount.recursive_read_only).then_some("rro"));
     bind(source, &mount.path, &options)
 }
 
-fn kernel_mounts(inputs: &Inputs<'_>) -> Vec<Value> {
-    let mount = |kind: &str, destination: &str, options: &str| {
-        let options: Vec<_> = options.split(',').collect();
-        json!({"source": kind, "destination": destination, "type": kind, "options": options})
-    };
+fn kernel_mounts(inputs: &Inputs<'_>) -> Vec<Mount> {
+    let mount = |kind: &str, path: &str, options: &str| oci_mount(kind, Path::new(kind), path, options.split(','));
     let (sys_access, user_namespace) = (access(!inputs.security.privileged), inputs.host.user_namespace);
     let tty_group = if inputs.host.has_gid(TTY_GROUP) { format!(",gid={TTY_GROUP}") } else { String::new() };
     let mut mounts = vec![
@@ -84,12 +81,12 @@ fn kernel_mounts(inputs: &Inputs<'_>) -> Vec<Value> {
     mounts
 }
 
-fn pod_files(inputs: &Inputs<'_>) -> Vec<Value> {
-    let Inputs { request, shared, files, .. } = inputs;
-    let shm = if request.pod.host_ipc { "/dev/shm".into() } else { shared.shm() };
+fn pod_files(inputs: &Inputs<'_>) -> Vec<Mount> {
+    let Inputs { request, namespaces, files, .. } = inputs;
+    let shm = if request.pod.host_ipc { "/dev/shm".into() } else { namespaces.shm() };
     let mut mounts = vec![bind(&shm, "/dev/shm", &["rprivate", "rw"])];
     let etc = [
-        (Some(&shared.hostname_file()), "/etc/hostname"),
+        (Some(&namespaces.hostname_file()), "/etc/hostname"),
         (request.hosts_file.as_ref(), "/etc/hosts"),
         (request.resolv_conf.as_ref(), "/etc/resolv.conf"),
     ]

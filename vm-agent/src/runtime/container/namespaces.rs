@@ -11,19 +11,20 @@ use rustix::mount::MountFlags;
 use rustix::thread::UnshareFlags;
 use vm_agent_proto::v1::PodSpec;
 
-use super::{pause, unmount};
-use crate::runtime::Error;
-use crate::runtime::files::{create_private_dir, ignore_missing};
+use super::pause;
+use crate::files::{create_private_dir, ignore_missing};
+use crate::runtime::api::Error;
+use crate::runtime::os::{unmount, unshare};
 
 /// As under containerd, any user may bind a low port and ping.
 const DEFAULT_SYSCTLS: [(&str, &str); 2] =
     [("net/ipv4/ip_unprivileged_port_start", "0"), ("net/ipv4/ping_group_range", "0 2147483647")];
 
-pub(super) struct Shared {
+pub(super) struct PodNamespaces {
     dir: PathBuf,
 }
 
-impl Shared {
+impl PodNamespaces {
     pub fn new(dir: PathBuf) -> Self {
         Self { dir }
     }
@@ -119,12 +120,6 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Res
         let thread = std::thread::Builder::new().spawn_scoped(scope, work).map_err(Error::io("start a thread"))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-#[allow(unsafe_code, reason = "unshare has no safe form")]
-pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only `FILES` is unsound, since it parts a thread from descriptors that others own.
-    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
 fn pin(namespace: &str, file: &Path) -> io::Result<()> {

@@ -11,8 +11,8 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::Pid;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
-use super::namespaces::unshare;
 use crate::runtime::files::{read_record, write_record};
+use crate::runtime::os::unshare;
 
 pub(in crate::runtime) const ARGUMENT: &str = "__pause";
 const NOBODY: u32 = 65535;
@@ -22,14 +22,14 @@ pub(super) fn start(helper: &Path, dir: &Path, record: &Path, cgroups: &[PathBuf
     let mut command = Command::new(helper);
     command.arg0("/pause").arg(ARGUMENT).env_clear().current_dir(dir);
     let mut pause = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let mut settle = || {
+    let mut await_ready = || {
         write_record(record, &pause.id())?;
         cgroups.iter().for_each(|procs| drop(fs::write(procs, pause.id().to_string())));
-        let mut complaint = String::new();
-        pause.stdout.take().map(|mut stdout| stdout.read_to_string(&mut complaint)).transpose()?;
-        if complaint.is_empty() { Ok(()) } else { Err(io::Error::other(complaint)) }
+        let mut failure = String::new();
+        pause.stdout.take().map(|mut stdout| stdout.read_to_string(&mut failure)).transpose()?;
+        if failure.is_empty() { Ok(()) } else { Err(io::Error::other(failure)) }
     };
-    if let Err(error) = settle() {
+    if let Err(error) = await_ready() {
         pause.kill().and_then(|()| pause.wait())?;
         return Err(error);
     }
@@ -49,7 +49,7 @@ pub(in crate::runtime) fn main() -> ExitCode {
     // SAFETY: no handler is installed. With SIGCHLD ignored, the kernel reaps our children.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     // Closing stdout, by putting stdin's `/dev/null` in its place, says that we are ready.
-    if let Err(error) = give_up_the_host().and_then(|()| Ok(rustix::stdio::dup2_stdout(io::stdin())?)) {
+    if let Err(error) = drop_privileges().and_then(|()| Ok(rustix::stdio::dup2_stdout(io::stdin())?)) {
         let _ = writeln!(io::stdout(), "the pause process failed: {error}");
         return ExitCode::FAILURE;
     }
@@ -59,7 +59,7 @@ pub(in crate::runtime) fn main() -> ExitCode {
 }
 
 /// Containers can see this process, and with `SYS_PTRACE` act through it, so it must have nothing that they lack.
-fn give_up_the_host() -> io::Result<()> {
+fn drop_privileges() -> io::Result<()> {
     rustix::process::setsid()?;
     let dir = env::current_dir()?;
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)?;

@@ -10,7 +10,9 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
-use crate::runtime::files::{self, RunFiles, descriptor_path};
+use crate::files::create_private_dir;
+use crate::runtime::files::RunFiles;
+use crate::runtime::os::descriptor_path;
 
 const MAX_ACCOUNT_FILE_BYTES: u64 = 8 << 20;
 /// The kernel reads no more than a page of mount options.
@@ -20,7 +22,7 @@ pub(super) struct Root(File);
 
 impl Root {
     pub fn mount(layers: &[PathBuf], files: &RunFiles) -> io::Result<Self> {
-        files::create_private_dir(&files.writable_layer())?;
+        create_private_dir(&files.writable_layer())?;
         let [upper, work, empty] = ["upper", "work", "empty"].map(|name| files.writable_layer().join(name));
         [&upper, &work, &empty, &files.root()].into_iter().try_for_each(fs::create_dir)?;
         fs::set_permissions(&upper, fs::Permissions::from_mode(0o755))?;
@@ -32,22 +34,17 @@ impl Root {
                 lower.push(layer);
             }
         }
-        // Naming the folders by descriptor keeps the options short, and free of characters that need escaping.
-        let folders = [&upper, &work].into_iter().chain(lower).map(File::open).collect::<io::Result<Vec<_>>>()?;
-        let names: Vec<_> = folders.iter().map(|folder| descriptor_path(folder).display().to_string()).collect();
-        let attributes = if crate::image::needs_userxattr() { ",userxattr" } else { "" };
-        let options =
-            format!("upperdir={},workdir={},lowerdir={}{attributes}", names[0], names[1], names[2..].join(":"));
-        let mount = |extra: &str| {
-            let options = CString::new(format!("{options}{extra}")).map_err(|_| Errno::INVAL)?;
-            if options.count_bytes() > MAX_OPTION_BYTES {
-                return Err(Errno::TOOBIG);
-            }
-            rustix::mount::mount("overlay", files.root(), "overlay", MountFlags::empty(), options.as_c_str())
-        };
-        // The layer ends with its run, so nothing is gained by syncing it, and unmounting would sync the whole disk.
-        // Kernels before 5.10 lack the option.
-        mount(",volatile").or_else(|error| if error == Errno::INVAL { mount("") } else { Err(error) })?;
+        // Naming the directories by descriptor keeps the options short, and free of characters that need escaping.
+        let dirs = [&upper, &work].into_iter().chain(lower).map(File::open).collect::<io::Result<Vec<_>>>()?;
+        let names: Vec<_> = dirs.iter().map(|dir| descriptor_path(dir).display().to_string()).collect();
+        let attributes = if crate::privilege::needs_userxattr() { ",userxattr" } else { "" };
+        // With `volatile`, the layer is never synced: it ends with its run, and unmounting would sync the whole disk.
+        let (upper, work, lower) = (&names[0], &names[1], names[2..].join(":"));
+        let options = CString::new(format!("upperdir={upper},workdir={work},lowerdir={lower}{attributes},volatile"))?;
+        if options.count_bytes() > MAX_OPTION_BYTES {
+            return Err(Errno::TOOBIG.into());
+        }
+        rustix::mount::mount("overlay", files.root(), "overlay", MountFlags::empty(), options.as_c_str())?;
         Ok(Self(File::open(files.root())?))
     }
 

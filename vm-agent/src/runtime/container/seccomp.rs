@@ -3,10 +3,14 @@
 use std::fs;
 use std::path::{Component, Path};
 
-use serde_json::{Value, json};
+use oci_spec::OciSpecError;
+use oci_spec::runtime::LinuxSeccompAction::{ScmpActAllow, ScmpActErrno};
+use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpMaskedEq, ScmpCmpNe};
+use oci_spec::runtime::{Arch, Capabilities, Capability, LinuxSeccomp, LinuxSeccompArgBuilder, LinuxSyscallBuilder};
+use serde_json::Value;
 use vm_agent_proto::v1::{Seccomp, Security};
 
-use crate::runtime::Error;
+use crate::runtime::api::Error;
 
 /// Calls that touch only what the container owns. Runc skips names that an architecture lacks.
 const ALLOWED: &[&str] = &[
@@ -65,25 +69,25 @@ const ALLOWED: &[&str] = &[
 ];
 
 /// Calls that are allowed to a container that was given the capability for them.
-const BY_CAPABILITY: &[(&str, &str)] = &[
+const BY_CAPABILITY: &[(Capability, &str)] = &[
     (
-        "CAP_SYS_ADMIN",
+        Capability::SysAdmin,
         "clone clone3 unshare setns mount umount umount2 mount_setattr move_mount open_tree fsopen fsconfig fsmount \
          fspick sethostname setdomainname quotactl quotactl_fd fanotify_init bpf perf_event_open syslog",
     ),
-    ("CAP_BPF", "bpf"),
-    ("CAP_DAC_READ_SEARCH", "open_by_handle_at"),
-    ("CAP_PERFMON", "perf_event_open"),
-    ("CAP_SYSLOG", "syslog"),
-    ("CAP_SYS_BOOT", "reboot"),
-    ("CAP_SYS_CHROOT", "chroot"),
-    ("CAP_SYS_MODULE", "init_module finit_module delete_module"),
-    ("CAP_SYS_NICE", "mbind get_mempolicy set_mempolicy set_mempolicy_home_node"),
-    ("CAP_SYS_PACCT", "acct"),
-    ("CAP_SYS_PTRACE", "kcmp pidfd_getfd process_madvise"),
-    ("CAP_SYS_RAWIO", "iopl ioperm"),
-    ("CAP_SYS_TIME", "settimeofday stime clock_settime clock_settime64"),
-    ("CAP_SYS_TTY_CONFIG", "vhangup"),
+    (Capability::Bpf, "bpf"),
+    (Capability::DacReadSearch, "open_by_handle_at"),
+    (Capability::Perfmon, "perf_event_open"),
+    (Capability::Syslog, "syslog"),
+    (Capability::SysBoot, "reboot"),
+    (Capability::SysChroot, "chroot"),
+    (Capability::SysModule, "init_module finit_module delete_module"),
+    (Capability::SysNice, "mbind get_mempolicy set_mempolicy set_mempolicy_home_node"),
+    (Capability::SysPacct, "acct"),
+    (Capability::SysPtrace, "kcmp pidfd_getfd process_madvise"),
+    (Capability::SysRawio, "iopl ioperm"),
+    (Capability::SysTime, "settimeofday stime clock_settime clock_settime64"),
+    (Capability::SysTtyConfig, "vhangup"),
 ];
 
 const NEW_NAMESPACE_FLAGS: i32 = libc::CLONE_NEWNS
@@ -126,40 +130,33 @@ fn load(dir: &Path, name: &Path) -> Result<Value, Box<dyn std::error::Error>> {
     Ok(profile)
 }
 
-impl Profile {
-    /// The `linux.seccomp` of an OCI spec.
-    pub fn to_json(&self, capabilities: &[String]) -> Value {
-        match self {
-            Self::Unconfined => Value::Null,
-            Self::RuntimeDefault => runtime_default(capabilities),
-            Self::Local(profile) => profile.clone(),
-        }
-    }
-}
-
-fn runtime_default(capabilities: &[String]) -> Value {
-    let holds = |capability: &str| capabilities.iter().any(|held| held == capability);
-    let earned = BY_CAPABILITY.iter().filter(|(capability, _)| holds(capability)).map(|(_, calls)| calls);
-    let names: Vec<_> = ALLOWED.iter().chain(earned).flat_map(|calls| calls.split_whitespace()).collect();
-    let allow_if = |call: &str, op: &str, value: i64| {
-        let first_argument = json!({"index": 0, "op": op, "value": value});
-        json!({"names": [call], "action": "SCMP_ACT_ALLOW", "args": [first_argument]})
+pub(super) fn runtime_default(capabilities: &Capabilities) -> Result<LinuxSeccomp, OciSpecError> {
+    let extra = BY_CAPABILITY.iter().filter(|(capability, _)| capabilities.contains(capability)).map(|(_, it)| it);
+    let names: Vec<_> = ALLOWED.iter().chain(extra).flat_map(|it| it.split_whitespace()).map(String::from).collect();
+    let rule = |names: Vec<String>, action| LinuxSyscallBuilder::default().names(names).action(action);
+    let allow_if = |call: &str, op, value: u32| {
+        let first_argument = LinuxSeccompArgBuilder::default().index(0_usize).op(op).value(value).build()?;
+        rule(vec![call.into()], ScmpActAllow).args([first_argument]).build()
     };
     let mut rules = vec![
-        json!({"names": names, "action": "SCMP_ACT_ALLOW"}),
+        rule(names, ScmpActAllow).build()?,
         // Such a socket reaches the hypervisor, past the network's rules.
-        allow_if("socket", "SCMP_CMP_NE", libc::AF_VSOCK.into()),
+        allow_if("socket", ScmpCmpNe, libc::AF_VSOCK.cast_unsigned())?,
     ];
-    rules.extend(PERSONALITIES.map(|personality| allow_if("personality", "SCMP_CMP_EQ", personality.into())));
-    if !holds("CAP_SYS_ADMIN") {
-        rules.push(allow_if("clone", "SCMP_CMP_MASKED_EQ", NEW_NAMESPACE_FLAGS.into()));
-        // A filter cannot read its flags. This error makes libc fall back to `clone`.
-        rules.push(json!({"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS}));
+    for personality in PERSONALITIES {
+        rules.push(allow_if("personality", ScmpCmpEq, personality)?);
     }
-    let architectures: &[&str] = match std::env::consts::ARCH {
-        "x86_64" => &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86"],
-        "aarch64" => &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
-        _ => &[],
+    if !capabilities.contains(&Capability::SysAdmin) {
+        rules.push(allow_if("clone", ScmpCmpMaskedEq, NEW_NAMESPACE_FLAGS.cast_unsigned())?);
+        // A filter cannot read its flags. This error makes libc fall back to `clone`.
+        rules.push(rule(vec!["clone3".into()], ScmpActErrno).errno_ret(libc::ENOSYS.cast_unsigned()).build()?);
+    }
+    let architectures = match std::env::consts::ARCH {
+        "x86_64" => vec![Arch::ScmpArchX86_64, Arch::ScmpArchX86],
+        "aarch64" => vec![Arch::ScmpArchAarch64, Arch::ScmpArchArm],
+        _ => Vec::new(),
     };
-    json!({"defaultAction": "SCMP_ACT_ERRNO", "architectures": architectures, "syscalls": rules})
+    let mut profile = LinuxSeccomp::default();
+    profile.set_default_action(ScmpActErrno).set_architectures(Some(architectures)).set_syscalls(Some(rules));
+    Ok(profile)
 }

@@ -1,17 +1,18 @@
 //! Builds a container's OCI spec, without I/O.
+//!
+//! The defaults of `Spec`, `Linux`, `Process` and `LinuxCapabilities` are not empty. Each field that has one is set
+//! here.
 
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
-use vm_agent_proto::v1::Security;
+use oci_spec::OciSpecError;
+use oci_spec::runtime::{
+    Linux, LinuxCapabilities, LinuxDeviceCgroup, LinuxNamespace, LinuxNamespaceType, Process, Root, Spec, User,
+};
 
-use super::cgroup::Placement;
-use super::host::Host;
-use super::namespaces::Shared;
-use super::{capabilities, cdi, mounts, seccomp};
-use crate::runtime::files::RunFiles;
-use crate::runtime::invocation::{Invocation, User};
-use crate::runtime::{Error, StartRequest};
+use super::inputs::{Inputs, PidNamespace};
+use super::mounts;
+use super::seccomp::{self, Profile};
 
 /// Short of memory, the kernel is to kill a container sooner than the agent or a monitor.
 const OOM_SCORE_ADJ: i32 = 500;
@@ -20,107 +21,89 @@ const MASKED_PATHS: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore
     /proc/sched_debug /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware";
 const READ_ONLY_PATHS: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
-/// All that was read from the instance and the image.
-pub(super) struct Inputs<'a> {
-    pub request: &'a StartRequest,
-    pub security: Security,
-    pub invocation: Invocation,
-    pub user: User,
-    pub host: &'a Host,
-    pub cgroup: Option<Placement>,
-    pub shared: &'a Shared,
-    pub files: &'a RunFiles,
-    pub pid_namespace: PidNamespace,
-    /// The image's `VOLUME`s, which stay writable in a read-only root, and where they are on the instance.
-    pub image_volumes: Vec<(String, PathBuf)>,
-    pub seccomp: seccomp::Profile,
-    /// The instance's, for a privileged container.
-    pub devices: Vec<Value>,
-    pub gpus: cdi::Edits,
-}
-
-pub(super) enum PidNamespace {
-    Own,
-    Host,
-    Joined(PathBuf),
-}
-
-pub(super) fn build(inputs: &Inputs<'_>) -> Result<Value, Error> {
-    let Inputs { request, security, .. } = inputs;
-    let capabilities = capabilities::resolve(security, inputs.host.capabilities)?;
-    let paths = |list: &'static str| {
-        list.split_whitespace().filter(|_| !security.privileged && !security.unmasked_proc).collect::<Vec<_>>()
-    };
-    let mut devices = [&inputs.gpus.devices[..], &inputs.devices].concat();
-    devices.sort_by(|a, b| a["path"].as_str().cmp(&b["path"].as_str()));
-    devices.dedup_by(|a, b| a["path"] == b["path"]);
-    let mut linux = json!({
-        "namespaces": namespaces(inputs),
-        "devices": devices,
-        "maskedPaths": paths(MASKED_PATHS),
-        "readonlyPaths": paths(READ_ONLY_PATHS),
-        "rootfsPropagation": mounts::root_propagation(&request.mounts),
-        "seccomp": inputs.seccomp.to_json(&capabilities),
-    });
-    if let Some(cgroup) = &inputs.cgroup {
-        linux["cgroupsPath"] = cgroup.path.to_string_lossy().into();
-        linux["resources"] = cgroup.resources(&request.container.resources.unwrap_or_default());
-        linux["resources"]["devices"] = device_rules(inputs).into();
+/// The content of the bundle's `config.json`.
+pub(super) fn config_json(inputs: &Inputs<'_>) -> Result<String, OciSpecError> {
+    let mut root = Root::default();
+    root.set_path(inputs.files.root()).set_readonly(Some(inputs.security.read_only_root));
+    let mut spec = Spec::default();
+    spec.set_version("1.0.2".into()).set_hostname(None).set_annotations(None).set_root(Some(root));
+    spec.set_process(Some(process(inputs))).set_linux(Some(linux(inputs)?));
+    spec.set_mounts(Some(mounts::list(inputs))).set_hooks(Some(inputs.gpus.oci_hooks()));
+    let mut config = serde_json::to_value(spec)?;
+    // The operator's profile reaches runc as it is: `LinuxSeccomp` would drop the keys that it does not know.
+    if let Profile::Local(profile) = &inputs.seccomp {
+        config["linux"]["seccomp"] = profile.clone();
     }
-    Ok(json!({
-        "ociVersion": "1.0.2",
-        "root": {"path": inputs.files.root().to_string_lossy(), "readonly": security.read_only_root},
-        "process": process(inputs, &capabilities),
-        "mounts": mounts::list(inputs),
-        "hooks": inputs.gpus.hooks,
-        "linux": linux,
-    }))
+    Ok(config.to_string())
 }
 
-fn process(inputs: &Inputs<'_>, capabilities: &[String]) -> Value {
-    let Inputs { invocation, user, gpus, .. } = inputs;
+fn linux(inputs: &Inputs<'_>) -> Result<Linux, OciSpecError> {
+    let Inputs { request, security, .. } = inputs;
+    let is_confined = !security.privileged && !security.unmasked_proc;
+    let paths = |list: &str| Some(list.split_whitespace().filter(|_| is_confined).map(String::from).collect());
+    let mut devices = [&inputs.gpus.devices[..], &inputs.devices].concat();
+    devices.sort_by(|a, b| a.path().cmp(b.path()));
+    devices.dedup_by(|a, b| a.path() == b.path());
+    let mut linux = Linux::default();
+    linux.set_namespaces(Some(namespaces(inputs))).set_devices(Some(devices)).set_resources(None);
+    linux.set_masked_paths(paths(MASKED_PATHS)).set_readonly_paths(paths(READ_ONLY_PATHS));
+    linux.set_rootfs_propagation(mounts::root_propagation(&request.mounts).map(String::from));
+    if matches!(inputs.seccomp, Profile::RuntimeDefault) {
+        linux.set_seccomp(Some(seccomp::runtime_default(&inputs.capabilities)?));
+    }
+    if let Some(cgroup) = &inputs.cgroup {
+        let mut resources = cgroup.resources(&request.container.resources.unwrap_or_default());
+        resources.set_devices(Some(device_rules(inputs)));
+        linux.set_cgroups_path(Some(cgroup.path.clone())).set_resources(Some(resources));
+    }
+    Ok(linux)
+}
+
+fn process(inputs: &Inputs<'_>) -> Process {
+    let Inputs { invocation, gpus, .. } = inputs;
     let mut env = invocation.env.clone();
     env.extend(
         gpus.env.iter().filter_map(|entry| entry.split_once('=')).map(|(name, value)| (name.into(), value.into())),
     );
-    let groups = [&user.groups[..], &gpus.groups].concat();
-    json!({
-        "terminal": inputs.request.container.tty,
-        "args": invocation.args,
-        "env": env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
-        "cwd": invocation.working_dir,
-        "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups},
-        "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-        "noNewPrivileges": inputs.security.no_new_privileges,
-        // Lowering it takes a capability that the agent may lack.
-        "oomScoreAdj": OOM_SCORE_ADJ.max(inputs.host.oom_score_adj),
-    })
+    let mut user = User::default();
+    user.set_uid(inputs.user.uid).set_gid(inputs.user.gid);
+    user.set_additional_gids(Some([&inputs.user.groups[..], &gpus.groups].concat()));
+    let (mut capabilities, held) = (LinuxCapabilities::default(), || Some(inputs.capabilities.clone()));
+    capabilities.set_bounding(held()).set_effective(held()).set_permitted(held());
+    capabilities.set_inheritable(None).set_ambient(None);
+    let mut process = Process::default();
+    process.set_args(Some(invocation.args.clone())).set_cwd(invocation.working_dir.clone().into());
+    process.set_env(Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()));
+    process.set_terminal(Some(inputs.request.container.tty)).set_user(user).set_rlimits(None);
+    process.set_capabilities(Some(capabilities)).set_no_new_privileges(Some(inputs.security.no_new_privileges));
+    // Lowering it takes a capability that the agent may lack.
+    process.set_oom_score_adj(Some(OOM_SCORE_ADJ.max(inputs.host.oom_score_adj)));
+    process
 }
 
-fn namespaces(inputs: &Inputs<'_>) -> Vec<Value> {
-    let own = |kind| json!({"type": kind});
-    let joined = |kind, path: &PathBuf| json!({"type": kind, "path": path.to_string_lossy()});
-    let mut namespaces = vec![own("mount"), joined("uts", &inputs.shared.uts())];
+fn namespaces(inputs: &Inputs<'_>) -> Vec<LinuxNamespace> {
+    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Pid, Uts};
+
+    // With a path the container joins a namespace, and without one it gets its own.
+    let mut namespaces: Vec<(_, Option<PathBuf>)> = vec![(Mount, None), (Uts, Some(inputs.namespaces.uts()))];
     if !inputs.request.pod.host_ipc {
-        namespaces.push(joined("ipc", &inputs.shared.ipc()));
+        namespaces.push((Ipc, Some(inputs.namespaces.ipc())));
     }
     match &inputs.pid_namespace {
-        PidNamespace::Own => namespaces.push(own("pid")),
-        PidNamespace::Joined(path) => namespaces.push(joined("pid", path)),
+        PidNamespace::Own => namespaces.push((Pid, None)),
+        PidNamespace::Joined(path) => namespaces.push((Pid, Some(path.clone()))),
         PidNamespace::Host => {}
     }
     if inputs.cgroup.as_ref().is_some_and(|cgroup| cgroup.v2) && !inputs.security.privileged {
-        namespaces.push(own("cgroup"));
+        namespaces.push((Cgroup, None));
     }
-    namespaces
+    namespaces.into_iter().map(|(kind, path)| LinuxNamespace::default().set_typ(kind).set_path(path).clone()).collect()
 }
 
 /// Runc adds the rules for `/dev/null` and its like.
-fn device_rules(inputs: &Inputs<'_>) -> Vec<Value> {
-    let all = json!({"allow": inputs.security.privileged, "access": "rwm"});
-    let gpus = inputs.gpus.devices.iter().filter(|_| !inputs.security.privileged).map(|device| {
-        let [kind, major, minor] = ["type", "major", "minor"].map(|key| &device[key]);
-        json!({"allow": true, "type": kind, "major": major, "minor": minor, "access": "rwm"})
-    });
+fn device_rules(inputs: &Inputs<'_>) -> Vec<LinuxDeviceCgroup> {
+    let mut all = LinuxDeviceCgroup::default();
+    all.set_allow(inputs.security.privileged).set_access(Some("rwm".into()));
+    let gpus = inputs.gpus.devices.iter().filter(|_| !inputs.security.privileged).map(LinuxDeviceCgroup::from);
     [all].into_iter().chain(gpus).collect()
 }

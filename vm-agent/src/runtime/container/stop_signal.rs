@@ -1,6 +1,6 @@
 //! Reads an image's `STOPSIGNAL`.
 
-use crate::runtime::Error;
+use crate::runtime::api::Error;
 
 /// In the order of their numbers on x86-64 and Arm, from 1.
 const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \

@@ -2,7 +2,7 @@
 
 use vm_agent_proto::v1::Security;
 
-use crate::runtime::Error;
+use crate::runtime::api::Error;
 use crate::runtime::invocation::User;
 
 /// The fields of each line of `/etc/passwd` or `/etc/group`, with the id that is its third.

@@ -14,11 +14,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex};
 
-use super::launch::{self, Wiring};
+use super::launch;
 use super::reaper::{Child, Reaper};
-use crate::runtime::launcher::{self, Launcher, Plan};
+use crate::runtime::api::{Exit, Signal};
+use crate::runtime::plan::{Launcher, Plan};
+use crate::runtime::stdio::{StdioConfig, resize};
 use crate::runtime::wire::{self, Frame, Message};
-use crate::runtime::{Exit, Signal, now};
+use crate::time::now;
 
 /// An attachment that falls this far behind is cut, so that it never holds up the container.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
@@ -34,12 +36,12 @@ pub(super) struct Clients {
     reaper: Arc<Reaper>,
     child: Child,
     terminal: Option<File>,
-    state: Mutex<State>,
+    state: Mutex<Connections>,
     session_ended: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct Connections {
     stdin: Option<Arc<File>>,
     exit: Option<Exit>,
     cleaned_up: bool,
@@ -65,9 +67,9 @@ impl Outbox {
 }
 
 /// Counts as a session while it lives.
-struct Seat<'a>(&'a Clients);
+struct SessionPermit<'a>(&'a Clients);
 
-impl Drop for Seat<'_> {
+impl Drop for SessionPermit<'_> {
     fn drop(&mut self) {
         self.0.state.lock().sessions -= 1;
         self.0.session_ended.notify_all();
@@ -83,7 +85,7 @@ impl Clients {
         stdin: Option<File>,
         terminal: Option<File>,
     ) -> io::Result<Arc<Self>> {
-        let state = Mutex::new(State { stdin: stdin.map(Arc::new), ..State::default() });
+        let state = Mutex::new(Connections { stdin: stdin.map(Arc::new), ..Connections::default() });
         let clients = Arc::new(Self { plan, reaper, child, terminal, state, session_ended: Condvar::new() });
         let shared = clients.clone();
         thread::Builder::new().spawn(move || {
@@ -141,9 +143,9 @@ impl Clients {
             }
             Frame::Message(Message::Attach { stdin }) => self.attach(number, stream, stdin),
             Frame::Message(Message::Exec { command, stdin, tty }) => {
-                self.exec(number, stream, &command, Wiring { stdin, tty })
+                self.exec(number, stream, &command, StdioConfig { stdin, tty })
             }
-            _ => wire::write_blocking(stream, Message::Failed("the monitor does not know this request".into())),
+            _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 
@@ -177,7 +179,7 @@ impl Clients {
     }
 
     /// The error is the answer to the request.
-    fn take_seat(&self) -> Result<Seat<'_>, Message> {
+    fn acquire_session(&self) -> Result<SessionPermit<'_>, Message> {
         let mut state = self.state.lock();
         if self.child.has_exited() {
             return Err(Message::NotRunning);
@@ -186,12 +188,12 @@ impl Clients {
             return Err(Message::Failed(format!("the container has {MAX_SESSIONS} sessions already")));
         }
         state.sessions += 1;
-        Ok(Seat(self))
+        Ok(SessionPermit(self))
     }
 
     fn attach(&self, number: u64, mut stream: &UnixStream, stdin: bool) -> io::Result<()> {
-        let seat = match self.take_seat() {
-            Ok(seat) => seat,
+        let permit = match self.acquire_session() {
+            Ok(permit) => permit,
             Err(refusal) => return wire::write_blocking(stream, refusal),
         };
         let (frames, queued) = mpsc::channel();
@@ -215,7 +217,7 @@ impl Clients {
             });
             self.state.lock().attached.remove(&number);
             let _ = stream.shutdown(Shutdown::Both);
-            drop(seat);
+            drop(permit);
             sent
         })
     }
@@ -232,7 +234,7 @@ impl Clients {
                     let _ = target.map(|target| (&*target).write_all(&data));
                 }
                 Frame::Message(Message::Resize { columns, rows }) => {
-                    self.terminal.iter().for_each(|terminal| launcher::resize(terminal, columns, rows));
+                    self.terminal.iter().for_each(|terminal| resize(terminal, columns, rows));
                 }
                 Frame::Message(Message::CloseStdin) if closes_stdin => self.state.lock().stdin = None,
                 Frame::Message(Message::CloseStdin) if stdin => break,
@@ -248,12 +250,12 @@ impl Clients {
         }
     }
 
-    fn exec(&self, number: u64, stream: &UnixStream, command: &[String], wiring: Wiring) -> io::Result<()> {
-        let launch = |seat| {
-            let launched = launch::exec(&self.plan, &self.reaper, number, command, wiring);
-            Ok((seat, launched.map_err(|error| Message::Failed(error.to_string()))?))
+    fn exec(&self, number: u64, stream: &UnixStream, command: &[String], stdio: StdioConfig) -> io::Result<()> {
+        let launch = |permit| {
+            let launched = launch::exec(&self.plan, &self.reaper, number, command, stdio);
+            Ok((permit, launched.map_err(|error| Message::Failed(error.to_string()))?))
         };
-        let (_seat, (child, streams)) = match self.take_seat().and_then(launch) {
+        let (_permit, (child, streams)) = match self.acquire_session().and_then(launch) {
             Ok(started) => started,
             Err(refusal) => {
                 wire::send_descriptors(stream, &[])?;

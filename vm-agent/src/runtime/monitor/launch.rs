@@ -14,24 +14,19 @@ use rustix::pty::OpenptFlags;
 
 use super::reaper::{Child, Reaper};
 use crate::runtime::invocation::{TERMINAL_TYPE, User};
-use crate::runtime::launcher::{HostCommand, Launcher, Plan, Runc, Streams};
+use crate::runtime::plan::{HostCommand, Launcher, Plan};
+use crate::runtime::runc::Runc;
+use crate::runtime::stdio::{StdioConfig, Streams};
 use crate::runtime::wire;
 
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
-/// Which streams a command gets.
-#[derive(Clone, Copy)]
-pub(super) struct Wiring {
-    pub stdin: bool,
-    pub tty: bool,
-}
-
 pub(super) fn first_process(plan: &Plan, reaper: &Reaper) -> io::Result<(Child, Streams)> {
     raise_file_limit();
-    let wiring = Wiring { stdin: plan.stdin, tty: plan.tty };
+    let stdio = StdioConfig { stdin: plan.stdin, tty: plan.tty };
     match &plan.launcher {
-        Launcher::Runc(runc) => under_runc(runc, reaper, "launch", &["run"], &[], wiring),
-        Launcher::Host(host) => on_host(host, reaper, &host.invocation.args, wiring),
+        Launcher::Runc(runc) => under_runc(runc, reaper, "launch", &["run"], &[], stdio),
+        Launcher::Host(host) => on_host(host, reaper, &host.invocation.args, stdio),
     }
 }
 
@@ -41,15 +36,15 @@ pub(super) fn exec(
     reaper: &Reaper,
     number: u64,
     args: &[String],
-    wiring: Wiring,
+    stdio: StdioConfig,
 ) -> io::Result<(Child, Streams)> {
     match &plan.launcher {
         Launcher::Runc(runc) => {
             let term = format!("--env=TERM={TERMINAL_TYPE}");
-            let verb: &[&str] = if wiring.tty { &["exec", "--tty", &term] } else { &["exec"] };
-            under_runc(runc, reaper, &format!("exec-{number}"), verb, args, wiring)
+            let verb: &[&str] = if stdio.tty { &["exec", "--tty", &term] } else { &["exec"] };
+            under_runc(runc, reaper, &format!("exec-{number}"), verb, args, stdio)
         }
-        Launcher::Host(host) => on_host(host, reaper, args, wiring),
+        Launcher::Host(host) => on_host(host, reaper, args, stdio),
     }
 }
 
@@ -60,7 +55,7 @@ fn raise_file_limit() {
     let _ = rustix::process::setrlimit(Resource::Nofile, limit);
 }
 
-/// A folder in the bundle for what runc hands back. Its path is relative, to fit a socket address.
+/// A directory in the bundle for what runc hands back. Its path is relative, to fit a socket address.
 struct Scratch(PathBuf);
 
 impl Drop for Scratch {
@@ -75,7 +70,7 @@ fn under_runc(
     scratch: &str,
     verb: &[&str],
     args: &[String],
-    wiring: Wiring,
+    stdio: StdioConfig,
 ) -> io::Result<(Child, Streams)> {
     fs::create_dir(scratch)?;
     let scratch = Scratch(scratch.into());
@@ -91,14 +86,14 @@ fn under_runc(
             }
         })
     };
-    if !wiring.tty {
-        let streams = connect_pipes(&mut command, wiring.stdin)?;
+    if !stdio.tty {
+        let streams = connect_pipes(&mut command, stdio.stdin)?;
         return Ok((start(command)?, streams));
     }
     let listener = UnixListener::bind(&console)?;
     command.arg("--console-socket").arg(&console);
     let child = start(command)?;
-    let terminal = receive_terminal(&listener).and_then(|master| Streams::of_terminal(master, wiring.stdin));
+    let terminal = receive_terminal(&listener).and_then(|master| Streams::of_terminal(master, stdio.stdin));
     let streams = terminal.inspect_err(|_| child.kill())?;
     Ok((child, streams))
 }
@@ -146,15 +141,15 @@ fn connect_terminal(command: &mut Command, stdin: bool) -> io::Result<Streams> {
 }
 
 #[allow(unsafe_code, reason = "a session and a user must be set between fork and exec")]
-fn on_host(host: &HostCommand, reaper: &Reaper, args: &[String], wiring: Wiring) -> io::Result<(Child, Streams)> {
+fn on_host(host: &HostCommand, reaper: &Reaper, args: &[String], stdio: StdioConfig) -> io::Result<(Child, Streams)> {
     let (program, args) = args.split_first().ok_or_else(|| io::Error::other("no command specified"))?;
     let mut command = Command::new(program);
-    command.args(args).env_clear().envs(wiring.tty.then_some(("TERM", TERMINAL_TYPE))).envs(&host.invocation.env);
+    command.args(args).env_clear().envs(stdio.tty.then_some(("TERM", TERMINAL_TYPE))).envs(&host.invocation.env);
     command.current_dir(&host.invocation.working_dir);
-    let streams = if wiring.tty { connect_terminal } else { connect_pipes }(&mut command, wiring.stdin)?;
+    let streams = if stdio.tty { connect_terminal } else { connect_pipes }(&mut command, stdio.stdin)?;
     let (user, no_new_privileges) = (host.user.clone(), host.no_new_privileges);
     // SAFETY: `enter_session` makes only system calls; it neither allocates nor locks.
-    unsafe { command.pre_exec(move || enter_session(wiring.tty, user.as_ref(), no_new_privileges)) };
+    unsafe { command.pre_exec(move || enter_session(stdio.tty, user.as_ref(), no_new_privileges)) };
     let child = reaper.spawn(&mut command).map_err(|error| io::Error::other(format!("exec: {program:?}: {error}")))?;
     Ok((child, streams))
 }

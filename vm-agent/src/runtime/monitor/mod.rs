@@ -20,10 +20,14 @@ use serde::{Deserialize, Serialize};
 
 use self::clients::Clients;
 use self::reaper::{Child, Reaper};
+use super::api::Exit;
 use super::files::{self, StartRecord};
-use super::launcher::{self, Launcher, Plan, Streams};
-use super::{Exit, now};
+use super::os::{counter, kill_group};
+use super::plan::{Launcher, Plan};
+use super::runc::Runc;
+use super::stdio::Streams;
 use crate::logs::Writer;
+use crate::time::now;
 
 pub(super) const ARGUMENT: &str = "__monitor";
 
@@ -32,10 +36,12 @@ pub(super) const ARGUMENT: &str = "__monitor";
 #[serde(rename_all = "camelCase")]
 pub(super) enum Report {
     Started(StartRecord),
-    /// The command is at fault.
+    /// The command cannot be run.
     StartFailed(String),
-    /// The instance is.
+    /// The monitor cannot set itself up.
     SetupFailed(String),
+    /// The disk is too full for this step of the setup.
+    DiskFull(String),
 }
 
 pub(super) fn main() -> ExitCode {
@@ -69,7 +75,12 @@ struct Monitor {
 
 impl Monitor {
     fn start() -> Result<Self, Report> {
-        let failed = |action: &'static str| move |error| Report::SetupFailed(format!("cannot {action}: {error}"));
+        let failed = |action: &'static str| {
+            move |error: io::Error| match error.kind() {
+                io::ErrorKind::StorageFull => Report::DiskFull(action.into()),
+                _ => Report::SetupFailed(format!("cannot {action}: {error}")),
+            }
+        };
         let plan = read_plan().map_err(failed("read the run's plan"))?;
         let listener = detach(&plan).map_err(failed("detach the monitor"))?;
         let reaper = Reaper::start().map_err(failed("start a thread"))?;
@@ -105,7 +116,7 @@ impl Monitor {
             remove_processes(&plan.launcher, &reaper, child.pid());
         }
         // The agent tries again when it removes the run.
-        let _ = launcher::discard_root(&plan.files);
+        let _ = plan.files.discard_root();
         clients.dismiss_watchers();
         let synced = plan.files.sync_exit();
         clients.wait_for_sessions();
@@ -142,12 +153,12 @@ fn reset_inheritance() {
 }
 
 fn oom_killed(launcher: &Launcher) -> bool {
-    let Launcher::Runc(launcher::Runc { oom_counter: Some(path), .. }) = launcher else { return false };
-    fs::read_to_string(path).is_ok_and(|text| launcher::counter(&text, "oom_kill") > Some(0))
+    let Launcher::Runc(Runc { oom_counter: Some(path), .. }) = launcher else { return false };
+    fs::read_to_string(path).is_ok_and(|text| counter(&text, "oom_kill") > Some(0))
 }
 
 fn remove_processes(launcher: &Launcher, reaper: &Reaper, leader: Pid) {
-    launcher::kill_group(leader);
+    kill_group(leader);
     if let Launcher::Runc(runc) = launcher {
         let _ = reaper.spawn(&mut runc.delete_command()).map(|runc| runc.wait());
     }

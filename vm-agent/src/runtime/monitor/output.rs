@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::clients::Clients;
 use crate::logs::Writer;
-use crate::runtime::now;
+use crate::time::now;
 
 const READ_BYTES: usize = 32 << 10;
 /// A line is held back until it ends or reaches this length, so that the two streams do not mix within lines.

@@ -9,7 +9,7 @@ use std::{io, thread};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, RawPid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
-use crate::runtime::launcher::kill_group;
+use crate::runtime::os::kill_group;
 
 /// Bounds the wait for processes that SIGKILL does not end, such as those stuck on a dead mount.
 const KILL_ROUNDS: usize = 100;
@@ -53,26 +53,26 @@ impl Child {
 
 #[derive(Default)]
 pub(super) struct Reaper {
-    state: Mutex<State>,
+    state: Mutex<Children>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct Children {
     wanted: BTreeMap<RawPid, Child>,
     /// How many starts are under way whose process we do not know yet, and may end before we do.
     expected: usize,
     unclaimed: BTreeMap<RawPid, i32>,
 }
 
-impl State {
+impl Children {
     fn claim(&mut self, pid: Pid) -> Child {
         let child = Child { pid, code: Arc::default() };
         self.wanted.insert(pid.as_raw_pid(), child.clone());
         child
     }
 
-    fn settle(&mut self, pid: RawPid, code: i32) {
+    fn record_exit(&mut self, pid: RawPid, code: i32) {
         if let Some(child) = self.wanted.remove(&pid) {
             child.code.get_or_init(|| code);
         } else if self.expected > 0 {
@@ -97,7 +97,7 @@ impl Reaper {
             match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
                     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                    state.settle(pid.as_raw_pid(), code.unwrap_or(255));
+                    state.record_exit(pid.as_raw_pid(), code.unwrap_or(255));
                     self.changed.notify_all();
                 }
                 Err(rustix::io::Errno::CHILD) => self.changed.wait(&mut state),
@@ -121,7 +121,7 @@ impl Reaper {
         let child = pid.map(|pid| {
             let child = state.claim(pid);
             if let Some(code) = state.unclaimed.remove(&pid.as_raw_pid()) {
-                state.settle(pid.as_raw_pid(), code);
+                state.record_exit(pid.as_raw_pid(), code);
             }
             child
         });

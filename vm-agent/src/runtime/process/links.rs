@@ -6,7 +6,8 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::files::{ignore_missing, read_record, write_record};
+use crate::files::ignore_missing;
+use crate::runtime::files::{read_record, write_record};
 
 pub(super) struct Links {
     record: PathBuf,
@@ -14,10 +15,11 @@ pub(super) struct Links {
 
 /// What we have put on the host.
 #[derive(Default, Serialize, Deserialize)]
-struct Made {
+struct Created {
     /// Each link with the container that it is for.
     links: BTreeMap<PathBuf, String>,
-    folders: Vec<PathBuf>,
+    #[serde(rename = "folders")]
+    dirs: Vec<PathBuf>,
 }
 
 impl Links {
@@ -30,29 +32,29 @@ impl Links {
         if fs::canonicalize(path).ok() == Some(fs::canonicalize(source)?) {
             return Ok(());
         }
-        let mut made: Made = read_record(&self.record)?.unwrap_or_default();
-        match made.links.get(path).filter(|_| path.is_symlink()) {
+        let mut created: Created = read_record(&self.record)?.unwrap_or_default();
+        match created.links.get(path).filter(|_| path.is_symlink()) {
             Some(holder) if holder == owner => fs::remove_file(path)?,
             Some(holder) => return Err(io::Error::other(format!("the container {holder} has another volume there"))),
             None if path.symlink_metadata().is_ok() => return Err(io::Error::other("the path exists on the host")),
             None => {}
         }
-        let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
-        made.folders.extend(missing.iter().rev().map(PathBuf::from));
-        made.links.insert(path.into(), owner.into());
-        write_record(&self.record, &made)?;
+        let missing: Vec<_> = path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
+        created.dirs.extend(missing.iter().rev().map(PathBuf::from));
+        created.links.insert(path.into(), owner.into());
+        write_record(&self.record, &created)?;
         missing.iter().rev().try_for_each(fs::create_dir)?;
         std::os::unix::fs::symlink(source, path)
     }
 
     pub fn remove_all(&self) -> io::Result<()> {
-        let made: Made = read_record(&self.record)?.unwrap_or_default();
-        let mut paths: Vec<_> = made.links.keys().chain(&made.folders).collect();
+        let created: Created = read_record(&self.record)?.unwrap_or_default();
+        let mut paths: Vec<_> = created.links.keys().chain(&created.dirs).collect();
         paths.sort();
         for path in paths.into_iter().rev() {
-            if made.links.contains_key(path) && path.is_symlink() {
+            if created.links.contains_key(path) && path.is_symlink() {
                 fs::remove_file(path)?;
-            } else if made.folders.contains(path) {
+            } else if created.dirs.contains(path) {
                 // One that has gained other content stays.
                 let _ = fs::remove_dir(path);
             }
@@ -69,7 +71,7 @@ mod tests {
     fn links_spare_the_host_and_each_other_and_leave_nothing() {
         let dir = tempfile::tempdir().unwrap();
         let [one, two, host] = ["one", "two", "host"].map(|name| dir.path().join(name));
-        [&one, &two, &host].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
+        [&one, &two, &host].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
         let (links, path) = (Links::new(dir.path().join("links.json")), host.join("a/b/data"));
 
         links.place(&path, &one, "app").unwrap();

@@ -15,11 +15,12 @@ use oci_spec::image::Config;
 use vm_agent_proto::v1::{Container, PodSpec, Seccomp, Security};
 
 use self::links::Links;
+use super::api::{Error, RunId, StartRequest, Usage};
+use super::backend::Backend;
 use super::files::RunFiles;
 use super::invocation::{self, Invocation};
-use super::launcher::{HostCommand, Launcher};
-use super::runs::Backend;
-use super::{Error, RunId, Settings, StartRequest, Usage};
+use super::plan::{HostCommand, Launcher};
+use super::settings::Settings;
 
 /// Names the run's termination message file, since containers that give the same path cannot all have it.
 const TERMINATION_VARIABLE: &str = "SOLOPOD_TERMINATION_MESSAGE_PATH";

@@ -4,8 +4,9 @@ use std::io;
 
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::runtime::api::Usage;
 use crate::runtime::files::{RunFiles, read_record};
-use crate::runtime::{Usage, launcher};
+use crate::runtime::os::kill_group;
 
 /// Bounds the walk up a table that changed while it was read.
 const MAX_DEPTH: usize = 256;
@@ -40,7 +41,7 @@ pub(super) fn kill(files: &RunFiles) -> io::Result<()> {
     let pid = Pid::from_u32(leader);
     let system = read(ProcessesToUpdate::Some(&[pid]))?;
     if system.process(pid).is_some_and(|process| process.start_time() <= recorded.as_secs() + CLOCK_SLACK_SECONDS) {
-        rustix::process::Pid::from_raw(leader as i32).into_iter().for_each(launcher::kill_group);
+        rustix::process::Pid::from_raw(leader as i32).into_iter().for_each(kill_group);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use vm_agent_proto::v1::{Container, Dns, PodSpec};
 
-use crate::runtime::runs::is_limited;
+use crate::runtime::backend::is_limited;
 
 pub(super) fn warning(pod: &PodSpec, container: &Container) -> Option<String> {
     let instances_own = Dns { inherit_servers: true, inherit_searches: true, ..Dns::default() };

@@ -1,0 +1,163 @@
+//! Keeps the kernel's rules in step with the pod's spec and the Service table.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::Mutex;
+use vm_agent_proto::v1::{PodSpec, ServiceChanges};
+
+use super::error::NetworkError;
+use super::guard::Guard;
+use super::nft::{self, TABLE};
+use super::pod::PodRules;
+use super::services::{self, LiveEndpoints, Services};
+use crate::error_chain::error_chain;
+use crate::files::{create_private_dir, read_if_present, replace};
+
+/// What a restarted agent needs in order to leave a running pod undisturbed.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Saved {
+    /// Picks this instance's endpoint of a sticky Service.
+    pub seed: u32,
+    pub pod: PodRules,
+}
+
+pub(crate) struct Network(Option<Managed>);
+
+struct Managed {
+    guard: Guard,
+    file: PathBuf,
+    state: Mutex<RuleState>,
+}
+
+struct RuleState {
+    saved: Saved,
+    services: Services,
+    /// False from the start of an nft run until its success, since a failed or cancelled one may or may not have
+    /// applied.
+    in_sync: bool,
+}
+
+impl Network {
+    /// Installs all that does not depend on the pod. After a restart, the pod's rules stay in force throughout.
+    pub(crate) async fn prepare(dir: &Path, agent_port: u16, metadata: &[SocketAddr]) -> Result<Self, NetworkError> {
+        let file = dir.join("network-v1.json");
+        create_private_dir(dir).map_err(NetworkError::State)?;
+        let stored = read_if_present(&file).map_err(NetworkError::State)?;
+        // A file torn by a power cut is no loss: the pod's spec is applied again before anything runs.
+        let saved = match stored.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+            Some(saved) => saved,
+            None => Saved { seed: random()?, pod: PodRules::default() },
+        };
+        let mut guard = Guard::for_this_machine(agent_port, metadata, random()?.max(1));
+        let mut fallbacks = guard.fallbacks().into_iter();
+        while let Err(error) = nft::run(&base_rules(&guard, &saved.pod)).await {
+            let Some((simpler, loss)) = fallbacks.next().filter(|_| matches!(error, NetworkError::Refused(_))) else {
+                return Err(error);
+            };
+            tracing::warn!(%error, "trying simpler rules, with which {loss}");
+            guard = simpler;
+        }
+        save(&file, &saved)?;
+        let state = RuleState { services: Services::new(saved.seed), saved, in_sync: true };
+        Ok(Self(Some(Managed { guard, file, state: Mutex::new(state) })))
+    }
+
+    /// Makes no rules, for a machine that has no nftables or whose network is not the pod's alone.
+    pub(crate) fn unmanaged() -> Self {
+        Self(None)
+    }
+
+    /// Connects to the metadata service, past the rules that close it to containers.
+    pub(crate) async fn connect_metadata(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        if let Some(managed) = &self.0 {
+            managed.guard.admit(&socket)?;
+        }
+        socket.connect(address).await
+    }
+
+    /// Applies the pod's host ports and its access to the metadata service. Most pods need no nft run.
+    pub(crate) async fn apply_pod(&self, spec: &PodSpec) -> Result<(), NetworkError> {
+        let Some(managed) = &self.0 else { return Ok(()) };
+        let wanted = PodRules::of(spec, managed.guard.agent_port)?;
+        let mut state = managed.state.lock().await;
+        if state.in_sync && state.saved.pod == wanted {
+            return Ok(());
+        }
+        let script = managed.guard.script(wanted.allow_metadata) + &wanted.script();
+        state.saved.pod = wanted;
+        let saved = save(&managed.file, &state.saved);
+        managed.commit(&mut state, &script).await?;
+        // Without the file a restart would undo the rules, so the next call must try again.
+        state.in_sync = saved.is_ok();
+        saved
+    }
+
+    /// Applies all of the changes or, if one is malformed, none.
+    pub(crate) async fn apply_services(&self, changes: &ServiceChanges) -> Result<(), NetworkError> {
+        let Some(managed) = &self.0 else { return Ok(()) };
+        let mut state = managed.state.lock().await;
+        let is_first = !state.services.is_known();
+        let script = state.services.apply(changes)?;
+        managed.commit(&mut state, &script).await?;
+        let flush = flush_stale_flows(state.services.take_changed_udp());
+        // A pod's start waits for the first table, and has no flows yet.
+        if !is_first {
+            flush.await.ok();
+        }
+        Ok(())
+    }
+}
+
+impl Managed {
+    /// Runs the script. If the kernel's rules may not be what it builds on, writes them all anew.
+    async fn commit(&self, state: &mut RuleState, script: &str) -> Result<(), NetworkError> {
+        if std::mem::replace(&mut state.in_sync, false) {
+            match nft::run(script).await {
+                Ok(()) => state.in_sync = true,
+                Err(error) => tracing::warn!(error = error_chain(&error), "writing all network rules anew"),
+            }
+        }
+        if !state.in_sync {
+            nft::run(&(base_rules(&self.guard, &state.saved.pod) + &state.services.rewrite())).await?;
+            state.in_sync = true;
+        }
+        Ok(())
+    }
+}
+
+/// Everything but the Services' routes, which it leaves as they are.
+fn base_rules(guard: &Guard, pod: &PodRules) -> String {
+    [format!("add table {TABLE}\n"), guard.script(pod.allow_metadata), pod.script(), services::declare_maps()].concat()
+}
+
+fn random() -> Result<u32, NetworkError> {
+    let mut bytes = [0; 4];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| NetworkError::State(io::Error::other("there is no randomness")))?;
+    Ok(u32::from_ne_bytes(bytes))
+}
+
+fn save(file: &Path, saved: &Saved) -> Result<(), NetworkError> {
+    serde_json::to_vec(saved).map_err(io::Error::from).and_then(|it| replace(file, &it)).map_err(NetworkError::State)
+}
+
+/// UDP has no end of connection, so a flow would keep its endpoint for as long as it kept sending.
+fn flush_stale_flows(live: LiveEndpoints) -> tokio::task::JoinHandle<()> {
+    #[cfg(target_os = "linux")]
+    use super::conntrack::delete_stale_udp;
+    #[cfg(not(target_os = "linux"))]
+    let delete_stale_udp = |_: &LiveEndpoints| io::Result::Ok(());
+
+    tokio::task::spawn_blocking(move || {
+        if !live.is_empty()
+            && let Err(error) = delete_stale_udp(&live)
+        {
+            tracing::warn!(%error, "UDP flows may keep going to endpoints that are gone");
+        }
+    })
+}

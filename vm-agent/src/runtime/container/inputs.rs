@@ -1,0 +1,39 @@
+//! All that a container's OCI spec is built from, as read from the instance and the image.
+
+use std::path::PathBuf;
+
+use oci_spec::runtime::{Capabilities, LinuxDevice};
+use vm_agent_proto::v1::Security;
+
+use super::cgroup::Placement;
+use super::host::HostAccess;
+use super::namespaces::PodNamespaces;
+use super::{cdi, seccomp};
+use crate::runtime::api::StartRequest;
+use crate::runtime::files::RunFiles;
+use crate::runtime::invocation::{Invocation, User};
+
+pub(super) struct Inputs<'a> {
+    pub request: &'a StartRequest,
+    pub security: Security,
+    pub invocation: Invocation,
+    pub user: User,
+    pub capabilities: Capabilities,
+    pub host: &'a HostAccess,
+    pub cgroup: Option<Placement>,
+    pub namespaces: &'a PodNamespaces,
+    pub files: &'a RunFiles,
+    pub pid_namespace: PidNamespace,
+    /// The image's `VOLUME`s, which stay writable in a read-only root, and where they are on the instance.
+    pub image_volumes: Vec<(String, PathBuf)>,
+    pub seccomp: seccomp::Profile,
+    /// The instance's, for a privileged container.
+    pub devices: Vec<LinuxDevice>,
+    pub gpus: cdi::Edits,
+}
+
+pub(super) enum PidNamespace {
+    Own,
+    Host,
+    Joined(PathBuf),
+}

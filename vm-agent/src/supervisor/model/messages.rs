@@ -1,0 +1,102 @@
+//! What the model asks for, and what it is told in return.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use vm_agent_proto::v1;
+
+use crate::image::LocalImage;
+use crate::runtime::{RunId, Signal};
+use crate::state::record::{Cause, End};
+use crate::time::Nanos;
+
+/// Each is carried out with the spec that is in force.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Effect {
+    /// Set up or update network rules, volumes and shared namespaces.
+    SyncSandbox,
+    InspectDisk,
+    /// Replaces an earlier search for this container's image.
+    FindImage {
+        container: String,
+        request: v1::Image,
+    },
+    Start {
+        run: RunId,
+        image: Arc<LocalImage>,
+        /// It must never run twice, so its start marker has to be on disk first.
+        once: bool,
+    },
+    Hook {
+        run: RunId,
+        hook: Hook,
+        action: v1::Action,
+    },
+    Probe {
+        run: RunId,
+        kind: ProbeKind,
+        action: v1::Action,
+        limit: Duration,
+    },
+    Signal(RunId, Signal),
+    /// Delete a run that no status mentions any more.
+    Remove(RunId),
+    /// Nothing will run again.
+    Release,
+}
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    SandboxSynced { generation: u64, result: Result<(), Cause> },
+    ServicesArrived,
+    DiskInspected { full: bool, over_limit: Option<String> },
+    Pulling { container: String, reference: String },
+    ImageFound { container: String, request: v1::Image, result: Result<Image, Cause> },
+    Started { container: String, container_id: String, at: Nanos },
+    Unapplied { container: String, warning: String },
+    NotStarted { container: String, failure: StartFailure },
+    Hooked { run: RunId, hook: Hook, result: Result<(), String> },
+    Probed { run: RunId, kind: ProbeKind, result: ProbeResult },
+    Ended { run: RunId, end: End },
+}
+
+#[derive(Debug)]
+pub(crate) enum Image {
+    /// The runtime runs commands with no image.
+    Unneeded,
+    Present(Arc<LocalImage>),
+    Pulled(Arc<LocalImage>, Duration),
+}
+
+#[derive(Debug)]
+pub(crate) enum StartFailure {
+    /// Nothing ran. The container waits for this reason, and is tried again.
+    Wait(Cause),
+    /// The command cannot be run, which counts as a run.
+    Command(String),
+    /// The agent died before the start had any effect.
+    Abandoned,
+    /// The instance rebooted, and nobody knows whether the command ran.
+    Lost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Hook {
+    PostStart,
+    PreStop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ProbeKind {
+    Startup,
+    Readiness,
+    Liveness,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ProbeResult {
+    Passed,
+    Failed(String),
+    /// The check could not be made, which says nothing about the container.
+    Errored(String),
+}

@@ -1,0 +1,98 @@
+//! What is under way for the sandbox and for each container. None of it is stored.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use vm_agent_proto::v1;
+
+use super::messages::{Hook, ProbeKind};
+use crate::image::LocalImage;
+use crate::state::record::{Cause, Record};
+use crate::time::Nanos;
+
+#[derive(Default)]
+pub(super) struct Sandbox {
+    /// It has been set up since the instance booted.
+    pub ready: bool,
+    pub problem: Option<Cause>,
+    pub disk_full: bool,
+    pub services_arrived: bool,
+    pub services_due: Option<Nanos>,
+    pub syncing: bool,
+    /// The generation of the last try.
+    pub tried: u64,
+    pub retry_at: Nanos,
+    pub retry_after: Nanos,
+    pub inspecting: bool,
+    pub inspect_at: Option<Nanos>,
+}
+
+impl Sandbox {
+    pub fn resume(record: &Record) -> Self {
+        let ready =
+            record.containers.values().filter_map(|history| history.latest.as_ref()).any(|run| !run.before_reboot);
+        Self { ready, services_arrived: ready, ..Self::default() }
+    }
+}
+
+/// What is under way for one container. A restarted agent begins it afresh.
+#[derive(Default)]
+pub(super) struct Work {
+    pub preparation: Preparation,
+    /// The last hook begun for the latest run.
+    pub hook: Option<Hook>,
+    pub hook_failure: Option<Cause>,
+    pub probing: BTreeMap<ProbeKind, Probing>,
+}
+
+/// The steps before a container's next run.
+#[derive(Default)]
+pub(super) struct Preparation {
+    /// What `image` is about.
+    pub request: Option<v1::Image>,
+    pub image: ImageState,
+    pub pull_back_off: Nanos,
+    /// Why the last start came to nothing.
+    pub refused: Option<Refused>,
+    /// Why the container waits, if it is more than its turn.
+    pub waiting: Option<Cause>,
+    pub waits_for_image: bool,
+}
+
+#[derive(Default)]
+pub(super) enum ImageState {
+    #[default]
+    Unknown,
+    Searching,
+    Found(Arc<LocalImage>),
+    Failed {
+        at: Nanos,
+        cause: Cause,
+    },
+}
+
+pub(super) struct Refused {
+    pub at: Nanos,
+    pub generation: u64,
+}
+
+impl Preparation {
+    pub fn is_progressing(&self) -> bool {
+        self.request.is_some() && self.waiting.is_none()
+    }
+}
+
+/// One probe of one run.
+///
+/// A kubelet's first try may come a whole period after the start. Until then, startup and readiness probes are tried
+/// early and ever less often: a pass counts at once, and a failure not at all. So a container is ready no later than on
+/// a kubelet, and killed no sooner.
+pub(super) struct Probing {
+    /// `None` while a try is under way.
+    pub due: Option<Nanos>,
+    pub last_try: Nanos,
+    pub first_try: Nanos,
+    pub failures_count_from: Nanos,
+    pub passes: u32,
+    pub failures: u32,
+}
