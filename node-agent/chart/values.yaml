@@ -74,7 +74,7 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
-# Enough for about 1,500 pods; see docs/performance.md.
+# Enough for about 1,500 pods; see docs/reference/performance.md.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
 

@@ -1,4 +1,4 @@
-//! The real controllers under seeded faults, on paused time. `docs/simulation.md` says how to replay a seed.
+//! The real controllers under seeded faults, on paused time. `docs/internals/simulation.md` says how to replay a seed.
 
 #![allow(clippy::unwrap_used)]
 
