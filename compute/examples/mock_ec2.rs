@@ -12,7 +12,7 @@ use provider_core::{BoxError, ComputeManager, PodUid, Presence, Progress};
 
 /// In a crate of your own this is a `#[tokio::test]`, with the feature `mock` on `compute` in `[dev-dependencies]`.
 #[tokio::main(flavor = "current_thread", start_paused = true)]
-pub async fn main() -> Result<(), BoxError> {
+pub(crate) async fn main() -> Result<(), BoxError> {
     let (account, mut ec2) = (MockAccount::default(), MockEc2::new());
     ec2.expect_run_instances().once().returning(|_| Err(CloudError::new("RunInstances", "RequestLimitExceeded", "")));
     let (fleet, pod) = (account.start_fleet(ec2)?, account.create_pod("job"));

@@ -152,6 +152,9 @@ impl FleetSettings {
     }
 
     /// Checks what the types cannot, without any call.
+    ///
+    /// # Errors
+    /// For the first setting that cannot work.
     pub fn validate(&self) -> Result<(), SettingsError> {
         const NAME: &str = "expected up to 253 letters, digits and characters of -_./";
         let check = |holds: bool, key: &str, expected| match holds {

@@ -83,7 +83,7 @@ enum Command {
 impl Cli {
     pub async fn execute(self) -> Result<ExitCode> {
         match self.command {
-            Command::Run(args) => run::run(args).await?,
+            Command::Run(args) => Box::pin(run::run(args)).await?,
             Command::Status(args) => status::run(args).await?,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Cleanup(args) => cleanup::run(args).await?,

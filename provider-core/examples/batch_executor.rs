@@ -28,7 +28,7 @@ pub fn context(client: kube::Client, namespace: &str) -> KubeContext {
 }
 
 /// Runs the commands, and returns how each one's pod ended, in their order.
-pub async fn execute(
+pub(crate) async fn execute(
     cluster: &dyn ClusterContext,
     owner: &Owner,
     image: &str,

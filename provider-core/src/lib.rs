@@ -28,19 +28,25 @@
 //! ```
 //!
 //! Your program picks the Kubernetes version by a feature of `k8s-openapi`, and installs a `rustls` provider.
+//! [`cluster`], [`kubelet`], [`node`] and [`policy`] are default features; without them it has no web server.
 //! The feature `mock` adds `mockall` mocks of the traits. Whole programs are in the crate's `examples` directory.
 
 pub mod cloud;
+#[cfg(feature = "cluster")]
 pub mod cluster;
 pub mod events;
+#[cfg(feature = "kubelet")]
 pub mod kubelet;
 pub mod leader;
+#[cfg(feature = "node")]
 pub mod node;
 pub mod pod;
+#[cfg(feature = "policy")]
 pub mod policy;
 #[doc(hidden)]
 pub mod services;
 pub mod stats;
+#[cfg(feature = "tls")]
 #[doc(hidden)]
 pub mod tls;
 

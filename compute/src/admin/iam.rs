@@ -159,7 +159,7 @@ impl<'a> Permissions<'a> {
         Statement::allow("PullFromEcr", "ecr", &["BatchGetImage", "GetDownloadUrlForLayer"], ["*"])
     }
 
-    /// The statements for a log archive in S3; none for a folder.
+    /// The statements for a log archive in S3; none for a directory.
     pub fn log_archive(archive: &ArchiveSettings, arns: &Arns) -> Result<Vec<Statement>, ArchiveError> {
         let Some((bucket, prefix)) = archive.bucket()? else { return Ok(Vec::new()) };
         let objects = if prefix.is_empty() { format!("{bucket}/*") } else { format!("{bucket}/{prefix}/*") };

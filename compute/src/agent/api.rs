@@ -17,14 +17,14 @@ pub type Replies<T> = BoxStream<'static, Result<T, AgentError>>;
 #[async_trait]
 pub trait Agents: Send + Sync {
     /// Makes one try to reach the agent at the address that EC2 reports for `id`, and sees to it that the agent holds
-    /// a current certificate for that id. Repeatable, also for an agent that is enrolled or claimed.
+    /// a current certificate for that id. Repeatable, also for an agent that is bootstrapped or claimed.
     async fn bootstrap(&self, id: &InstanceId, address: SocketAddr) -> Result<v1::Description, AgentError>;
 
-    /// A handle on an enrolled agent. It connects when it is used, and only to an agent that proves to be `id`.
+    /// A handle on an bootstrapped agent. It connects when it is used, and only to an agent that proves to be `id`.
     fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent>;
 }
 
-/// One enrolled agent. `vm-agent-proto` describes each call. Those that should be quick have a time limit.
+/// One bootstrapped agent. `vm-agent-proto` describes each call. Those that should be quick have a time limit.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait Agent: Send + Sync {

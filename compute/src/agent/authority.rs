@@ -64,6 +64,9 @@ pub enum AuthorityError {
 
 impl Authority {
     /// Makes a new authority, which no instance trusts yet.
+    ///
+    /// # Errors
+    /// If no key can be made.
     pub fn generate() -> Result<Self, AuthorityError> {
         let key = new_key()?;
         let mut params = valid_for(CA_LIFETIME, "Solopod agent CA");

@@ -56,7 +56,7 @@ pub(super) fn renewal_time(end: Timestamp, lifetime: Duration) -> Timestamp {
     end.checked_sub(lifetime / 2).unwrap_or(Timestamp::MIN)
 }
 
-/// The instances that were most lately enrolled.
+/// The instances that were most lately bootstrapped.
 #[derive(Default)]
 pub(super) struct Bootstrapped {
     ids: BTreeSet<InstanceId>,

@@ -47,6 +47,9 @@ impl Authority {
     ///
     /// `instances_exist` is awaited only if there is none to read. If it gives true, none is made, as their agents would
     /// not trust it.
+    ///
+    /// # Errors
+    /// If the API server fails, or there is none to read and `instances_exist` gives true or fails.
     pub async fn load_or_create(
         secrets: &Api<Secret>,
         name: &str,
@@ -88,7 +91,6 @@ impl AuthoritySecrets {
     /// are lost, new pods get a new one; the old pods run on, and say what they lack.
     ///
     /// # Errors
-    ///
     /// If no key or certificate can be made.
     pub async fn load(&self) -> Result<Authority, AuthorityError> {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
@@ -140,6 +142,9 @@ impl AuthoritySecrets {
     }
 
     /// Copies the authorities of a release whose pods this one takes over.
+    ///
+    /// # Errors
+    /// If a Secret cannot be read or written.
     pub async fn inherit(&self, from: &Self) -> Result<(), AuthorityError> {
         for authority in from.all().await?.iter().filter_map(|secret| decode(&from.name, secret).ok()) {
             self.create(&self.copy(&authority, INHERITED)).await?;

@@ -121,7 +121,7 @@ impl Identity {
 }
 
 /// Makes the peer prove that it holds its certificate's key, and leaves the certificate to [`Dialler::dial`]: an agent
-/// has none worth the name until it is enrolled.
+/// has none worth the name until it is bootstrapped.
 #[derive(Debug)]
 struct KeyProofOnly(Arc<WebPkiServerVerifier>);
 

@@ -32,7 +32,7 @@ const FORMAT: &str = "v1";
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct ArchiveSettings {
-    /// A folder, used unless `s3` is set.
+    /// A directory, used unless `s3` is set.
     pub folder: PathBuf,
     /// A bucket and an optional prefix, as `s3://bucket/prefix`.
     pub s3: Option<String>,
@@ -46,6 +46,9 @@ impl Default for ArchiveSettings {
 
 impl ArchiveSettings {
     /// The bucket and prefix of `s3`, if that is set.
+    ///
+    /// # Errors
+    /// If `s3` is not of the form `s3://bucket/prefix`.
     pub fn bucket(&self) -> Result<Option<(&str, &str)>, ArchiveError> {
         let Some(url) = &self.s3 else { return Ok(None) };
         let parts = url.strip_prefix("s3://").map(|rest| rest.split_once('/').unwrap_or((rest, "")));
@@ -62,9 +65,9 @@ pub enum ArchiveError {
     /// The setting is not an S3 location.
     #[error("{0:?} is not of the form s3://bucket/prefix")]
     NotS3(String),
-    /// The folder cannot be made.
-    #[error("cannot make the log archive's folder {0}")]
-    Folder(PathBuf, #[source] io::Error),
+    /// The directory cannot be made.
+    #[error("cannot make the log archive's directory {0}")]
+    Directory(PathBuf, #[source] io::Error),
     /// The store refused or failed.
     #[error("the log archive failed")]
     Store(#[source] BoxError),
@@ -88,9 +91,9 @@ pub struct LogArchive {
     spool: Option<Arc<dyn ObjectStore>>,
 }
 
-fn open_folder(folder: &std::path::Path) -> Result<Arc<dyn ObjectStore>, ArchiveError> {
-    std::fs::create_dir_all(folder).map_err(|error| ArchiveError::Folder(folder.to_owned(), error))?;
-    let store = LocalFileSystem::new_with_prefix(folder).map_err(store_failed)?;
+fn open_dir(dir: &std::path::Path) -> Result<Arc<dyn ObjectStore>, ArchiveError> {
+    std::fs::create_dir_all(dir).map_err(|error| ArchiveError::Directory(dir.to_owned(), error))?;
+    let store = LocalFileSystem::new_with_prefix(dir).map_err(store_failed)?;
     Ok(Arc::new(store.with_automatic_cleanup(true).with_fsync(true)))
 }
 
@@ -106,11 +109,14 @@ fn in_region(mut builder: AmazonS3Builder, region: &str) -> AmazonS3Builder {
 }
 
 impl LogArchive {
-    /// Opens a folder or a bucket. S3 takes its credentials from the standard AWS environment variables, a web
+    /// Opens a directory or a bucket. S3 takes its credentials from the standard AWS environment variables, a web
     /// identity, the container endpoint or the instance's profile.
+    ///
+    /// # Errors
+    /// If `s3` is malformed, or the directory cannot be made.
     pub fn open(settings: &ArchiveSettings, region: Option<&str>) -> Result<Self, ArchiveError> {
         let Some((bucket, prefix)) = settings.bucket()? else {
-            return Ok(Self { store: open_folder(&settings.folder)?, spool: None });
+            return Ok(Self { store: open_dir(&settings.folder)?, spool: None });
         };
         // `Path::from` would escape characters such as `~`, and so leave the prefix that the IAM policy allows.
         let prefix = Path::parse(prefix).map_err(store_failed)?;
@@ -125,6 +131,9 @@ impl LogArchive {
 
     /// Removes the logs of pods of `node` that went while no controller ran. `living` is called after the archive is
     /// listed, so that a pod that finishes meanwhile keeps its logs.
+    ///
+    /// # Errors
+    /// If the store fails.
     pub async fn prune(&self, node: &str, living: impl FnOnce() -> BTreeSet<PodUid>) -> Result<(), ArchiveError> {
         let listing = self.store.list_with_delimiter(Some(&Path::from_iter([FORMAT, node]))).await;
         let living = living();

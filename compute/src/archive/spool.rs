@@ -1,4 +1,4 @@
-//! A folder on the controller's own disk, which holds logs while the archive does not take them.
+//! A directory on the controller's own disk, which holds logs while the archive does not take them.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -9,15 +9,18 @@ use provider_core::cloud::Backoff;
 use provider_core::error_chain;
 
 use super::entry::{Upload, delete};
-use super::{ArchiveError, LogArchive, open_folder, store_failed};
+use super::{ArchiveError, LogArchive, open_dir, store_failed};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(15));
 
 impl LogArchive {
-    /// Keeps in `folder`, and serves from there, the logs that the archive does not take.
+    /// Keeps in `dir`, and serves from there, the logs that the archive does not take.
     /// [`keep_uploading`](Self::keep_uploading) must run to move them on.
-    pub fn with_spool(self, folder: &std::path::Path) -> Result<Self, ArchiveError> {
-        Ok(Self { spool: Some(open_folder(folder)?), ..self })
+    ///
+    /// # Errors
+    /// If the directory cannot be made.
+    pub fn with_spool(self, dir: &std::path::Path) -> Result<Self, ArchiveError> {
+        Ok(Self { spool: Some(open_dir(dir)?), ..self })
     }
 
     /// Moves the spooled logs to the archive as soon as it takes them, those of an earlier process too.
@@ -33,6 +36,9 @@ impl LogArchive {
     }
 
     /// Makes one try to move each spooled log to the archive.
+    ///
+    /// # Errors
+    /// If the archive or the disk fails. What is not moved stays.
     pub async fn upload_spooled(&self) -> Result<(), ArchiveError> {
         let Some(spool) = &self.spool else { return Ok(()) };
         let mut outcome = Ok(());

@@ -36,11 +36,11 @@ async fn read(entry: &ArchivedPod, choose: impl FnOnce(&mut LogOptions)) -> Opti
 
 #[tokio::test]
 async fn version_1_opens() {
-    let folder = tempfile::tempdir().unwrap();
-    let container = folder.path().join("v1/node/u/main");
+    let dir = tempfile::tempdir().unwrap();
+    let container = dir.path().join("v1/node/u/main");
     std::fs::create_dir_all(&container).unwrap();
     std::fs::write(container.join("latest"), b"\0\0\0\0\0\0\0\x07\0\0\0\x03hi\n").unwrap();
-    let archive = LogArchive::open(&ArchiveSettings { folder: folder.path().into(), s3: None }, None).unwrap();
+    let archive = LogArchive::open(&ArchiveSettings { folder: dir.path().into(), s3: None }, None).unwrap();
 
     let log = archive.entry("node", &uid("u")).read("main", &LogOptions::default()).await.unwrap().unwrap();
 
@@ -100,8 +100,8 @@ fn a_prefix_is_taken_as_written_or_refused() {
 
 #[tokio::test]
 async fn a_spooled_log_is_served_at_once_and_reaches_the_archive_later() {
-    let (archive, folder) = (LogArchive::in_memory(), tempfile::tempdir().unwrap());
-    let spooling = archive.clone().with_spool(folder.path()).unwrap();
+    let (archive, dir) = (LogArchive::in_memory(), tempfile::tempdir().unwrap());
+    let spooling = archive.clone().with_spool(dir.path()).unwrap();
     let [here, elsewhere] = [&spooling, &archive].map(|archive| archive.entry("node", &uid("u")));
     write_to(Place::Spool, &here, stream::iter([batch(&["a\n"])]).boxed()).await.unwrap();
     assert_eq!((read(&here, |_| ()).await.as_deref(), read(&elsewhere, |_| ()).await), (Some("a\n"), None));
@@ -109,7 +109,7 @@ async fn a_spooled_log_is_served_at_once_and_reaches_the_archive_later() {
     spooling.upload_spooled().await.unwrap();
 
     assert_eq!(read(&elsewhere, |_| ()).await.unwrap(), "a\n");
-    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
 }
 
 #[tokio::test]

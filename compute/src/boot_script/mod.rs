@@ -52,7 +52,6 @@ pub enum UserDataError {
 /// `extra` is a script that runs first.
 ///
 /// # Errors
-///
 /// If `extra` is no script, or the whole is longer than EC2's 16 KB.
 pub fn render(
     agent: &AgentSettings,

@@ -1,4 +1,4 @@
-//! Runs the script under `sh` in a folder, with stand-ins for the programs that would leave it.
+//! Runs the script under `sh` in a directory, with stand-ins for the programs that would leave it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

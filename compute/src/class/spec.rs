@@ -302,6 +302,6 @@ pub struct ClassUsage {
     pub pending: u32,
     /// Why the class is not ready, in one word; empty if it is.
     pub reason: String,
-    /// What is wrong, and how to mend it.
+    /// What is wrong, and how to fix it.
     pub message: String,
 }

@@ -69,6 +69,9 @@ impl KubeCluster {
     }
 
     /// All classes, as they are now.
+    ///
+    /// # Errors
+    /// If the API server fails or refuses.
     pub async fn list_classes(&self) -> kube::Result<Classes> {
         let api = Api::<DeserializeGuard<InstanceClass>>::all(self.client.clone());
         Ok(api.list(&ListParams::default()).await?.into_iter().map(entry).collect())

@@ -131,7 +131,7 @@ impl Controller {
                 Effect::Event(pod, event) => (self.events)(&pod, event),
                 Effect::Warn(cause) => tracing::warn!(reason = cause.reason, "{}", cause.message),
                 Effect::Terminating(id, why) => tracing::info!(instance = %id, "terminating: {why}"),
-                Effect::OrphanFound => drop(self.metrics.orphans.inc()),
+                Effect::OrphanFound => _ = self.metrics.orphans.inc(),
             }
         }
         result

@@ -64,7 +64,6 @@ impl MockAccount {
     /// Starts a fleet. Expectations that are already set on `ec2`, such as a failure, come before the account's own.
     ///
     /// # Errors
-    ///
     /// If the fleet refuses the account's settings.
     pub fn start_fleet(&self, mut ec2: MockEc2) -> Result<RunningFleet, BoxError> {
         self.answer(&mut ec2)?;

@@ -108,7 +108,6 @@ impl Fleet {
     /// Makes no call.
     ///
     /// # Errors
-    ///
     /// If a setting cannot work.
     pub fn new(settings: FleetSettings, parts: FleetParts) -> Result<Self, SettingsError> {
         settings.validate()?;

@@ -10,7 +10,7 @@ use crate::agent::EcrImages;
 
 /// Well within the life of a layer's URL. A restart under the pull policy Always sees a tag this much late at most.
 const REFRESH: Duration = Duration::from_mins(5);
-/// After a failed pull, which newer URLs or a newly pushed image may mend.
+/// After a failed pull, which newer URLs or a newly pushed image may fix.
 pub(super) const RETRY: Duration = Duration::from_secs(20);
 
 pub(super) fn has_failed_pull(report: &PodReport) -> bool {

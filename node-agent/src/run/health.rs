@@ -62,7 +62,7 @@ impl Health {
         }
     }
 
-    /// After a panic in any task, state may be half changed, and only a restart is sure to mend that.
+    /// After a panic in any task, state may be half changed, and only a restart is sure to fix that.
     pub fn fail_on_panics(&self) {
         let (panics, print) = (self.panics.clone(), std::panic::take_hook());
         std::panic::set_hook(Box::new(move |panic| {

@@ -174,7 +174,7 @@ async fn lead_and_report(leader: Leader<'_>) -> Result<()> {
 /// Runs the jobs, until they must start afresh or one fails.
 async fn lead(leader: &Leader<'_>) -> Result<()> {
     // Even with no node in the settings, one that has left them may still have pods.
-    let virtual_nodes = virtual_nodes::run(leader, leader.duty.job());
+    let virtual_nodes = Box::pin(virtual_nodes::run(leader, leader.duty.job()));
     let branches =
         leader.settings.security_groups.branches.enabled.then(|| branch_interfaces::run(leader, leader.duty.job()));
     tokio::select! {

@@ -44,6 +44,9 @@ impl<K: Ord + Clone, V: Clone> Batcher<K, V> {
     }
 
     /// Asks about `key`; `None` if the reply left it out. This waits until [`run`](Self::run) has served it.
+    ///
+    /// # Errors
+    /// If the call for this key fails.
     pub async fn request(&self, key: K) -> Result<Option<V>, CloudError> {
         let (reply, answer) = oneshot::channel();
         self.queue.lock().push((key, reply));

@@ -52,6 +52,9 @@ impl Gate {
     /// Makes a repeatable call, and tries again a few times after a transient error.
     ///
     /// If one of the tries may have had its effect, the call does not end as merely throttled.
+    ///
+    /// # Errors
+    /// If EC2 refuses, or the last try fails.
     pub async fn call<T, F>(&self, action: &'static str, mut call: impl FnMut() -> F) -> Result<T, CloudError>
     where
         F: Future<Output = Result<T, CloudError>>,
@@ -78,6 +81,9 @@ impl Gate {
     }
 
     /// Makes one try, for which the caller has taken a token from the action's [`bucket`](Self::bucket).
+    ///
+    /// # Errors
+    /// If the try fails, or takes too long.
     pub async fn send<T>(
         &self,
         action: &'static str,

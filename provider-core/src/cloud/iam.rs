@@ -105,7 +105,7 @@ impl Statement {
     }
 }
 
-/// Judges a dry run of an EC2 action, or a call that only reads. `if_wrong` says how to mend a refusal that is not about
+/// Judges a dry run of an EC2 action, or a call that only reads. `if_wrong` says how to fix a refusal that is not about
 /// permissions or reaching EC2.
 pub fn check_dry_run<T>(subject: impl ToString, outcome: &Result<T, CloudError>, if_wrong: &str) -> CheckResult {
     let error = match outcome {

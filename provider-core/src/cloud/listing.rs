@@ -8,7 +8,6 @@ const MAX_PAGES: usize = 10_000;
 /// Reads a whole listing. `get` is given a page's token, and returns its items and the next token.
 ///
 /// # Errors
-///
 /// If any page fails, or the listing does not end. A part is never returned.
 pub async fn all_pages<T, F>(action: &'static str, get: impl Fn(Option<String>) -> F) -> Result<Vec<T>, CloudError>
 where

@@ -50,20 +50,20 @@ pub async fn measure() -> Result<Figures> {
 pub async fn measure_inside() -> Result<Figures> {
     ensure!(std::process::id() == 1, "--as-peer changes mounts and links, so it runs only in namespaces of its own");
     shell(PREPARE)?;
-    let folder = std::env::current_dir()?;
+    let dir = std::env::current_dir()?;
     let images = Registry::with_standard_images()?;
     images.push("pause", "1", &Image::busybox()?.cmd(["sleep", "99999"]));
     tokio::spawn(images.serve(TcpListener::bind((ADDRESS, REGISTRY_PORT)).await?));
-    let plane = ControlPlane::builder().scheduler().controller_manager().advertise(ADDRESS).folder(folder.clone());
+    let plane = ControlPlane::builder().scheduler().controller_manager().advertise(ADDRESS).dir(dir.clone());
     let plane = plane.start().await?;
-    write_settings(&folder)?;
+    write_settings(&dir)?;
     let node = [
         start("containerd", "--config=containerd.toml")?,
         start(
             "kubelet",
             &format!(
                 "--config=kubelet.json --kubeconfig=kubeconfig --root-dir={}/kubelet --cert-dir=kubelet/pki --hostname-override=peer --node-ip={ADDRESS}",
-                folder.display()
+                dir.display()
             ),
         )?,
         start("kube-proxy", "--config=kube-proxy.json")?,
@@ -78,9 +78,9 @@ pub async fn measure_inside() -> Result<Figures> {
 
 fn command(program: &str) -> Result<Command> {
     let helpers = ["containerd-shim-runc-v2", "runc", "nft", "ip", "mount"].map(tools::find);
-    let folders = helpers.into_iter().map(|path| Ok(path?.with_file_name(""))).collect::<Result<Vec<_>>>()?;
+    let dirs = helpers.into_iter().map(|path| Ok(path?.with_file_name(""))).collect::<Result<Vec<_>>>()?;
     let mut command = Command::new(tools::find(program)?);
-    command.env_clear().env("PATH", std::env::join_paths(folders)?);
+    command.env_clear().env("PATH", std::env::join_paths(dirs)?);
     Ok(command)
 }
 
@@ -96,11 +96,11 @@ fn shell(script: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn write_settings(folder: &Path) -> Result<()> {
-    let path = |name: &str| json!(folder.join(name));
+fn write_settings(dir: &Path) -> Result<()> {
+    let path = |name: &str| json!(dir.join(name));
     std::fs::create_dir("cni")?;
     for plugin in NETWORK_PLUGINS {
-        std::os::unix::fs::symlink(tools::find(plugin)?, folder.join("cni").join(plugin))?;
+        std::os::unix::fs::symlink(tools::find(plugin)?, dir.join("cni").join(plugin))?;
     }
     let addresses = json!({"type": "host-local", "subnet": "10.3.0.0/16", "dataDir": path("addresses")});
     let network = json!({"cniVersion": "0.4.0", "name": "peer", "plugins": [{"type": "ptp", "ipam": addresses}]});

@@ -80,7 +80,7 @@ pub struct Builder {
     verify_kubelets: bool,
     api_server_flags: Vec<String>,
     advertised: Option<Ipv4Addr>,
-    folder: Option<PathBuf>,
+    dir: Option<PathBuf>,
 }
 
 impl Builder {
@@ -115,13 +115,16 @@ impl Builder {
         self
     }
 
-    /// Keeps files in this folder, which the caller removes.
-    pub(crate) fn folder(mut self, folder: PathBuf) -> Self {
-        self.folder = Some(folder);
+    /// Keeps files in this directory, which the caller removes.
+    pub(crate) fn dir(mut self, dir: PathBuf) -> Self {
+        self.dir = Some(dir);
         self
     }
 
     /// Starts the programs and waits until they serve.
+    ///
+    /// # Errors
+    /// If a program is missing, ends, or is not ready in time.
     pub async fn start(self) -> Result<ControlPlane, Error> {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         // Another process can take a port between our choosing it and the server's binding it.
@@ -135,32 +138,32 @@ impl Builder {
     }
 
     async fn start_once(self) -> Result<ControlPlane, Error> {
-        let (folder, scratch) = match &self.folder {
-            Some(folder) => (folder.clone(), None),
+        let (dir, scratch) = match &self.dir {
+            Some(dir) => (dir.clone(), None),
             None => {
                 let scratch = Scratch::new("control-plane").map_err(|e| Error::Write(std::env::temp_dir(), e))?;
                 (scratch.path().to_owned(), Some(scratch))
             }
         };
         let (authority, ports) = (Authority::new()?, Ports::free());
-        programs::write_credentials(&folder, &authority, &self)?;
+        programs::write_credentials(&dir, &authority, &self)?;
         let mut plane = ControlPlane {
             api_server: None,
             controller_manager: None,
-            others: vec![programs::etcd(&folder, ports)?],
+            others: vec![programs::etcd(&dir, ports)?],
             settings: self,
             authority,
             ports,
-            folder,
+            dir,
             _scratch: scratch,
         };
-        write(&plane.folder, "kubeconfig", &plane.admin_kubeconfig(plane.address())?)?;
+        write(&plane.dir, "kubeconfig", &plane.admin_kubeconfig(plane.address())?)?;
         plane.start_api_server().await?;
         if plane.settings.scheduler {
-            plane.others.push(programs::scheduler(&plane.folder)?);
+            plane.others.push(programs::scheduler(&plane.dir)?);
         }
         if plane.settings.controller_manager {
-            plane.controller_manager = Some(programs::controller_manager(&plane.folder)?);
+            plane.controller_manager = Some(programs::controller_manager(&plane.dir)?);
             plane.wait_for(&["/api/v1/namespaces/default/serviceaccounts/default"]).await?;
         }
         Ok(plane)
@@ -175,7 +178,7 @@ pub struct ControlPlane {
     settings: Builder,
     authority: Authority,
     ports: Ports,
-    folder: PathBuf,
+    dir: PathBuf,
     /// Last, so that the programs have ended before their files go.
     _scratch: Option<Scratch>,
 }
@@ -188,6 +191,9 @@ impl ControlPlane {
 
     /// One etcd and API server for all tests of this process, whatever runtime each has.
     /// Keep apart from other tests with [`Self::create_namespace`].
+    ///
+    /// # Errors
+    /// If the control plane cannot be started.
     pub async fn shared() -> Result<&'static Self, Error> {
         static SHARED: OnceCell<ControlPlane> = OnceCell::const_new();
         SHARED.get_or_try_init(|| Self::builder().start()).await
@@ -205,25 +211,37 @@ impl ControlPlane {
 
     /// The administrator's kubeconfig file.
     pub fn kubeconfig(&self) -> PathBuf {
-        self.folder.join("kubeconfig")
+        self.dir.join("kubeconfig")
     }
 
     /// The administrator's client settings.
+    ///
+    /// # Errors
+    /// If its kubeconfig cannot be read.
     pub async fn config(&self) -> Result<Config, Error> {
         load_config(&self.kubeconfig()).await
     }
 
     /// A new client for the administrator. It works as long as the calling runtime lives.
+    ///
+    /// # Errors
+    /// If its kubeconfig cannot be read.
     pub async fn client(&self) -> Result<Client, Error> {
         Ok(Client::try_from(self.config().await?)?)
     }
 
     /// Creates a namespace with a new name, which it returns, and a `default` service account in it.
+    ///
+    /// # Errors
+    /// If the API server fails or refuses.
     pub async fn create_namespace(&self) -> Result<String, Error> {
         create_namespace(&self.client().await?, "test").await
     }
 
     /// A token for an existing service account.
+    ///
+    /// # Errors
+    /// If the account does not exist.
     pub async fn token(&self, namespace: &str, account: &str) -> Result<String, Error> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
         // As JSON, since the fields' types differ between the versions of Kubernetes that a program may pick.
@@ -233,10 +251,13 @@ impl ControlPlane {
     }
 
     /// Writes a kubeconfig file that acts as an existing service account, and returns its path.
+    ///
+    /// # Errors
+    /// If the account does not exist, or the file cannot be written.
     pub async fn service_account_kubeconfig(&self, namespace: &str, account: &str) -> Result<PathBuf, Error> {
         let user = json!({"token": self.token(namespace, account).await?});
         let server = (self.settings.advertised.unwrap_or(Ipv4Addr::LOCALHOST), self.ports.api_server).into();
-        write(&self.folder, &format!("{namespace}.{account}.kubeconfig"), &self.kubeconfig_text(server, user))
+        write(&self.dir, &format!("{namespace}.{account}.kubeconfig"), &self.kubeconfig_text(server, user))
     }
 
     /// Kills the API server. Its data stays in etcd.
@@ -247,9 +268,12 @@ impl ControlPlane {
     }
 
     /// Starts the API server on its old port, unless it runs, and waits until it is ready.
+    ///
+    /// # Errors
+    /// If it ends, or is not ready in time.
     pub async fn start_api_server(&mut self) -> Result<(), Error> {
         if self.api_server.is_none() {
-            self.api_server = Some(programs::api_server(&self.folder, self.ports, &self.settings)?);
+            self.api_server = Some(programs::api_server(&self.dir, self.ports, &self.settings)?);
         }
         // Kubelets read the client CA from that ConfigMap, which readiness does not cover.
         let client_ca = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
@@ -316,6 +340,9 @@ impl ControlPlane {
 }
 
 /// Creates a namespace whose name begins with `prefix`, ready for pods, and returns its name.
+///
+/// # Errors
+/// If the API server fails or refuses.
 pub async fn create_namespace(client: &Client, prefix: &str) -> Result<String, Error> {
     let metadata = ObjectMeta { generate_name: Some(format!("{prefix}-")), ..Default::default() };
     let namespace = Namespace { metadata, ..Default::default() };
@@ -344,8 +371,8 @@ async fn serves(client: &Client, path: &str) -> bool {
     client.send(request).await.is_ok_and(|reply| reply.status().is_success())
 }
 
-fn write(folder: &Path, name: &str, text: &str) -> Result<PathBuf, Error> {
-    let path = folder.join(name);
+fn write(dir: &Path, name: &str, text: &str) -> Result<PathBuf, Error> {
+    let path = dir.join(name);
     std::fs::write(&path, text).map_err(|error| Error::Write(path.clone(), error))?;
     Ok(path)
 }

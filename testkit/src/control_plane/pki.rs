@@ -20,11 +20,11 @@ pub struct Identity {
 
 impl Identity {
     /// Writes `NAME.crt` and `NAME.key` and returns their paths.
-    pub fn save(&self, folder: &Path, name: &str) -> Result<(PathBuf, PathBuf), Error> {
-        Ok((
-            write(folder, &format!("{name}.crt"), &self.certificate)?,
-            write(folder, &format!("{name}.key"), &self.key)?,
-        ))
+    ///
+    /// # Errors
+    /// If a file cannot be written.
+    pub fn save(&self, dir: &Path, name: &str) -> Result<(PathBuf, PathBuf), Error> {
+        Ok((write(dir, &format!("{name}.crt"), &self.certificate)?, write(dir, &format!("{name}.key"), &self.key)?))
     }
 }
 
@@ -58,6 +58,9 @@ impl Authority {
     }
 
     /// A client certificate that the API server takes for this user, in this group.
+    ///
+    /// # Errors
+    /// If the certificate cannot be signed.
     pub fn client(&self, user: &str, group: Option<&str>) -> Result<Identity, Error> {
         let mut params = named(user, Vec::new()).map_err(Error::Certificate)?;
         if let Some(group) = group {
@@ -67,6 +70,9 @@ impl Authority {
     }
 
     /// A serving certificate for these DNS names and IP addresses.
+    ///
+    /// # Errors
+    /// If a name is not valid in a certificate.
     pub fn server(&self, names: &[&str]) -> Result<Identity, Error> {
         let params = named("server", names.iter().map(ToString::to_string).collect()).map_err(Error::Certificate)?;
         self.issue(params, ExtendedKeyUsagePurpose::ServerAuth)

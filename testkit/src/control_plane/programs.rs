@@ -31,31 +31,31 @@ fn free_port() -> u16 {
 }
 
 /// Writes the keys and certificates that the command lines name.
-pub(super) fn write_credentials(folder: &Path, authority: &Authority, settings: &Builder) -> Result<(), Error> {
+pub(super) fn write_credentials(dir: &Path, authority: &Authority, settings: &Builder) -> Result<(), Error> {
     let advertised = settings.advertised.unwrap_or(Ipv4Addr::LOCALHOST).to_string();
     let service = "kubernetes.default.svc.cluster.local";
     let mut names = vec!["localhost", "127.0.0.1", API_SERVICE_ADDRESS, &advertised, service];
     names.extend(service.match_indices('.').map(|(end, _)| &service[..end]));
-    authority.identity().save(folder, "ca")?;
-    authority.server(&names)?.save(folder, "serving")?;
-    authority.client("kube-apiserver-kubelet-client", Some("system:masters"))?.save(folder, "kubelet-client")?;
+    authority.identity().save(dir, "ca")?;
+    authority.server(&names)?.save(dir, "serving")?;
+    authority.client("kube-apiserver-kubelet-client", Some("system:masters"))?.save(dir, "kubelet-client")?;
     let signer = KeyPair::generate().map_err(Error::Certificate)?;
-    write(folder, "tokens.key", &signer.serialize_pem())?;
-    write(folder, "tokens.pub", &signer.public_key_pem())?;
+    write(dir, "tokens.key", &signer.serialize_pem())?;
+    write(dir, "tokens.pub", &signer.public_key_pem())?;
     Ok(())
 }
 
-pub(super) fn etcd(folder: &Path, ports: Ports) -> Result<Process, Error> {
+pub(super) fn etcd(dir: &Path, ports: Ports) -> Result<Process, Error> {
     let [client, peer] = [ports.etcd, ports.etcd_peer].map(|port| format!("http://127.0.0.1:{port}"));
     let flags = format!(
         "--data-dir=etcd --unsafe-no-fsync --logger=zap --log-level=warn
          --listen-client-urls={client} --advertise-client-urls={client}
          --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"
     );
-    start("etcd", folder, &flags, &[])
+    start("etcd", dir, &flags, &[])
 }
 
-pub(super) fn api_server(folder: &Path, ports: Ports, settings: &Builder) -> Result<Process, Error> {
+pub(super) fn api_server(dir: &Path, ports: Ports, settings: &Builder) -> Result<Process, Error> {
     let Ports { api_server, etcd, .. } = ports;
     let mut flags = format!(
         "--etcd-servers=http://127.0.0.1:{etcd} --secure-port={api_server}
@@ -77,32 +77,32 @@ pub(super) fn api_server(folder: &Path, ports: Ports, settings: &Builder) -> Res
         // Both wait for a controller: one to make service accounts, one to lift the not-ready taint.
         flags += " --disable-admission-plugins=ServiceAccount,TaintNodesByCondition";
     }
-    start("kube-apiserver", folder, &flags, &settings.api_server_flags)
+    start("kube-apiserver", dir, &flags, &settings.api_server_flags)
 }
 
 const CONTROLLER_FLAGS: &str =
     "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=1000";
 
-pub(super) fn scheduler(folder: &Path) -> Result<Process, Error> {
-    start("kube-scheduler", folder, CONTROLLER_FLAGS, &[])
+pub(super) fn scheduler(dir: &Path) -> Result<Process, Error> {
+    start("kube-scheduler", dir, CONTROLLER_FLAGS, &[])
 }
 
-pub(super) fn controller_manager(folder: &Path) -> Result<Process, Error> {
-    // It creates its plug-in folder, by default under /usr. A new node stays tainted until it next looks at nodes.
+pub(super) fn controller_manager(dir: &Path) -> Result<Process, Error> {
+    // It creates its plug-in directory, by default under /usr. A new node stays tainted until it next looks at nodes.
     let flags = format!(
         "{CONTROLLER_FLAGS} --service-account-private-key-file=tokens.key --root-ca-file=ca.crt
          --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key --flex-volume-plugin-dir=plugins
          --node-monitor-period=1s"
     );
-    start("kube-controller-manager", folder, &flags, &[])
+    start("kube-controller-manager", dir, &flags, &[])
 }
 
-fn start(name: &str, folder: &Path, flags: &str, more: &[String]) -> Result<Process, Error> {
+fn start(name: &str, dir: &Path, flags: &str, more: &[String]) -> Result<Process, Error> {
     let mut command = Command::new(tools::find(name)?);
-    command.env_clear().current_dir(folder).args(flags.split_whitespace()).args(more);
+    command.env_clear().current_dir(dir).args(flags.split_whitespace()).args(more);
     if cfg!(target_arch = "aarch64") {
         // etcd 3.4 starts on Arm only with this.
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
     }
-    Ok(Process::spawn(command, folder.join(format!("{name}.log")))?)
+    Ok(Process::spawn(command, dir.join(format!("{name}.log")))?)
 }

@@ -13,8 +13,8 @@ use tokio::sync::watch;
 use super::cloud::Cloud;
 use super::wire::ApiError;
 use super::{
-    Call, CapacityPool, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed,
-    SecurityGroup, Settings, Snapshot, Subnet, front,
+    Call, CapacityPool, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed, Settings,
+    Snapshot, Subnet, front,
 };
 
 /// A simulated AWS account. Clones share it.
@@ -108,6 +108,9 @@ impl Simulator {
     }
 
     /// Limits how many addresses of a subnet can be in use at once. `Some(0)` makes it full.
+    ///
+    /// # Errors
+    /// If there is no such subnet.
     pub fn set_address_limit(&self, subnet_id: &str, limit: Option<u32>) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.set_address_limit(subnet_id, limit))?)
     }
@@ -116,42 +119,66 @@ impl Simulator {
 /// Acting from outside the API. None of this is throttled, limited by quota, hidden or logged.
 impl Simulator {
     /// Terminates an instance with the reason `Server.InternalError`.
+    ///
+    /// # Errors
+    /// If there is no such instance.
     pub fn kill(&self, instance_id: &str) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.kill(instance_id))?)
     }
 
     /// Reboots a running instance. As on EC2, its state does not change.
+    ///
+    /// # Errors
+    /// If there is no such running instance.
     pub fn reboot(&self, instance_id: &str) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.reboot(instance_id))?)
     }
 
     /// Acts as if a running instance's operating system shut down: it stops or terminates, as its launch asked.
+    ///
+    /// # Errors
+    /// If there is no such running instance.
     pub fn shut_down(&self, instance_id: &str) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.shut_down(instance_id))?)
     }
 
     /// Posts an interruption notice in a Spot instance's metadata, and terminates it two minutes later.
+    ///
+    /// # Errors
+    /// If there is no such Spot instance.
     pub fn interrupt_spot(&self, instance_id: &str) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.interrupt_spot(instance_id))?)
     }
 
     /// Adds a running instance, such as a worker node, that no hypervisor hears of.
+    ///
+    /// # Errors
+    /// If EC2 would refuse it, as for an unknown type or a full subnet.
     pub fn add_instance(&self, seed: InstanceSeed) -> Result<Instance, SimulatorError> {
         Ok(self.write(|cloud| cloud.seed_instance(seed))?)
     }
 
     /// Adds a network interface.
+    ///
+    /// # Errors
+    /// If EC2 would refuse it, as for an unknown or full subnet.
     pub fn add_interface(&self, seed: InterfaceSeed) -> Result<Interface, SimulatorError> {
         Ok(self.write(|cloud| cloud.seed_interface(seed))?)
     }
 
     /// Adds a dedicated host, allocated just now and with auto-placement off.
+    ///
+    /// # Errors
+    /// If EC2 would refuse it, as for an unknown type.
     pub fn add_host(&self, instance_type: &str, zone: &str, tags: &[(&str, &str)]) -> Result<Host, SimulatorError> {
         let tags = tags.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect();
         Ok(self.write(|cloud| cloud.seed_host(instance_type, zone, tags))?)
     }
 
-    /// Adds a subnet, unless its id or range is taken.
+    /// Adds a subnet.
+    ///
+    /// # Errors
+    /// If its id or range is taken.
     pub fn add_subnet(&self, subnet: Subnet) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.add_subnet(subnet))?)
     }

@@ -57,8 +57,8 @@ impl Layer {
         self.entry(EntryType::Regular, path, mode, content.as_ref())
     }
 
-    /// Adds a folder.
-    pub fn folder(self, path: &str, mode: u32) -> Self {
+    /// Adds a directory.
+    pub fn dir(self, path: &str, mode: u32) -> Self {
         self.entry(EntryType::Directory, path, mode, &[])
     }
 
@@ -71,13 +71,13 @@ impl Layer {
 
     /// Deletes a path of the layers below.
     pub fn whiteout(self, path: &str) -> Self {
-        let (folder, name) = path.rsplit_once('/').unwrap_or((".", path));
-        self.file(&format!("{folder}/.wh.{name}"), 0, [])
+        let (dir, name) = path.rsplit_once('/').unwrap_or((".", path));
+        self.file(&format!("{dir}/.wh.{name}"), 0, [])
     }
 
-    /// Hides all that the layers below have in a folder.
-    pub fn opaque(self, folder: &str) -> Self {
-        self.file(&format!("{folder}/.wh..wh..opq"), 0, [])
+    /// Hides all that the layers below have in a directory.
+    pub fn opaque(self, dir: &str) -> Self {
+        self.file(&format!("{dir}/.wh..wh..opq"), 0, [])
     }
 
     /// The archive, before and after compression.

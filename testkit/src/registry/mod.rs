@@ -156,6 +156,9 @@ impl Registry {
     }
 
     /// Answers on the listener until the future is dropped.
+    ///
+    /// # Errors
+    /// If the listener fails.
     pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
         server::serve(self, listener).await
     }

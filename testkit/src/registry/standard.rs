@@ -11,20 +11,23 @@ const GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
 
 impl Image {
     /// This machine's static busybox: every applet in `/bin`, `PATH=/bin`, CMD `/bin/sh`, and no `/usr`.
+    ///
+    /// # Errors
+    /// If no static busybox is installed.
     pub fn busybox() -> Result<Self> {
         let program = crate::tools::find("busybox")?;
         let listing = Command::new(&program).arg("--list").output().context("cannot run busybox")?;
         ensure!(listing.status.success(), "`{} --list` failed", program.display());
         let binary = std::fs::read(&program).with_context(|| format!("cannot read {}", program.display()))?;
 
-        let mut layer = Layer::new().folder("bin", 0o755).file("bin/busybox", 0o755, binary);
+        let mut layer = Layer::new().dir("bin", 0o755).file("bin/busybox", 0o755, binary);
         for applet in String::from_utf8_lossy(&listing.stdout).lines().filter(|applet| *applet != "busybox") {
             layer = layer.symlink(&format!("bin/{applet}"), "busybox");
         }
-        for folder in ["dev", "etc", "home", "var"] {
-            layer = layer.folder(folder, 0o755);
+        for dir in ["dev", "etc", "home", "var"] {
+            layer = layer.dir(dir, 0o755);
         }
-        let layer = layer.folder("root", 0o700).folder("tmp", 0o1777);
+        let layer = layer.dir("root", 0o700).dir("tmp", 0o1777);
         let layer = layer.file("etc/passwd", 0o644, PASSWD).file("etc/group", 0o644, GROUP);
         Ok(Self::scratch().layer(layer).env("PATH", "/bin").cmd(["/bin/sh"]))
     }
@@ -41,6 +44,9 @@ impl Registry {
     /// | `user:1` | USER `app` (1234, group 2345, also in 3456), `GREETING=hello`, WORKDIR `/home/app`, STOPSIGNAL `SIGUSR1` |
     /// | `multi:1` | An index of three platforms with zstd layers; `/platform` holds the architecture |
     /// | `private/busybox:1` | Needs [`USERNAME`](super::USERNAME) and [`PASSWORD`](super::PASSWORD) |
+    ///
+    /// # Errors
+    /// If no static busybox is installed.
     pub fn with_standard_images() -> Result<Self> {
         let registry = Self::new();
         let busybox = Image::busybox()?;
@@ -56,7 +62,7 @@ impl Registry {
             .file("etc/passwd", 0o644, format!("{PASSWD}app:x:1234:2345:app:/home/app:/bin/sh\n"))
             .file("etc/group", 0o644, format!("{GROUP}app:x:2345:\nextra:x:3456:app\n"))
             .owner(1234, 2345)
-            .folder("home/app", 0o755);
+            .dir("home/app", 0o755);
         let user = busybox.clone().layer(accounts).user("app").env("GREETING", "hello");
         registry.push("user", "1", &user.working_dir("/home/app").stop_signal("SIGUSR1"));
 

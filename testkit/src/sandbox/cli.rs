@@ -109,8 +109,8 @@ pub(super) struct Options {
     /// Let instances reach public HTTPS servers through this machine, to pull images
     #[arg(long)]
     pub public_images: bool,
-    /// Write the logs of node-agent and the instances to this folder, and keep them
-    #[arg(long, value_name = "FOLDER", env = "SOLOPOD_SANDBOX_LOGS")]
+    /// Write the logs of node-agent and the instances to this directory, and keep them
+    #[arg(long, value_name = "DIR", env = "SOLOPOD_SANDBOX_LOGS")]
     pub logs: Option<PathBuf>,
 }
 

@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::audit::Finding;
 use super::control::{self, Fault, Output, Reply, Request};
-use super::layout::{FOLDER_VARIABLE, Folder};
+use super::layout::{DIR_VARIABLE, SandboxDir};
 use super::relay;
 use crate::ec2::Snapshot;
 use crate::{control_plane, tools};
@@ -24,97 +24,133 @@ use crate::{control_plane, tools};
 /// A running sandbox. The handle belongs to no tokio runtime.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
-    pub(super) folder: Folder,
+    pub(super) dir: SandboxDir,
 }
 
 impl Sandbox {
     /// The sandbox that this process runs in, by way of `sandbox run` or the script that `sandbox up` names.
+    ///
+    /// # Errors
+    /// If this process runs in none.
     pub fn current() -> Result<Self> {
-        let folder = std::env::var_os(FOLDER_VARIABLE).with_context(|| {
-            format!("{FOLDER_VARIABLE} is not set: use this under `sandbox run`, or as `sandbox up` describes")
+        let dir = std::env::var_os(DIR_VARIABLE).with_context(|| {
+            format!("{DIR_VARIABLE} is not set: use this under `sandbox run`, or as `sandbox up` describes")
         })?;
-        Ok(Self { folder: Folder(folder.into()) })
+        Ok(Self { dir: SandboxDir(dir.into()) })
     }
 
     /// The administrator's kubeconfig file.
     pub fn kubeconfig(&self) -> PathBuf {
-        self.folder.kubeconfig()
+        self.dir.kubeconfig()
     }
 
     /// A new client for the administrator.
+    ///
+    /// # Errors
+    /// If its kubeconfig cannot be read.
     pub async fn client(&self) -> Result<kube::Client> {
         Ok(control_plane::load_config(&self.kubeconfig()).await?.try_into()?)
     }
 
-    /// The folder that holds `node-agent-N.log`, and each instance's `/var/log` under the instance's id.
+    /// The directory that holds `node-agent-N.log`, and each instance's `/var/log` under the instance's id.
     pub fn logs(&self) -> PathBuf {
-        self.folder.logs()
+        self.dir.logs()
     }
 
     /// The settings file of a `node-agent` replica.
     pub fn settings(&self, replica: u8) -> PathBuf {
-        self.folder.settings(replica)
+        self.dir.settings(replica)
     }
 
     /// A command, such as `kubectl` or `aws`, with the environment that `sandbox run` gives.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", r#". "$0" && exec "$@""#]).arg(self.folder.environment()).arg(program);
+        command.args(["-c", r#". "$0" && exec "$@""#]).arg(self.dir.environment()).arg(program);
         command
     }
 
     /// Kills one `node-agent` replica, or all, waits for `down`, and starts it again. Returns once it is ready
     /// and, if all were killed, one leads.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn restart_agent(&self, replica: Option<u8>, down: Duration) -> Result<()> {
         self.ask(Request::RestartAgent { replica, down }).await
     }
 
     /// Waits until a replica leads, and returns its number.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn leader(&self) -> Result<u8> {
         self.ask(Request::Leader).await
     }
 
     /// What is wrong in the account, if it has not come right within `patience`.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn audit(&self, patience: Duration) -> Result<Vec<Finding>> {
         self.ask(Request::Audit { patience }).await
     }
 
     /// Makes something go wrong.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn inject(&self, fault: Fault) -> Result<()> {
         self.ask(Request::Fault(fault)).await
     }
 
     /// How often each EC2 action has been called.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn call_counts(&self) -> Result<BTreeMap<String, u64>> {
         self.ask(Request::Calls).await
     }
 
     /// Everything in the simulated account.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         self.ask(Request::Snapshot).await
     }
 
     /// Runs a command as root on a machine: an instance by its id, or a replica as `node-agent-N`.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn exec(&self, machine: &str, command: &[impl AsRef<str>]) -> Result<Output> {
         let command = command.iter().map(|word| word.as_ref().to_owned()).collect();
         self.ask(Request::Exec { machine: machine.to_owned(), command }).await
     }
 
     /// Opens a TCP connection to an address inside the sandbox, such as a pod's.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn connect(&self, address: SocketAddr) -> Result<UnixStream> {
         let ((), stream) = self.exchange(Request::Connect(address)).await?;
         Ok(stream)
     }
 
     /// A listener that gets the connections which are made to `port` of 10.0.255.1 inside the sandbox.
+    ///
+    /// # Errors
+    /// If the sandbox has ended, or cannot do it.
     pub async fn offer(&self, port: u16) -> Result<UnixListener> {
-        let socket = self.folder.0.join(format!("port-{port}"));
+        let socket = self.dir.0.join(format!("port-{port}"));
         let listener = UnixListener::bind(&socket)?;
         self.ask::<()>(Request::Offer(port, socket)).await?;
         Ok(listener)
     }
 
     /// Carries each connection to `listener` to an address inside the sandbox, until dropped.
+    ///
+    /// # Errors
+    /// If the listener fails.
     pub async fn forward(self, listener: TcpListener, address: SocketAddr) -> Result<()> {
         let connect = move || {
             let sandbox = self.clone();
@@ -132,8 +168,8 @@ impl Sandbox {
     }
 
     async fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(T, UnixStream)> {
-        let gone = || format!("the sandbox in {} is not running", self.folder.0.display());
-        let mut stream = UnixStream::connect(self.folder.control_socket()).await.with_context(gone)?;
+        let gone = || format!("the sandbox in {} is not running", self.dir.0.display());
+        let mut stream = UnixStream::connect(self.dir.control_socket()).await.with_context(gone)?;
         control::send(&mut stream, &request).await.with_context(gone)?;
         let reply: Reply<T> = control::receive(&mut stream).await.with_context(gone)?;
         Ok((reply.map_err(|message| anyhow!(message))?, stream))
@@ -150,18 +186,21 @@ pub struct OwnedSandbox {
 
 impl OwnedSandbox {
     /// Runs the `sandbox` program at `program` with the flags of `sandbox run`, and blocks until it is ready.
+    ///
+    /// # Errors
+    /// If it cannot be run, or ends before it is ready.
     pub fn start(program: &Path, flags: &[&str]) -> Result<Self> {
         let messages = tempfile::tempfile()?;
         // The command ends when its input closes, whichever way we end.
-        let script = format!("echo \"${FOLDER_VARIABLE}\"; exec cat");
+        let script = format!("echo \"${DIR_VARIABLE}\"; exec cat");
         let mut command = Command::new(program);
         command.arg("run").args(flags).args(["--", "sh", "-c", &script]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(messages.try_clone()?);
         let mut program = command.spawn().with_context(|| format!("could not start {}", program.display()))?;
-        let mut folder = String::new();
-        BufReader::new(program.stdout.take().context("no pipe")?).read_line(&mut folder)?;
-        let started = Self { sandbox: Sandbox { folder: Folder(folder.trim_end().into()) }, program, messages };
-        if folder.is_empty() {
+        let mut dir = String::new();
+        BufReader::new(program.stdout.take().context("no pipe")?).read_line(&mut dir)?;
+        let started = Self { sandbox: Sandbox { dir: SandboxDir(dir.trim_end().into()) }, program, messages };
+        if dir.is_empty() {
             started.finish()?;
             bail!("the sandbox ended at once");
         }
@@ -174,7 +213,10 @@ impl OwnedSandbox {
         tools::log_tail(Path::new(&format!("/proc/self/fd/{}", self.messages.as_raw_fd())))
     }
 
-    /// Deletes the remaining pods, audits and cleans up. Blocks, and fails if the audit does.
+    /// Deletes the remaining pods, audits and cleans up. It blocks.
+    ///
+    /// # Errors
+    /// If the audit finds something, or the sandbox had failed.
     pub fn finish(mut self) -> Result<()> {
         let status = self.program.wait()?;
         ensure!(status.success(), "the sandbox ended with {status}:\n{}", self.messages());

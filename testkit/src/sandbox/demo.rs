@@ -19,7 +19,7 @@ const COLUMNS: &str = concat!(
 
 pub async fn run(sandbox: &Sandbox) -> Result<u8> {
     for (name, text) in EXAMPLES {
-        fs::write(sandbox.folder.0.join(name), text)?;
+        fs::write(sandbox.dir.0.join(name), text)?;
     }
     kubectl(sandbox, "apply -f job.yaml -f deployment.yaml", &[]).await?;
     kubectl(sandbox, "wait --for=condition=Complete job/hello", &["--timeout=180s"]).await?;
@@ -42,9 +42,9 @@ pub async fn run(sandbox: &Sandbox) -> Result<u8> {
 async fn kubectl(sandbox: &Sandbox, arguments: &str, unshown: &[&str]) -> Result<()> {
     println!("\n$ kubectl {arguments}");
     let mut command = sandbox.command("kubectl");
-    tools::die_with_parent(command.current_dir(&sandbox.folder.0).args(arguments.split(' ')).args(unshown));
+    tools::die_with_parent(command.current_dir(&sandbox.dir.0).args(arguments.split(' ')).args(unshown));
     let status = tokio::process::Command::from(command).kill_on_drop(true).status().await?;
-    let log = || tools::log_tail(&sandbox.folder.log("node-agent-0"));
+    let log = || tools::log_tail(&sandbox.dir.log("node-agent-0"));
     ensure!(status.success(), "kubectl ended with {status}; node-agent's log ends:\n{}", log());
     Ok(())
 }

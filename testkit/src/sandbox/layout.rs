@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
-/// The variable through which a command finds its sandbox's folder.
-pub const FOLDER_VARIABLE: &str = "SOLOPOD_SANDBOX";
+/// The variable through which a command finds its sandbox's directory.
+pub const DIR_VARIABLE: &str = "SOLOPOD_SANDBOX";
 
 /// The sandbox's own address in the VPC, outside every subnet.
 pub const HUB: Ipv4Addr = Ipv4Addr::new(10, 0, 255, 1);
@@ -25,11 +25,11 @@ pub fn replica_address(replica: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 1, 0, 10 + replica)
 }
 
-/// A sandbox's folder.
+/// A sandbox's directory.
 #[derive(Clone, Debug)]
-pub struct Folder(pub PathBuf);
+pub struct SandboxDir(pub PathBuf);
 
-impl Folder {
+impl SandboxDir {
     /// The administrator's kubeconfig, for use on the host.
     pub fn kubeconfig(&self) -> PathBuf {
         self.0.join("kubeconfig")

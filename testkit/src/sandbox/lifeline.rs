@@ -19,7 +19,7 @@ use super::cli::Options;
 /// What the inner process is to run.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
-    pub folder: PathBuf,
+    pub dir: PathBuf,
     pub options: Options,
     /// The content of `--config`.
     pub overlay: serde_json::Value,

@@ -1,6 +1,6 @@
 //! Solopod on one machine: a real control plane, `node-agent` and `vm-agent`, with only EC2 simulated.
 //!
-//! The `sandbox` program runs as two processes. The outer one stays on the host: it holds the folder and the loopback
+//! The `sandbox` program runs as two processes. The outer one stays on the host: it holds the directory and the loopback
 //! ports, runs the user's command and cleans up. The inner one is process 1 of a set of new namespaces and runs
 //! everything else, so its end is the end of them all. [`Sandbox`] reaches the inner one through a Unix socket.
 

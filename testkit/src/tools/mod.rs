@@ -15,7 +15,7 @@ pub use scratch::Scratch;
 pub(crate) use scratch::remove_tree;
 
 /// Where system programs live that an ordinary user's PATH often lacks.
-const SYSTEM_FOLDERS: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
+const SYSTEM_DIRS: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
 
 /// A program could not be found.
 #[derive(Debug, thiserror::Error)]
@@ -25,29 +25,28 @@ pub struct MissingTool {
     remedy: &'static str,
 }
 
-/// The folder that set-up installs into: `${XDG_CACHE_HOME:-~/.cache}/solopod`.
-pub fn cache_folder() -> PathBuf {
-    let base = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+/// The directory that set-up installs into: `${XDG_CACHE_HOME:-~/.cache}/solopod`.
+pub fn cache_dir() -> PathBuf {
+    let base = env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     base.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache")).join("solopod")
 }
 
-/// Finds an outside program, such as `etcd`: first in the cache folder, whose versions are known to fit, then on PATH.
+/// Finds an outside program, such as `etcd`: first in the cache directory, whose versions are known to fit, then on PATH.
 pub fn find(name: &str) -> Result<PathBuf, MissingTool> {
     let mut cached: Vec<_> =
-        cache_folder().read_dir().into_iter().flatten().flatten().map(|entry| entry.path().join("bin")).collect();
+        cache_dir().read_dir().into_iter().flatten().flatten().map(|entry| entry.path().join("bin")).collect();
     cached.sort();
     let remedy = "`make setup` or `sandbox setup --tests` installs it";
-    search(name, cached.into_iter().chain(path_folders()).chain(SYSTEM_FOLDERS.map(PathBuf::from)), remedy)
+    search(name, cached.into_iter().chain(path_dirs()).chain(SYSTEM_DIRS.map(PathBuf::from)), remedy)
 }
 
 /// Finds one of Solopod's own programs, such as `vm-agent`: beside the running executable or, in this
 /// crate's integration tests, beside `sandbox`; then on PATH.
 pub fn find_own(name: &str) -> Result<PathBuf, MissingTool> {
-    // A test's executable is in cargo's build folder, away from the programs.
+    // A test's executable is in cargo's build directory, away from the programs.
     let beside = env::var_os("CARGO_BIN_EXE_sandbox").map(PathBuf::from);
-    let folders =
-        env::current_exe().into_iter().chain(beside).filter_map(|program| program.parent().map(Path::to_owned));
-    search(name, folders.chain(path_folders()), "`cargo build --workspace` builds it")
+    let dirs = env::current_exe().into_iter().chain(beside).filter_map(|program| program.parent().map(Path::to_owned));
+    search(name, dirs.chain(path_dirs()), "`cargo build --workspace` builds it")
 }
 
 /// Installs the programs that are missing for a sandbox and, with `tests`, for the tests.
@@ -58,12 +57,12 @@ pub(crate) fn set_up(tests: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn path_folders() -> Vec<PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).filter(|folder| folder.is_absolute()).collect()
+fn path_dirs() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).filter(|dir| dir.is_absolute()).collect()
 }
 
-fn search(name: &str, folders: impl Iterator<Item = PathBuf>, remedy: &'static str) -> Result<PathBuf, MissingTool> {
-    let mut candidates = folders.map(|folder| folder.join(name));
+fn search(name: &str, dirs: impl Iterator<Item = PathBuf>, remedy: &'static str) -> Result<PathBuf, MissingTool> {
+    let mut candidates = dirs.map(|dir| dir.join(name));
     candidates.find(|path| is_program(path)).ok_or_else(|| MissingTool { name: name.to_owned(), remedy })
 }
 
@@ -77,14 +76,14 @@ mod tests {
 
     #[test]
     fn takes_the_first_file_that_can_be_run() {
-        let folders = [0o644, 0o755, 0o755].map(|mode| {
-            let folder = tempfile::tempdir().unwrap();
-            std::fs::write(folder.path().join("tool"), "").unwrap();
-            std::fs::set_permissions(folder.path().join("tool"), std::fs::Permissions::from_mode(mode)).unwrap();
-            folder
+        let dirs = [0o644, 0o755, 0o755].map(|mode| {
+            let dir = tempfile::tempdir().unwrap();
+            std::fs::write(dir.path().join("tool"), "").unwrap();
+            std::fs::set_permissions(dir.path().join("tool"), std::fs::Permissions::from_mode(mode)).unwrap();
+            dir
         });
-        let found = search("tool", folders.iter().map(|folder| folder.path().to_owned()), "").unwrap();
-        assert_eq!(found, folders[1].path().join("tool"));
+        let found = search("tool", dirs.iter().map(|dir| dir.path().to_owned()), "").unwrap();
+        assert_eq!(found, dirs[1].path().join("tool"));
     }
 
     #[test]

@@ -152,24 +152,24 @@ pub(crate) fn die_with_parent(command: &mut Command) {
 mod tests {
     use super::*;
 
-    fn shell(script: &str, folder: &Path) -> Process {
+    fn shell(script: &str, dir: &Path) -> Process {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Process::spawn(command, folder.join("log")).unwrap()
+        Process::spawn(command, dir.join("log")).unwrap()
     }
 
     #[tokio::test]
     async fn an_end_is_reported_with_the_last_whole_lines() {
-        let folder = tempfile::tempdir().unwrap();
-        let message = shell("seq 100000; echo broken >&2; exit 3", folder.path()).ended_while_kept().await;
+        let dir = tempfile::tempdir().unwrap();
+        let message = shell("seq 100000; echo broken >&2; exit 3", dir.path()).ended_while_kept().await;
         assert!(message.starts_with("sh ended (exit status: 3); its log ends:\n99"), "{message}");
         assert!(message.ends_with("100000\nbroken\n"), "{message}");
     }
 
     #[tokio::test]
     async fn outlives_the_thread_that_started_it_but_not_its_handle() {
-        let folder = tempfile::tempdir().unwrap();
-        let spawn = || thread::scope(|scope| scope.spawn(|| shell("exec sleep 600", folder.path())).join().unwrap());
+        let dir = tempfile::tempdir().unwrap();
+        let spawn = || thread::scope(|scope| scope.spawn(|| shell("exec sleep 600", dir.path())).join().unwrap());
         let signalled = spawn();
         signalled.signal(Signal::TERM);
         assert!(signalled.ended_while_kept().await.contains("SIGTERM"));

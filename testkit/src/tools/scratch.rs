@@ -3,22 +3,22 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-/// A private temporary folder that is removed on drop or, if its owner was killed, when the next of its kind is made.
+/// A private temporary directory that is removed on drop or, if its owner was killed, when the next of its kind is made.
 #[derive(Debug)]
 pub struct Scratch {
     path: PathBuf,
     clean_up: fn(&Path),
-    /// The kernel releases this lock when we die, which marks the folder as stale.
+    /// The kernel releases this lock when we die, which marks the directory as stale.
     _lock: File,
 }
 
 impl Scratch {
-    /// Makes a folder `solopod-KIND-…` in the system's temporary folder.
+    /// Makes a directory `solopod-KIND-…` in the system's temporary directory.
     pub fn new(kind: &str) -> io::Result<Self> {
         Self::new_in(&std::env::temp_dir(), kind, |_| {})
     }
 
-    /// `clean_up` is called before a folder of this kind is removed, to remove whatever else is named after it.
+    /// `clean_up` is called before a directory of this kind is removed, to remove whatever else is named after it.
     pub(crate) fn new_in(parent: &Path, kind: &str, clean_up: fn(&Path)) -> io::Result<Self> {
         let prefix = format!("solopod-{kind}-");
         for entry in parent.read_dir()?.flatten() {
@@ -42,7 +42,7 @@ impl Scratch {
         Some(Self { path, clean_up, _lock: lock })
     }
 
-    /// The folder.
+    /// The directory.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -52,26 +52,26 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         (self.clean_up)(&self.path);
         if let Err(error) = remove_tree(&self.path) {
-            tracing::warn!(folder = %self.path.display(), %error, "could not remove a temporary folder");
+            tracing::warn!(dir = %self.path.display(), %error, "could not remove a temporary folder");
         }
     }
 }
 
-/// Removes a folder even where it holds folders closed to their owner, as overlayfs and image layers leave them.
-pub(crate) fn remove_tree(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(folder) {
+/// Removes a directory even where it holds directories closed to their owner, as overlayfs and image layers leave them.
+pub(crate) fn remove_tree(dir: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            open_up(folder)?;
-            fs::remove_dir_all(folder)
+            open_up(dir)?;
+            fs::remove_dir_all(dir)
         }
         outcome => outcome,
     }
 }
 
-fn open_up(folder: &Path) -> io::Result<()> {
-    fs::set_permissions(folder, Permissions::from_mode(0o700))?;
-    for entry in folder.read_dir()? {
+fn open_up(dir: &Path) -> io::Result<()> {
+    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    for entry in dir.read_dir()? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
             open_up(&entry.path())?;
@@ -85,7 +85,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sweeps_stale_folders_of_its_kind_and_nothing_else() {
+    fn sweeps_stale_dirs_of_its_kind_and_nothing_else() {
         let parent = tempfile::tempdir().unwrap();
         let live = Scratch::new_in(parent.path(), "a", |_| {}).unwrap();
         let [stale, other] = ["solopod-a-stale", "solopod-b-stale"].map(|name| parent.path().join(name));

@@ -14,7 +14,7 @@ pub struct Place {
     pub ec2: String,
 }
 
-/// `env` and its arguments. Volumes go into the release's folder, and paths into them are changed to match.
+/// `env` and its arguments. Volumes go into the release's directory, and paths into them are changed to match.
 pub async fn command(release: &Release, place: &Place) -> Vec<String> {
     let deployment = release.get(&format!("deployment/{NAME}")).await;
     let pod = &deployment["spec"]["template"]["spec"];
@@ -22,7 +22,7 @@ pub async fn command(release: &Release, place: &Place) -> Vec<String> {
     let mounts = list(&container["volumeMounts"]);
     let relocate = |original: &str| {
         let paths = mounts.iter().map(|mount| text(&mount["mountPath"]));
-        paths.fold(original.to_owned(), |all, path| all.replace(path, &format!("{}{path}", release.folder().display())))
+        paths.fold(original.to_owned(), |all, path| all.replace(path, &format!("{}{path}", release.dir().display())))
     };
     for mount in mounts {
         let volume = list(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]).unwrap();

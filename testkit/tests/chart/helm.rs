@@ -39,12 +39,12 @@ impl Release {
         Self { kubeconfig, scratch: Scratch::new("chart").unwrap() }
     }
 
-    pub fn folder(&self) -> &Path {
+    pub fn dir(&self) -> &Path {
         self.scratch.path()
     }
 
     pub fn write(&self, name: &str, text: &str) -> String {
-        let path = self.folder().join(name);
+        let path = self.dir().join(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(&path, text).unwrap();
         path.display().to_string()
@@ -52,7 +52,7 @@ impl Release {
 
     pub async fn run(&self, program: &str, arguments: &[&str]) -> Result<String, String> {
         let mut command = Command::new(tools::find(program).unwrap());
-        command.env_clear().env("HOME", self.folder()).env("KUBECONFIG", &self.kubeconfig);
+        command.env_clear().env("HOME", self.dir()).env("KUBECONFIG", &self.kubeconfig);
         command.args(["--namespace", NAMESPACE]).args(arguments);
         output(command).await
     }

@@ -76,11 +76,11 @@ async fn the_definitions_are_current() {
     let printed = from_node_agent(&release, &release.render(&everything, &[]).await).await;
     let definitions: Vec<_> = printed.0.iter().filter(|object| object["kind"] == "CustomResourceDefinition").collect();
     for definition in &definitions {
-        let folder = if definition["spec"]["group"] == "solopod.io" { "crds" } else { "shared-crds" };
-        let path = format!("{CHART}/{folder}/{}.yaml", text(&definition["metadata"]["name"]));
+        let dir = if definition["spec"]["group"] == "solopod.io" { "crds" } else { "shared-crds" };
+        let path = format!("{CHART}/{dir}/{}.yaml", text(&definition["metadata"]["name"]));
         keep_current(&path, definition, serde_saphyr::to_string(definition).unwrap());
     }
-    let count = |folder| std::fs::read_dir(format!("{CHART}/{folder}")).unwrap().count();
+    let count = |dir| std::fs::read_dir(format!("{CHART}/{dir}")).unwrap().count();
     assert_eq!(count("crds") + count("shared-crds"), definitions.len());
 }
 

@@ -11,7 +11,6 @@ use testkit::sandbox::{BUSYBOX, EC2, OwnedSandbox, Sandbox};
 use testkit::tools::Process;
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
 
 use crate::controller::{self, Place};
 use crate::helm::{NAME, NAMESPACE, NODE, PATIENCE, Release, list, text, values};
@@ -33,13 +32,12 @@ fn pod(name: &str, command: &str) -> Value {
 /// Runs kubectl until its output, or its complaint, holds `wanted`.
 async fn until_said(release: &Release, arguments: &[&str], wanted: &str) {
     let mut said = String::new();
-    let tries = async {
-        while !said.contains(wanted) {
-            sleep(Duration::from_millis(200)).await;
-            said = release.run("kubectl", arguments).await.unwrap_or_else(|complaint| complaint);
-        }
+    let look = async || {
+        said = release.run("kubectl", arguments).await.unwrap_or_else(|complaint| complaint);
+        said.contains(wanted).then_some(())
     };
-    assert!(timeout(Duration::from_secs(180), tries).await.is_ok(), "expected {wanted:?}, and last saw {said:?}");
+    let found = testkit::poll(Duration::from_secs(180), look).await;
+    assert!(found.is_some(), "expected {wanted:?}, and last saw {said:?}");
 }
 
 #[tokio::test]
@@ -81,7 +79,7 @@ async fn one_install_leads_to_a_running_pod_and_never_onto_its_own_node() {
     let server = "--output=jsonpath=https://{.endpoints[0].addresses[0]}:{.ports[0].port}";
     let api_server = release.kubectl(&[&slice[..], &[server]].concat()).await;
     let place = Place { address: address.to_owned(), api_server, ec2: format!("http://{EC2}") };
-    let log = release.folder().join("node-agent.log");
+    let log = release.dir().join("node-agent.log");
     let mut command = ["sh", "-c", r#"exec "$@" >"$0" 2>&1"#, log.to_str().unwrap()].map(String::from).to_vec();
     command.extend(controller::command(&release, &place).await);
 
@@ -166,7 +164,7 @@ async fn an_api_server_that_verifies_kubelets_accepts_the_requested_certificate(
         let words = controller::command(&release, &place).await;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        Process::spawn(command, release.folder().join("node-agent.log")).unwrap()
+        Process::spawn(command, release.dir().join("node-agent.log")).unwrap()
     };
 
     release.install(&with(json!({"source": "selfSigned"}))).await;

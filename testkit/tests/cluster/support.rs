@@ -37,12 +37,11 @@ pub fn names<K: Resource>(objects: Vec<Arc<K>>) -> Vec<String> {
     objects.iter().map(|object| object.name_any()).collect()
 }
 
-pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = tokio::time::Instant::now() + TIMEOUT;
-    while !condition().await {
-        assert!(tokio::time::Instant::now() < deadline, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    assert!(
+        testkit::poll(PATIENCE, async || holds().await.then_some(())).await.is_some(),
+        "gave up waiting until {what}"
+    );
 }
 
 pub async fn started(builder: KubeContextBuilder) -> KubeContext {

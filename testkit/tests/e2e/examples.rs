@@ -9,9 +9,8 @@ const NOT_MANIFESTS: [&str; 2] = ["config.yaml", "values.yaml"];
 async fn every_example_manifest_applies() {
     let cluster = Cluster::start(&[]).await;
     let space = cluster.space().await;
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/examples")).unwrap();
-    let manifests =
-        folder.map(Result::unwrap).filter(|file| NOT_MANIFESTS.iter().all(|name| file.file_name() != *name));
+    let dir = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/examples")).unwrap();
+    let manifests = dir.map(Result::unwrap).filter(|file| NOT_MANIFESTS.iter().all(|name| file.file_name() != *name));
 
     for manifest in manifests {
         let said = space.kubectl(&["apply", "--validate=strict", "-f", manifest.path().to_str().unwrap()]).await;

@@ -85,7 +85,9 @@ async fn a_pods_start_shows_in_metrics_and_traces() {
     ];
     let is_complete =
         |text: &String| expected.iter().all(|it| text.contains(it)) && !text.contains("events_sent_total 0");
-    let text = match crate::harness::patiently(async || Some(scrape(&cluster).await).filter(is_complete)).await {
+    let text = match testkit::poll(crate::harness::PATIENCE, async || Some(scrape(&cluster).await).filter(is_complete))
+        .await
+    {
         Some(text) => text,
         None => panic!("one of {expected:#?} is missing from:\n{}", scrape(&cluster).await),
     };

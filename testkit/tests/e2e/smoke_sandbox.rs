@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
 use crate::harness::pods::{IDLE, first, instance, pod, spec, with};
-use crate::harness::{Cluster, SANDBOX, TestNamespace, patiently, turn};
+use crate::harness::{Cluster, SANDBOX, TestNamespace, turn};
 
 async fn finish(command: &mut Command) -> Output {
     let _turn = turn().await;
@@ -30,10 +30,10 @@ fn assert_demo_ran(output: &Output) {
 
 #[tokio::test]
 async fn the_demo_runs_outside_the_checkout_and_leaves_no_file() {
-    let folder = tempfile::tempdir().unwrap();
-    let output = finish(Command::new(SANDBOX).arg("demo").current_dir(&folder).env("TMPDIR", folder.path())).await;
+    let dir = tempfile::tempdir().unwrap();
+    let output = finish(Command::new(SANDBOX).arg("demo").current_dir(&dir).env("TMPDIR", dir.path())).await;
     assert_demo_ran(&output);
-    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
 }
 
 #[tokio::test]
@@ -126,19 +126,18 @@ async fn no_process_survives_a_sigkill_and_the_next_start_removes_the_rest() {
     let mut run = Command::new(SANDBOX);
     run.args(["run", "sh", "-c", script, &pod("idle", spec(IDLE)).to_string()]).env("TMPDIR", temporary.path());
     let mut sandbox = run.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-    let folder =
-        PathBuf::from(BufReader::new(sandbox.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap());
+    let dir = PathBuf::from(BufReader::new(sandbox.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap());
     let processes = descendants(sandbox.id().unwrap());
-    assert!(processes.len() > 8 && !cgroups_of(&folder).is_empty(), "{processes:?}");
+    assert!(processes.len() > 8 && !cgroups_of(&dir).is_empty(), "{processes:?}");
 
     sandbox.kill().await.unwrap();
 
     let all_gone =
         async || (!processes.iter().any(|process| status(*process).is_some_and(|it| it.0 != 'Z'))).then_some(());
-    patiently(all_gone).await.expect("a process survived");
+    testkit::poll(crate::harness::PATIENCE, all_gone).await.expect("a process survived");
     drop(turn);
     assert_eq!(finish(Command::new(SANDBOX).args(["run", "true"]).env("TMPDIR", temporary.path())).await.code, 0);
-    assert_eq!((folder.exists(), cgroups_of(&folder)), (false, vec![]));
+    assert_eq!((dir.exists(), cgroups_of(&dir)), (false, vec![]));
 }
 
 #[tokio::test]
@@ -181,8 +180,8 @@ fn descendants(ancestor: u32) -> Vec<u32> {
     all.filter(|process| ancestors(*process).any(|other| other == ancestor)).collect()
 }
 
-fn cgroups_of(folder: &Path) -> Vec<PathBuf> {
+fn cgroups_of(dir: &Path) -> Vec<PathBuf> {
     let root = PathBuf::from("/sys/fs/cgroup");
     let hierarchies = root.read_dir().unwrap().flatten().map(|entry| entry.path()).chain([root.clone()]);
-    hierarchies.map(|hierarchy| hierarchy.join(folder.file_name().unwrap())).filter(|cgroup| cgroup.exists()).collect()
+    hierarchies.map(|hierarchy| hierarchy.join(dir.file_name().unwrap())).filter(|cgroup| cgroup.exists()).collect()
 }

@@ -1,4 +1,4 @@
-//! The last release beside today's build. `make test-upgrade` builds it, and names its folder in `SOLOPOD_RELEASED`.
+//! The last release beside today's build. `make test-upgrade` builds it, and names its directory in `SOLOPOD_RELEASED`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -21,9 +21,9 @@ fn released(path: &str) -> PathBuf {
 }
 
 /// By a rename, which leaves running processes the program that they have.
-fn install(program: &Path, folder: &Path) {
-    std::fs::copy(program, folder.join("new")).unwrap();
-    std::fs::rename(folder.join("new"), folder.join(program.file_name().unwrap())).unwrap();
+fn install(program: &Path, dir: &Path) {
+    std::fs::copy(program, dir.join("new")).unwrap();
+    std::fs::rename(dir.join("new"), dir.join(program.file_name().unwrap())).unwrap();
 }
 
 fn policy(group: &str) -> Value {

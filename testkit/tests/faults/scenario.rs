@@ -34,7 +34,7 @@ pub const EXPECTED: &[&str] = &[
     "ReleaseHosts",
 ];
 
-/// A pod is watched for longer than a sweep takes to come round, so that a late mistake is seen too.
+/// A pod is watched for longer than garbage collection takes to come round, so that a late mistake is seen too.
 const LEAST_CALM: Duration = Duration::from_secs(135);
 const LONGEST_CALM: Duration = Duration::from_mins(25);
 const LOOK_EVERY: Duration = Duration::from_secs(20);

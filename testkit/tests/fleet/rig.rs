@@ -157,11 +157,7 @@ pub fn plain(name: &str) -> Pod {
 
 /// Waits, in steps that grow with the wait, for at most two days.
 pub async fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < 48 * HOUR, "waited in vain until {what}");
-        sleep((start.elapsed() / 20).max(SECOND / 20)).await;
-    }
+    assert!(testkit::poll(48 * HOUR, async || holds().then_some(())).await.is_some(), "waited in vain until {what}");
 }
 
 impl Rig {

@@ -20,18 +20,18 @@ struct Distribution {
 }
 
 impl Distribution {
-    async fn start(folder: &Path) -> Self {
+    async fn start(dir: &Path) -> Self {
         let config = serde_json::json!({
             "version": 0.1,
-            "storage": {"filesystem": {"rootdirectory": folder.join("storage")}},
+            "storage": {"filesystem": {"rootdirectory": dir.join("storage")}},
             "http": {"addr": "127.0.0.1:0"},
-            "auth": {"htpasswd": {"realm": "test", "path": folder.join("htpasswd")}},
+            "auth": {"htpasswd": {"realm": "test", "path": dir.join("htpasswd")}},
         });
-        std::fs::write(folder.join("config.yml"), config.to_string()).unwrap();
-        std::fs::write(folder.join("htpasswd"), format!("{USERNAME}:{PASSWORD_HASH}\n")).unwrap();
+        std::fs::write(dir.join("config.yml"), config.to_string()).unwrap();
+        std::fs::write(dir.join("htpasswd"), format!("{USERNAME}:{PASSWORD_HASH}\n")).unwrap();
         let mut command = Command::new(find("docker-registry").unwrap());
-        command.arg("serve").arg(folder.join("config.yml"));
-        let process = Process::spawn(command, folder.join("log")).unwrap();
+        command.arg("serve").arg(dir.join("config.yml"));
+        let process = Process::spawn(command, dir.join("log")).unwrap();
 
         let listening = async {
             loop {
@@ -75,8 +75,8 @@ impl Distribution {
 
 #[tokio::test]
 async fn images_of_both_formats_come_from_a_real_registry_with_a_password() {
-    let folder = tempfile::tempdir().unwrap();
-    let registry = Distribution::start(folder.path()).await;
+    let dir = tempfile::tempdir().unwrap();
+    let registry = Distribution::start(dir.path()).await;
     for (tag, format, compression) in
         [("oci", Format::Oci, Compression::Zstd), ("docker", Format::Docker, Compression::Gzip)]
     {

@@ -7,15 +7,15 @@ use vm_agent_proto::v1::{Credential, Image};
 /// An image store that finds `sandbox.test` at some servers on loopback.
 pub struct Machine {
     pub store: ImageStore,
-    pub folder: TempDir,
+    pub dir: TempDir,
     servers: Vec<SocketAddr>,
 }
 
 impl Machine {
     pub fn new(servers: &[SocketAddr]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
         let mirrors = servers.iter().map(|server| format!("sandbox.test=http://{server}").parse().unwrap());
-        Self { store: ImageStore::open(folder.path(), mirrors.collect()).unwrap(), folder, servers: servers.to_vec() }
+        Self { store: ImageStore::open(dir.path(), mirrors.collect()).unwrap(), dir, servers: servers.to_vec() }
     }
 
     /// With logins for the first server.

@@ -83,7 +83,7 @@ async fn each_pull_policy_asks_the_registry_as_often_as_it_should() {
     assert_eq!([says(PullPolicy::IfNotPresent).await, says(PullPolicy::Never).await], [["old"], ["old"]]);
     assert_eq!([says(PullPolicy::Always).await, says(PullPolicy::Never).await], [["new"], ["new"]]);
 
-    let restarted = ImageStore::open(machine.folder.path(), Vec::new()).unwrap();
+    let restarted = ImageStore::open(machine.dir.path(), Vec::new()).unwrap();
     let old = restarted.present(&image(&format!("app:1@{digest}"))).unwrap().unwrap();
     assert_eq!((contents(&old, "says"), &old.id), (vec!["old".to_owned()], &format!("sandbox.test/app@{digest}")));
 }

@@ -1,7 +1,7 @@
 //! A crate outside the checkout that depends on `provider-core` by a git URL, and so gets the last commit.
 //!
-//! It is made in `TMPDIR`, and compiles its dependencies afresh. To spare that, give that folder this workspace's
-//! build folder and set `SOLOPOD_REUSE_BUILD`, which makes the dependencies' features those of the workspace.
+//! It is made in `TMPDIR`, and compiles its dependencies afresh. To spare that, give that directory this workspace's
+//! build directory and set `SOLOPOD_REUSE_BUILD`, which makes the dependencies' features those of the workspace.
 
 use std::fs;
 use std::path::Path;
@@ -31,18 +31,18 @@ rustls = { version = "0.23", default-features = false, features = ["aws_lc_rs"] 
 tokio = { version = "1", features = ["macros", "rt-multi-thread"] }
 "#;
 
-fn build(checkout: &Path, folder: &Path) -> Result<()> {
+fn build(checkout: &Path, dir: &Path) -> Result<()> {
     let mut manifest = format!("{MANIFEST}provider-core.git = \"file://{}\"\n", checkout.display());
     if std::env::var_os("SOLOPOD_REUSE_BUILD").is_some() {
         let workspace = fs::read_to_string(checkout.join("Cargo.toml"))?;
         let profiles = &workspace[workspace.find("[profile.dev]").context("the workspace has no profile")?..];
         manifest += &format!("features.path = {:?}\n{profiles}", checkout.join("testkit/features"));
     }
-    fs::create_dir(folder.join("src"))?;
-    fs::write(folder.join("Cargo.toml"), manifest)?;
-    fs::copy(checkout.join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    fs::copy(checkout.join("provider-core/examples/own_lifecycle.rs"), folder.join("src/main.rs"))?;
-    let built = Command::new(env!("CARGO")).args(["build", "--target-dir", "target"]).current_dir(folder).status()?;
+    fs::create_dir(dir.join("src"))?;
+    fs::write(dir.join("Cargo.toml"), manifest)?;
+    fs::copy(checkout.join("Cargo.lock"), dir.join("Cargo.lock"))?;
+    fs::copy(checkout.join("provider-core/examples/own_lifecycle.rs"), dir.join("src/main.rs"))?;
+    let built = Command::new(env!("CARGO")).args(["build", "--target-dir", "target"]).current_dir(dir).status()?;
     ensure!(built.success(), "the crate does not build");
     Ok(())
 }
@@ -50,13 +50,13 @@ fn build(checkout: &Path, folder: &Path) -> Result<()> {
 #[tokio::test]
 #[ignore = "compiles a crate of its own; run by `make test-install`"]
 async fn a_crate_outside_the_checkout_runs_the_first_example() -> Result<()> {
-    let (checkout, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?, tempfile::tempdir()?);
-    build(&checkout, folder.path())?;
+    let (checkout, dir) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?, tempfile::tempdir()?);
+    build(&checkout, dir.path())?;
 
     let plane = ControlPlane::builder().start().await?;
-    let mut command = Command::new(folder.path().join("target/debug/outsider"));
+    let mut command = Command::new(dir.path().join("target/debug/outsider"));
     command.env_clear().env("KUBECONFIG", plane.kubeconfig());
-    let outsider = Process::spawn(command, folder.path().join("log"))?;
+    let outsider = Process::spawn(command, dir.path().join("log"))?;
 
     let pods = Api::<Pod>::namespaced(plane.client().await?, &plane.create_namespace().await?);
     let spec = json!({"nodeName": "pretend", "containers": [{"name": "main", "image": "none"}]});

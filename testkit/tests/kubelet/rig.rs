@@ -215,10 +215,5 @@ pub async fn until(what: &str, holds: impl AsyncFnMut() -> bool) {
 }
 
 async fn eventually(mut holds: impl AsyncFnMut() -> bool) -> bool {
-    let wait = async {
-        while !holds().await {
-            tokio::time::sleep(Duration::from_millis(25)).await;
-        }
-    };
-    tokio::time::timeout(Duration::from_secs(90), wait).await.is_ok()
+    testkit::poll(Duration::from_secs(90), async || holds().await.then_some(())).await.is_some()
 }

@@ -51,16 +51,8 @@ pub async fn with_timeout<T>(work: impl Future<Output = T>) -> T {
     tokio::time::timeout(TIMEOUT, work).await.expect("timed out")
 }
 
-pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    with_timeout(async {
-        loop {
-            if let Some(value) = check().await {
-                return value;
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-    })
-    .await
+pub async fn eventually<T>(look: impl AsyncFnMut() -> Option<T>) -> T {
+    testkit::poll(TIMEOUT, look).await.expect("gave up waiting")
 }
 
 pub fn text(bytes: &[u8]) -> String {

@@ -1,4 +1,4 @@
-//! One enrolled agent.
+//! One bootstrapped agent.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -80,7 +80,7 @@ impl Peer {
             if tokio::time::timeout(Clock::default().until(due), seen.changed()).await.is_ok() {
                 continue;
             }
-            // Boxed, or thousands of these idle tasks would each be the size of an enrolment.
+            // Boxed, or thousands of these idle tasks would each be the size of an bootstrap.
             match self.shared.bootstrap(&self.id, self.address).boxed().await {
                 Ok((_, end)) => {
                     self.certified_until.send_replace(Some(end));

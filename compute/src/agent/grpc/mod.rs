@@ -50,6 +50,9 @@ impl GrpcAgents {
     }
 
     /// Also reaches the agents that were launched with another authority. Repeatable.
+    ///
+    /// # Errors
+    /// If no client certificate can be made from it.
     pub fn add_authority(&self, authority: Authority) -> Result<(), AuthorityError> {
         self.0.dialler.add(authority).map_err(AuthorityError::Tls)
     }
@@ -72,6 +75,9 @@ impl GrpcAgentsBuilder {
     }
 
     /// Makes the controller's certificate.
+    ///
+    /// # Errors
+    /// If no client certificate can be made from the authority.
     pub fn build(self) -> Result<GrpcAgents, AuthorityError> {
         let dialler = Dialler::new(self.authority.clone()).map_err(AuthorityError::Tls)?;
         Ok(GrpcAgents(Arc::new(GrpcClient { settings: self, dialler, bootstrapped: Mutex::default() })))

@@ -147,7 +147,7 @@ impl Model {
             Step::Start(id) => self.instances.set_stage(&id, Stage::Starting, |it| it.for_pods = true),
             Step::Prepare(id, images) => self.instances.set_stage(&id, Stage::Preparing, |it| it.images = images),
             Step::Stop(id) => self.set_stage(&id, Stage::Stopping),
-            Step::Terminate(id, why) => drop(self.terminate(&id, Trigger::Unneeded(why))),
+            Step::Terminate(id, why) => _ = self.terminate(&id, Trigger::Unneeded(why)),
             Step::Launch(launch) => {
                 if launch.for_pods && launch.count >= BURST {
                     self.next_launch = self.now + LONGEST_BURST_PAUSE.min(BURST_PAUSE_PER_POD * launch.count);

@@ -157,7 +157,7 @@ impl Model {
         let uid = self.pending.all.get(&ticket)?.pod.clone();
         match self.pending.set_status(ticket, WaitStatus::Queued)? {
             WaitStatus::Assigned(id, _) => {
-                drop(self.terminate(&id, Trigger::Abandoned(&uid, "its pod no longer waits for it")))
+                _ = self.terminate(&id, Trigger::Abandoned(&uid, "its pod no longer waits for it"))
             }
             // An earlier process may have recorded it, so garbage collection decides.
             WaitStatus::Resumed(id) => {

@@ -1,4 +1,4 @@
-//! `node-agent doctor`: whether an installation can work, and how to mend it.
+//! `node-agent doctor`: whether an installation can work, and how to fix it.
 
 mod account;
 mod cluster;

@@ -26,15 +26,15 @@ pub fn rules(settings: &Settings) -> Result<BTreeMap<Option<String>, Vec<PolicyR
         _ => (None, false),
     };
     let approving =
-        include_str!("../chart/rbac/serving-approve.yaml").replace("[SIGNER]", &json!([signer]).to_string());
+        include_str!("../../../chart/rbac/serving-approve.yaml").replace("[SIGNER]", &json!([signer]).to_string());
     let files = [
-        (true, include_str!("../chart/rbac/base.yaml")),
-        (!settings.nodes.is_empty(), include_str!("../chart/rbac/virtual-nodes.yaml")),
-        (signer.is_some(), include_str!("../chart/rbac/serving-request.yaml")),
+        (true, include_str!("../../../chart/rbac/base.yaml")),
+        (!settings.nodes.is_empty(), include_str!("../../../chart/rbac/virtual-nodes.yaml")),
+        (signer.is_some(), include_str!("../../../chart/rbac/serving-request.yaml")),
         (approves, &approving),
-        (settings.security_groups.policies.enabled, include_str!("../chart/rbac/policies.yaml")),
-        (settings.security_groups.branches.enabled, include_str!("../chart/rbac/branches.yaml")),
-        (settings.security_groups.webhooks.is_some(), include_str!("../chart/rbac/webhooks.yaml")),
+        (settings.security_groups.policies.enabled, include_str!("../../../chart/rbac/policies.yaml")),
+        (settings.security_groups.branches.enabled, include_str!("../../../chart/rbac/branches.yaml")),
+        (settings.security_groups.webhooks.is_some(), include_str!("../../../chart/rbac/webhooks.yaml")),
     ];
     let mut rules = BTreeMap::<_, Vec<_>>::new();
     for (_, file) in files.into_iter().filter(|(needed, _)| *needed) {

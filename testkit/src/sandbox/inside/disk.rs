@@ -1,4 +1,4 @@
-//! An instance's root file system: a folder of its own, with the host's system programs mounted read-only.
+//! An instance's root file system: a directory of its own, with the host's system programs mounted read-only.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -61,8 +61,8 @@ impl Disk {
     /// Writes what a fresh instance has on its disk.
     pub fn format(&self, hostname: &str, user_data: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.logs)?;
-        for folder in ["etc", "proc", "root", "tmp", "var/lib/cloud", "var/tmp", "var/local/bin"] {
-            fs::create_dir_all(self.root.join(folder))?;
+        for dir in ["etc", "proc", "root", "tmp", "var/lib/cloud", "var/tmp", "var/local/bin"] {
+            fs::create_dir_all(self.root.join(dir))?;
         }
         fs::set_permissions(self.root.join("tmp"), Permissions::from_mode(0o1777))?;
         symlink("../run", self.root.join("var/run"))?;

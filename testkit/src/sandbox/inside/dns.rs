@@ -6,10 +6,10 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::sandbox::layout::{CLUSTER_DNS, Folder, HUB};
+use crate::sandbox::layout::{CLUSTER_DNS, HUB, SandboxDir};
 use crate::tools::{self, Process};
 
-pub fn start(folder: &Folder, kubeconfig: &Path) -> Result<Process> {
+pub fn start(dir: &SandboxDir, kubeconfig: &Path) -> Result<Process> {
     let corefile = format!(
         r#"cluster.local in-addr.arpa {{
     bind {HUB}
@@ -28,10 +28,10 @@ pub fn start(folder: &Folder, kubeconfig: &Path) -> Result<Process> {
 "#,
         kubeconfig.display()
     );
-    std::fs::write(folder.0.join("Corefile"), corefile)?;
+    std::fs::write(dir.0.join("Corefile"), corefile)?;
     let mut command = Command::new(tools::find("coredns")?);
-    command.env_clear().current_dir(&folder.0);
-    Ok(Process::spawn(command, folder.log("coredns"))?)
+    command.env_clear().current_dir(&dir.0);
+    Ok(Process::spawn(command, dir.log("coredns"))?)
 }
 
 /// The Service `kube-dns` and its endpoint.

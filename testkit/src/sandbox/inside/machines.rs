@@ -17,7 +17,7 @@ use super::disk::{Disk, Programs};
 use super::network::{Network, VPC};
 use crate::ec2::{Hypervisor, Machine};
 use crate::sandbox::cgroups;
-use crate::sandbox::layout::{Folder, IMAGE_RELAY, METADATA};
+use crate::sandbox::layout::{IMAGE_RELAY, METADATA, SandboxDir};
 use crate::tools::{self, Process};
 
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -37,15 +37,15 @@ pub struct Machines {
 /// What all instances have in common.
 #[derive(Clone)]
 struct Image {
-    folder: Folder,
+    dir: SandboxDir,
     network: Network,
     programs: Programs,
     public_images: bool,
 }
 
 impl Machines {
-    pub fn new(folder: Folder, network: Network, public_images: bool) -> Result<Self> {
-        let image = Image { folder, network, programs: Programs::find()?, public_images };
+    pub fn new(dir: SandboxDir, network: Network, public_images: bool) -> Result<Self> {
+        let image = Image { dir, network, programs: Programs::find()?, public_images };
         Ok(Self { image, running: Mutex::default() })
     }
 
@@ -61,7 +61,7 @@ impl Hypervisor for Machines {
         let (image, booting, id) = (self.image.clone(), machine.clone(), machine.instance_id.clone());
         let booted = spawn_blocking(move || {
             let (network, address) = (image.network.clone(), booting.private_ip);
-            let console = image.folder.instance_logs(&booting.instance_id).join("console.log");
+            let console = image.dir.instance_logs(&booting.instance_id).join("console.log");
             let start = move || image.start(&booting).map_err(|error| io::Error::other(format!("{error:#}")));
             Process::keep("init".to_owned(), console, start).inspect_err(|_| network.unplug(address))
         });
@@ -72,7 +72,7 @@ impl Hypervisor for Machines {
 
     async fn power_off(&self, instance: &str) {
         let Some((init, address)) = self.running.lock().remove(instance) else { return };
-        let (network, cgroup) = (self.image.network.clone(), self.image.folder.cgroup().join(instance));
+        let (network, cgroup) = (self.image.network.clone(), self.image.dir.cgroup().join(instance));
         let cut = move || {
             // First, so that peers see silence, not the resets of closing sockets.
             network.unplug(address);
@@ -84,7 +84,7 @@ impl Hypervisor for Machines {
 
     async fn terminate(&self, instance: &str) {
         self.power_off(instance).await;
-        let disk = self.image.folder.instance_disk(instance);
+        let disk = self.image.dir.instance_disk(instance);
         if let Ok(Err(error)) = spawn_blocking(move || tools::remove_tree(&disk)).await {
             eprintln!("sandbox: could not remove the disk of {instance}: {error}");
         }
@@ -96,7 +96,7 @@ impl Image {
     fn start(&self, machine: &Machine) -> Result<Child> {
         let id = &machine.instance_id;
         let hostname = format!("ip-{}", machine.private_ip.to_string().replace('.', "-"));
-        let disk = Disk { root: self.folder.instance_disk(id), logs: self.folder.instance_logs(id) };
+        let disk = Disk { root: self.dir.instance_disk(id), logs: self.dir.instance_logs(id) };
         if machine.first_boot {
             disk.format(&hostname, &machine.user_data).context("could not write the disk")?;
         }
@@ -111,7 +111,7 @@ impl Image {
         init.stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
         init.env_clear().env("PATH", SYSTEM_PATH).env("HOME", "/root");
         init.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{}", METADATA.ip()));
-        init.env("SOLOPOD_CGROUP_PARENT", Path::new("/").join(self.folder.cgroup()).join(id));
+        init.env("SOLOPOD_CGROUP_PARENT", Path::new("/").join(self.dir.cgroup()).join(id));
         if self.public_images {
             init.env("HTTPS_PROXY", format!("http://{IMAGE_RELAY}"))
                 .env("NO_PROXY", "localhost,127.0.0.0/8,10.0.0.0/8");

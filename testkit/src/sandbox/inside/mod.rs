@@ -33,7 +33,7 @@ use self::replica::Replica;
 use self::settings::Settings;
 use super::cli::Options;
 use super::control::{self, Reply};
-use super::layout::{self, Folder};
+use super::layout::{self, SandboxDir};
 use super::lifeline::{self, HostPorts, Orders};
 use super::relay;
 use crate::control_plane::ControlPlane;
@@ -78,28 +78,27 @@ pub async fn run() -> Result<()> {
     std::future::pending().await
 }
 
-async fn start(Orders { folder, options, overlay }: Orders, ports: HostPorts, services: &mut Services) -> Result<()> {
-    let folder = Folder(folder);
-    let overlay = if options.workers > 0 { workers::settings(&folder, &overlay)? } else { overlay };
-    let settings = Settings::write(&folder, options.replicas, &overlay)?;
-    let manifests = objects::node_agent_manifests(&folder).with_context(|| match &options.config {
+async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, services: &mut Services) -> Result<()> {
+    let dir = SandboxDir(dir);
+    let overlay = if options.workers > 0 { workers::settings(&dir, &overlay)? } else { overlay };
+    let settings = Settings::write(&dir, options.replicas, &overlay)?;
+    let manifests = objects::node_agent_manifests(&dir).with_context(|| match &options.config {
         Some(file) => format!("node-agent refused the sandbox's settings with {} laid over them", file.display()),
         None => "node-agent refused the sandbox's settings".to_owned(),
     })?;
     let network = Network::create()?;
-    let machines = Arc::new(Machines::new(folder.clone(), network.clone(), options.public_images)?);
+    let machines = Arc::new(Machines::new(dir.clone(), network.clone(), options.public_images)?);
     let hypervisor: Arc<dyn Hypervisor> = match options.no_op_agents {
-        true => Arc::new(NoOpAgents::new(folder.clone(), &network)?),
+        true => Arc::new(NoOpAgents::new(dir.clone(), &network)?),
         false => machines.clone(),
     };
-    let (plane, ec2) = tokio::try_join!(start_control_plane(&folder), async {
-        start_cloud(&folder, &options, hypervisor, services).await
-    })?;
+    let (plane, ec2) =
+        tokio::try_join!(start_control_plane(&dir), async { start_cloud(&dir, &options, hypervisor, services).await })?;
     services.spawn(ec2.serve(TcpListener::from_std(ports.ec2)?).err_into());
-    std::fs::write(folder.kubeconfig(), plane.admin_kubeconfig(ports.api_server.local_addr()?)?)?;
+    std::fs::write(dir.kubeconfig(), plane.admin_kubeconfig(ports.api_server.local_addr()?)?)?;
     let api_server = plane.address();
     services.spawn(relay::serve(TcpListener::from_std(ports.api_server)?, move || relay::dial(api_server)).err_into());
-    let (dns, plane_failure) = (dns::start(&folder, &plane.kubeconfig())?, plane.failure());
+    let (dns, plane_failure) = (dns::start(&dir, &plane.kubeconfig())?, plane.failure());
     services.spawn(async move { Err(dns.ended().await.into()) });
     services.spawn(async { Err(plane_failure.await.into()) });
 
@@ -107,7 +106,7 @@ async fn start(Orders { folder, options, overlay }: Orders, ports: HostPorts, se
     objects::install(&plane, &settings.namespace, &manifests).await?;
     class::create(&client, options.warm).await?;
     let kubeconfig = plane.service_account_kubeconfig(&settings.namespace, objects::SERVICE_ACCOUNT).await?;
-    let start = |index| Replica::start(index, &folder, &network, &settings, kubeconfig.clone());
+    let start = |index| Replica::start(index, &dir, &network, &settings, kubeconfig.clone());
     let replicas = (0..options.replicas).map(start).collect::<Result<Vec<_>>>()?;
     try_join_all(replicas.iter().map(Replica::ready)).await?;
     let elect = async { Ok(&replicas[usize::from(replica::leader(&replicas).await?)]) };
@@ -117,20 +116,20 @@ async fn start(Orders { folder, options, overlay }: Orders, ports: HostPorts, se
     leader.await_outcome("fill the warm pool", class::warm(&client, options.warm)).await?;
 
     let world = Arc::new(World { plane, client, ec2, network, machines, replicas, settings });
-    services.spawn(commands::serve(world.clone(), UnixListener::bind(folder.control_socket())?));
+    services.spawn(commands::serve(world.clone(), UnixListener::bind(dir.control_socket())?));
     services.spawn(async move { try_join_all(world.replicas.iter().map(Replica::supervise)).await.map(drop) });
     Ok(())
 }
 
-async fn start_control_plane(folder: &Folder) -> Result<ControlPlane> {
-    let own = folder.0.join("control-plane");
+async fn start_control_plane(dir: &SandboxDir) -> Result<ControlPlane> {
+    let own = dir.0.join("control-plane");
     std::fs::create_dir(&own)?;
-    Ok(ControlPlane::builder().scheduler().controller_manager().advertise(layout::HUB).folder(own).start().await?)
+    Ok(ControlPlane::builder().scheduler().controller_manager().advertise(layout::HUB).dir(own).start().await?)
 }
 
 /// Starts what stands in for AWS: EC2, its instances, their metadata service and their registries.
 async fn start_cloud(
-    folder: &Folder,
+    dir: &SandboxDir,
     options: &Options,
     hypervisor: Arc<dyn Hypervisor>,
     services: &mut Services,
@@ -149,7 +148,7 @@ async fn start_cloud(
         services.spawn(registry.clone().serve(TcpListener::bind(address).await?).err_into());
     }
     if options.public_images {
-        let socket = folder.image_relay_socket();
+        let socket = dir.image_relay_socket();
         let connect = move || tokio::net::UnixStream::connect(socket.clone());
         services.spawn(relay::serve(TcpListener::bind(layout::IMAGE_RELAY).await?, connect).err_into());
     }

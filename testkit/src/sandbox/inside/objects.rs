@@ -14,16 +14,16 @@ use tokio::io::AsyncWriteExt;
 
 use super::{dns, replica};
 use crate::control_plane::ControlPlane;
-use crate::sandbox::layout::Folder;
+use crate::sandbox::layout::SandboxDir;
 use crate::tools;
 
 /// The account that `node-agent manifests` makes.
 pub const SERVICE_ACCOUNT: &str = "solopod";
 
 /// The custom resource definitions, service account and RBAC rules, as YAML.
-pub fn node_agent_manifests(folder: &Folder) -> Result<String> {
+pub fn node_agent_manifests(dir: &SandboxDir) -> Result<String> {
     let output =
-        replica::node_agent()?.args(["manifests", "--shared-crds", "--config"]).arg(folder.settings(0)).output()?;
+        replica::node_agent()?.args(["manifests", "--shared-crds", "--config"]).arg(dir.settings(0)).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::network::{CONTROLLERS, Network};
 use super::settings::Settings;
-use crate::sandbox::layout::{EC2, Folder, aws_environment, replica_address};
+use crate::sandbox::layout::{EC2, SandboxDir, aws_environment, replica_address};
 use crate::tools::{self, Process};
 
 const READY_LIMIT: Duration = Duration::from_secs(180);
@@ -48,15 +48,15 @@ pub fn node_agent() -> Result<Command> {
 impl Replica {
     pub fn start(
         index: u8,
-        folder: &Folder,
+        dir: &SandboxDir,
         network: &Network,
         settings: &Settings,
         kubeconfig: PathBuf,
     ) -> Result<Self> {
         let (name, address) = (format!("node-agent-{index}"), replica_address(index));
         let network_namespace = super::on_own_thread(|| Ok(network.join(CONTROLLERS, address)?))?;
-        let log = folder.log(&name);
-        let launcher = Launcher { name, network_namespace, settings: folder.settings(index), kubeconfig, log };
+        let log = dir.log(&name);
+        let launcher = Launcher { name, network_namespace, settings: dir.settings(index), kubeconfig, log };
         let health = SocketAddr::from((address, settings.metrics_port()?));
         Ok(Self { process: Mutex::new(launcher.launch()?), launcher, health })
     }

@@ -9,7 +9,7 @@ use vm_agent_proto::DEFAULT_PORT;
 use super::class;
 use crate::ec2::account;
 use crate::registry;
-use crate::sandbox::layout::{CLUSTER_DNS, Folder, replica_address};
+use crate::sandbox::layout::{CLUSTER_DNS, SandboxDir, replica_address};
 
 /// Kubernetes's name for this machine's architecture, which is that of every instance too.
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -22,12 +22,12 @@ pub struct Settings {
 
 impl Settings {
     /// Writes each replica's file.
-    pub fn write(folder: &Folder, replicas: u8, overlay: &Value) -> Result<Self> {
+    pub fn write(dir: &SandboxDir, replicas: u8, overlay: &Value) -> Result<Self> {
         let mut all = Value::Null;
         for replica in 0..replicas {
-            all = defaults(folder, replica);
+            all = defaults(dir, replica);
             json_patch::merge(&mut all, overlay);
-            std::fs::write(folder.settings(replica), format!("{all:#}\n"))?;
+            std::fs::write(dir.settings(replica), format!("{all:#}\n"))?;
         }
         let namespace = all["namespace"].as_str().context("the setting `namespace` must be a name")?.to_owned();
         Ok(Self { namespace, all })
@@ -46,7 +46,7 @@ impl Settings {
     }
 }
 
-fn defaults(folder: &Folder, replica: u8) -> Value {
+fn defaults(dir: &SandboxDir, replica: u8) -> Value {
     // Under its own name, as an agent sends a registry's logins to no other host.
     let mirror = format!("http://{}", registry::HOST);
     json!({
@@ -60,7 +60,7 @@ fn defaults(folder: &Folder, replica: u8) -> Value {
         "kubelet": {"clusterDns": [CLUSTER_DNS]},
         "agent": {"port": DEFAULT_PORT, "securityGroup": account::GROUP_AGENT, "registryMirrors": {registry::HOST: mirror}},
         "defaultClass": class::NAME,
-        "logArchive": {"folder": folder.log_archive()},
+        "logArchive": {"folder": dir.log_archive()},
         "metricsAddress": "0.0.0.0:9090",
     })
 }

@@ -9,17 +9,17 @@ use serde_json::{Value, json};
 use super::{Services, objects};
 use crate::control_plane::Authority;
 use crate::ec2::{InstanceSeed, Simulator, account};
-use crate::sandbox::layout::{Folder, replica_address};
+use crate::sandbox::layout::{SandboxDir, replica_address};
 use crate::workers;
 
 /// It takes nine branches.
 const INSTANCE_TYPE: &str = "m5.large";
 
 /// `overlay` on top of the settings that workers need. The API server asks the first replica's webhooks.
-pub fn settings(folder: &Folder, overlay: &Value) -> Result<Value> {
+pub fn settings(dir: &SandboxDir, overlay: &Value) -> Result<Value> {
     let (authority, address) = (Authority::new()?, replica_address(0).to_string());
-    let (certificate, key) = authority.server(&[&address])?.save(&folder.0, "webhooks")?;
-    let ca = folder.0.join("webhooks-ca.crt");
+    let (certificate, key) = authority.server(&[&address])?.save(&dir.0, "webhooks")?;
+    let ca = dir.0.join("webhooks-ca.crt");
     std::fs::write(&ca, authority.certificate())?;
     let mut own = json!({
         "branches": {"enabled": true, "coolDown": "30s", "introspectionAddress": "0.0.0.0:22775"},

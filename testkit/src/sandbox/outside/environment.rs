@@ -6,23 +6,23 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result};
 
-use crate::sandbox::layout::{FOLDER_VARIABLE, Folder, aws_environment};
+use crate::sandbox::layout::{DIR_VARIABLE, SandboxDir, aws_environment};
 use crate::tools;
 
 /// Variables that would send an AWS client to a real account.
 const UNSET: &str = "AWS_PROFILE AWS_DEFAULT_PROFILE AWS_SESSION_TOKEN AWS_IGNORE_CONFIGURED_ENDPOINT_URLS";
 
-/// Writes the script that sets the environment, and the folder of programs that it puts on PATH.
-pub fn write(folder: &Folder, ec2: SocketAddr) -> Result<()> {
-    let bin = folder.0.join("bin");
+/// Writes the script that sets the environment, and the directory of programs that it puts on PATH.
+pub fn write(dir: &SandboxDir, ec2: SocketAddr) -> Result<()> {
+    let bin = dir.0.join("bin");
     fs::create_dir(&bin)?;
     symlink(std::env::current_exe()?, bin.join("sandbox"))?;
     symlink(tools::find_own("node-agent")?, bin.join("node-agent"))?;
     symlink(tools::find("kubectl")?, bin.join("kubectl"))?;
 
     let mut variables = aws_environment(&format!("http://{ec2}"));
-    let cache = folder.0.join("kubectl-cache");
-    let paths = [(FOLDER_VARIABLE, &folder.0), ("KUBECONFIG", &folder.kubeconfig()), ("KUBECACHEDIR", &cache)];
+    let cache = dir.0.join("kubectl-cache");
+    let paths = [(DIR_VARIABLE, &dir.0), ("KUBECONFIG", &dir.kubeconfig()), ("KUBECACHEDIR", &cache)];
     variables.extend(paths.map(|(name, path)| (name, path.display().to_string())));
 
     let quote = |text: &str| shlex::try_quote(text).map(String::from);
@@ -33,5 +33,5 @@ pub fn write(folder: &Folder, ec2: SocketAddr) -> Result<()> {
     for (name, value) in variables {
         script += &format!("export {name}={}\n", quote(&value)?);
     }
-    fs::write(folder.environment(), script).context("could not write the environment")
+    fs::write(dir.environment(), script).context("could not write the environment")
 }

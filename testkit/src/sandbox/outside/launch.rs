@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{environment, image_relay, overlay};
 use crate::sandbox::cli::Options;
 use crate::sandbox::control::{self, Reply};
-use crate::sandbox::layout::Folder;
+use crate::sandbox::layout::SandboxDir;
 use crate::sandbox::lifeline::{self, HostPorts, Orders};
 use crate::sandbox::{Sandbox, cgroups};
 use crate::tools::{self, Scratch};
@@ -33,28 +33,28 @@ pub struct Inner {
 impl Inner {
     pub async fn launch(options: Options) -> Result<Self> {
         let overlay = overlay::read(options.config.as_deref())?;
-        let remove_cgroups = |folder: &Path| cgroups::remove(&Folder(folder.to_owned()).cgroup());
+        let remove_cgroups = |dir: &Path| cgroups::remove(&SandboxDir(dir.to_owned()).cgroup());
         let scratch = Scratch::new_in(&std::env::temp_dir(), "sandbox", remove_cgroups)
             .with_context(|| format!("could not make a folder in {}", std::env::temp_dir().display()))?;
-        let folder = Folder(scratch.path().to_owned());
-        make_log_folder(&folder, options.logs.as_deref())?;
+        let dir = SandboxDir(scratch.path().to_owned());
+        make_log_dir(&dir, options.logs.as_deref())?;
         let ports = HostPorts::bind()?;
-        environment::write(&folder, ports.ec2.local_addr()?)?;
-        let image_relay = options.public_images.then(|| UnixListener::bind(folder.image_relay_socket())).transpose()?;
+        environment::write(&dir, ports.ec2.local_addr()?)?;
+        let image_relay = options.public_images.then(|| UnixListener::bind(dir.image_relay_socket())).transpose()?;
 
         eprintln!("sandbox: starting a Kubernetes control plane, a simulated EC2 and node-agent");
         let (ours, theirs) = UnixStream::pair()?;
         ports.send(&ours)?;
         let mut lifeline = lifeline::asynchronous(ours)?;
         let process = tokio::process::Command::from(in_namespaces(theirs)?).spawn().context("could not run unshare")?;
-        let orders = Orders { folder: folder.0, options, overlay };
+        let orders = Orders { dir: dir.0, options, overlay };
         control::send(&mut lifeline, &orders).await.context(NO_NAMESPACES)?;
         let _image_relay = image_relay.map(|socket| AbortOnDropHandle::new(tokio::spawn(image_relay::serve(socket))));
         Ok(Self { process, lifeline, _image_relay, scratch })
     }
 
     pub fn sandbox(&self) -> Sandbox {
-        Sandbox { folder: Folder(self.scratch.path().to_owned()) }
+        Sandbox { dir: SandboxDir(self.scratch.path().to_owned()) }
     }
 
     pub async fn ready(&mut self) -> Result<()> {
@@ -68,7 +68,7 @@ impl Inner {
         Error::msg(reply.ok().and_then(Result::err).unwrap_or_else(|| "the sandbox's inner process ended".to_owned()))
     }
 
-    /// Returns when every process of the sandbox is gone, and its folder and cgroups too.
+    /// Returns when every process of the sandbox is gone, and its directory and cgroups too.
     pub async fn end(self) {
         let Self { mut process, lifeline, scratch, .. } = self;
         drop(lifeline);
@@ -77,13 +77,13 @@ impl Inner {
     }
 }
 
-fn make_log_folder(folder: &Folder, kept: Option<&Path>) -> Result<()> {
-    let Some(kept) = kept else { return Ok(fs::create_dir(folder.logs())?) };
-    // Sandboxes can be given the same folder, and their instances have the same ids.
-    let own = std::path::absolute(kept)?.join(folder.cgroup());
+fn make_log_dir(dir: &SandboxDir, kept: Option<&Path>) -> Result<()> {
+    let Some(kept) = kept else { return Ok(fs::create_dir(dir.logs())?) };
+    // Sandboxes can be given the same directory, and their instances have the same ids.
+    let own = std::path::absolute(kept)?.join(dir.cgroup());
     fs::create_dir_all(&own).with_context(|| format!("could not make the log folder {}", own.display()))?;
     eprintln!("sandbox: logs are kept in {}", own.display());
-    Ok(std::os::unix::fs::symlink(own, folder.logs())?)
+    Ok(std::os::unix::fs::symlink(own, dir.logs())?)
 }
 
 fn in_namespaces(lifeline: UnixStream) -> Result<Command> {

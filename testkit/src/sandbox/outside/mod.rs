@@ -45,7 +45,7 @@ pub async fn up(options: Options) -> Result<u8> {
         println!(
             "The sandbox is up; Ctrl-C ends it. In another terminal:\n\n    . {}\n    kubectl get nodes\n\n\
              That sets PATH, the AWS variables and KUBECONFIG={}\nLogs are in {}",
-            sandbox.folder.environment().display(),
+            sandbox.dir.environment().display(),
             sandbox.kubeconfig().display(),
             sandbox.logs().display(),
         );

@@ -19,7 +19,7 @@ fn assert_lost(pod: &Value) {
 }
 
 /// A spec whose container sees the instance's `/var/tmp` at `/host`.
-fn with_host_folder(script: &str) -> Value {
+fn with_host_dir(script: &str) -> Value {
     let main = with(container("main", script), json!({"volumeMounts": [{"name": "host", "mountPath": "/host"}]}));
     let volume = json!({"name": "host", "hostPath": {"path": "/var/tmp", "type": "DirectoryOrCreate"}});
     with(spec(""), json!({"containers": [main], "volumes": [volume]}))
@@ -30,7 +30,7 @@ async fn a_killed_agent_loses_no_container_log_line_or_exit_code() {
     let space = TestNamespace::new().await;
     let script = "seq 500; until test -e /host/go; do sleep 0.02; done; seq 501 1000; exit 7";
     let (steady, counter) =
-        tokio::join!(space.start("steady", steady()), space.start("counter", with_host_folder(script)));
+        tokio::join!(space.start("steady", steady()), space.start("counter", with_host_dir(script)));
 
     for pod in [&steady, &counter] {
         space.sandbox.inject(Fault::KillVmAgent { instance: instance(pod) }).await.unwrap();

@@ -54,16 +54,16 @@ async fn a_log_waits_on_the_controllers_disk_while_the_archive_takes_none() {
     let cluster = Cluster::start(&[]).await;
     let space = cluster.space().await;
     let settings: Value = serde_json::from_slice(&std::fs::read(cluster.settings(0)).unwrap()).unwrap();
-    let folder = &settings["logArchive"]["folder"];
-    on_machine(&space, "node-agent-0", &format!("mount -t tmpfs -o size=4k full {folder}")).await;
+    let dir = &settings["logArchive"]["folder"];
+    on_machine(&space, "node-agent-0", &format!("mount -t tmpfs -o size=4k full {dir}")).await;
 
     space.apply(pod("wordy", spec("seq 10000"))).await;
 
     space.terminated(&instance(&space.ended("wordy", "Succeeded").await)).await;
     assert_eq!(space.logs("wordy").await.lines().count(), 10000);
-    on_machine(&space, "node-agent-0", &format!("umount -l {folder}")).await;
+    on_machine(&space, "node-agent-0", &format!("umount -l {dir}")).await;
     let is_archived = async || {
-        (!on_machine(&space, "node-agent-0", &format!("find {folder} -name latest")).await.is_empty()).then_some(())
+        (!on_machine(&space, "node-agent-0", &format!("find {dir} -name latest")).await.is_empty()).then_some(())
     };
     space.eventually("the log to reach the archive", is_archived).await;
     assert_eq!(space.logs("wordy").await.lines().count(), 10000);

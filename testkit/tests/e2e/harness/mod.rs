@@ -82,19 +82,6 @@ impl Deref for Cluster {
     }
 }
 
-/// Tries `look` until it finds something, or gives up after [`PATIENCE`].
-pub async fn patiently<T>(mut look: impl AsyncFnMut() -> Option<T>) -> Option<T> {
-    let tries = async {
-        loop {
-            match look().await {
-                Some(found) => return found,
-                None => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    };
-    tokio::time::timeout(PATIENCE, tries).await.ok()
-}
-
 /// Runs `node-agent` on the host, as a person with the sandbox's settings and an administrator's rights would.
 pub async fn node_agent(sandbox: &Sandbox, arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::from(sandbox.command("node-agent"));

@@ -9,7 +9,7 @@ use testkit::sandbox::{Output, Sandbox};
 use testkit::{control_plane, tools};
 use tokio::io::AsyncWriteExt;
 
-use super::{PATIENCE, patiently, pods};
+use super::{PATIENCE, pods};
 
 /// A namespace of a test's own. When a wait or a command fails, it shows the pods, their events and the agents' logs.
 pub struct TestNamespace {
@@ -71,7 +71,7 @@ impl TestNamespace {
 
     /// Tries `look` until it finds something, for what cannot be watched.
     pub async fn eventually<T>(&self, what: &str, look: impl AsyncFnMut() -> Option<T>) -> T {
-        match patiently(look).await {
+        match testkit::poll(PATIENCE, look).await {
             Some(found) => found,
             None => self.fail(&format!("gave up waiting for {what}")).await,
         }

@@ -31,7 +31,7 @@ async fn a_command_replaces_the_entrypoint_and_arguments_replace_the_cmd() {
 }
 
 #[tokio::test]
-async fn an_image_gives_its_user_variables_folder_and_stop_signal() {
+async fn an_image_gives_its_user_variables_dir_and_stop_signal() {
     let space = TestNamespace::new().await;
     let script = "trap 'echo USR1; exit 0' USR1; echo `id -u` `id -G` $GREETING $HOME `pwd`; sleep 3600 & wait";
     let fields = json!({"terminationGracePeriodSeconds": AGES});

@@ -93,8 +93,8 @@ async fn attach_talks_to_the_containers_own_process_and_leaves_it_running() {
 async fn a_file_copied_in_and_out_is_unchanged() {
     let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;
-    let folder = tempfile::tempdir().unwrap();
-    let [sent, back] = ["sent", "back"].map(|name| folder.path().join(name).display().to_string());
+    let dir = tempfile::tempdir().unwrap();
+    let [sent, back] = ["sent", "back"].map(|name| dir.path().join(name).display().to_string());
     for (round, transport) in (0..).zip(TRANSPORTS) {
         let content: Vec<u8> = (round..500_000_u32).flat_map(u32::to_le_bytes).collect();
         std::fs::write(&sent, &content).unwrap();

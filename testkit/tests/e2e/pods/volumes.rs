@@ -158,7 +158,7 @@ async fn an_empty_dir_is_open_to_all_users_and_shared_by_containers() {
 }
 
 #[tokio::test]
-async fn a_sub_path_shows_one_file_or_folder_of_its_volume() {
+async fn a_sub_path_shows_one_file_or_dir_of_its_volume() {
     let space = TestNamespace::new().await;
     space.apply(config_map("source", json!({"group": "replaced\n"}))).await;
     let mounts = [

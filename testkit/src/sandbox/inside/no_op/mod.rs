@@ -19,22 +19,22 @@ use vm_agent::Agent;
 use self::runtime::NoOpRuntime;
 use super::network::Network;
 use crate::ec2::{Hypervisor, Machine};
-use crate::sandbox::layout::Folder;
+use crate::sandbox::layout::SandboxDir;
 
 pub struct NoOpAgents {
-    folder: Folder,
+    dir: SandboxDir,
     network_namespace: File,
     running: Mutex<BTreeMap<String, JoinHandle<()>>>,
 }
 
 impl NoOpAgents {
-    pub fn new(folder: Folder, network: &Network) -> Result<Self> {
+    pub fn new(dir: SandboxDir, network: &Network) -> Result<Self> {
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
         // Real instances do not queue for one disk.
-        fs::create_dir_all(folder.instance_disks())?;
-        rustix::mount::mount("tmpfs", folder.instance_disks(), "tmpfs", MountFlags::empty(), None)?;
-        Ok(Self { folder, network_namespace: network.gather_instances()?, running: Mutex::default() })
+        fs::create_dir_all(dir.instance_disks())?;
+        rustix::mount::mount("tmpfs", dir.instance_disks(), "tmpfs", MountFlags::empty(), None)?;
+        Ok(Self { dir, network_namespace: network.gather_instances()?, running: Mutex::default() })
     }
 }
 
@@ -48,7 +48,7 @@ impl Hypervisor for NoOpAgents {
             Ok(std::net::TcpListener::bind((machine.private_ip, port))?)
         })?;
         listener.set_nonblocking(true)?;
-        let [state, run, logs] = ["state", "run", "logs"].map(|name| self.folder.instance_disk(&id).join(name));
+        let [state, run, logs] = ["state", "run", "logs"].map(|name| self.dir.instance_disk(&id).join(name));
         fs::create_dir_all(&logs)?;
         let authority = certificates(&machine.user_data).context("the user data holds no certificate")?;
         let agent = Agent::new(&id, authority, state, run, Arc::new(NoOpRuntime { logs }));
@@ -66,12 +66,12 @@ impl Hypervisor for NoOpAgents {
         let Some(task) = self.running.lock().remove(instance) else { return };
         task.abort();
         let _ = task.await;
-        let _ = fs::remove_dir_all(self.folder.instance_disk(instance).join("run"));
+        let _ = fs::remove_dir_all(self.dir.instance_disk(instance).join("run"));
     }
 
     async fn terminate(&self, instance: &str) {
         self.power_off(instance).await;
-        let _ = fs::remove_dir_all(self.folder.instance_disk(instance));
+        let _ = fs::remove_dir_all(self.dir.instance_disk(instance));
     }
 }
 

@@ -9,7 +9,7 @@ use vm_agent::runtime::{Error, Exit, Run, RunId, Runtime, Session, Signal, Start
 use vm_agent_proto::v1::{PodSpec, SessionStart};
 
 pub struct NoOpRuntime {
-    /// An empty folder, which is every run's log.
+    /// An empty directory, which is every run's log.
     pub logs: PathBuf,
 }
 
