@@ -10,7 +10,7 @@ use provider_core::policy::{GroupLookup, SecurityGroup};
 use provider_core::{BoxError, SubnetId};
 use tokio::sync::OnceCell;
 
-use crate::calls::{Calls, PAGE_SIZE, filter};
+use crate::client::{GatedClient, PAGE_SIZE, filter};
 
 const DESCRIBE_GROUPS: &str = "DescribeSecurityGroups";
 const DESCRIBE_SUBNETS: &str = "DescribeSubnets";
@@ -39,7 +39,7 @@ enum LookupError {
 /// A [`GroupLookup`] on EC2.
 #[derive(Debug)]
 pub struct Ec2GroupLookup {
-    calls: Calls,
+    ec2: GatedClient,
     vpc: Vpc,
     vpc_id: OnceCell<String>,
 }
@@ -50,11 +50,11 @@ impl Ec2GroupLookup {
 
     /// Makes no call until a policy needs one.
     pub fn new(client: &aws_sdk_ec2::Client, gate: Gate, vpc: Vpc) -> Self {
-        Self { calls: Calls::new(client, gate), vpc, vpc_id: OnceCell::new() }
+        Self { ec2: GatedClient::new(client, gate), vpc, vpc_id: OnceCell::new() }
     }
 
     async fn find_vpc(&self) -> Result<String, LookupError> {
-        let ec2 = self.calls.client();
+        let ec2 = self.ec2.sdk();
         let (what, mut ids): (_, Vec<_>) = match &self.vpc {
             Vpc::Id(id) => return Ok(id.clone()),
             Vpc::OfSubnets(subnets) => {
@@ -62,7 +62,7 @@ impl Ec2GroupLookup {
                 let read = |page: DescribeSubnetsOutput| {
                     (page.subnets.into_iter().flatten().filter_map(|subnet| subnet.vpc_id).collect(), page.next_token)
                 };
-                let ids = self.calls.list(DESCRIBE_SUBNETS, |token| call.clone().set_next_token(token).send(), read);
+                let ids = self.ec2.list(DESCRIBE_SUBNETS, |token| call.clone().set_next_token(token).send(), read);
                 ("the virtual nodes' subnets".to_owned(), ids.await?)
             }
             Vpc::OfCluster(cluster) => {
@@ -78,14 +78,14 @@ impl Ec2GroupLookup {
     /// Stops at the first page that is not empty.
     async fn vpcs_of_some_instances(&self, tag: &str) -> Result<Vec<String>, CloudError> {
         let filters = vec![filter("tag-key", [tag]), filter("instance-state-name", ["running"])];
-        let call = self.calls.client().describe_instances().set_filters(Some(filters)).max_results(PAGE_SIZE);
+        let call = self.ec2.sdk().describe_instances().set_filters(Some(filters)).max_results(PAGE_SIZE);
         let read = |page: DescribeInstancesOutput| {
             let instances = page.reservations().iter().flat_map(sdk::Reservation::instances);
             let ids: Vec<_> = instances.filter_map(|instance| instance.vpc_id.clone()).collect();
             let next = page.next_token.filter(|_| ids.is_empty());
             (ids, next)
         };
-        self.calls.list(DESCRIBE_INSTANCES, |token| call.clone().set_next_token(token).send(), read).await
+        self.ec2.list(DESCRIBE_INSTANCES, |token| call.clone().set_next_token(token).send(), read).await
     }
 }
 
@@ -93,12 +93,11 @@ impl Ec2GroupLookup {
 impl GroupLookup for Ec2GroupLookup {
     async fn list_groups(&self) -> Result<Vec<SecurityGroup>, BoxError> {
         let vpc = self.vpc_id.get_or_try_init(|| self.find_vpc()).await?;
-        let call =
-            self.calls.client().describe_security_groups().filters(filter("vpc-id", [vpc])).max_results(PAGE_SIZE);
+        let call = self.ec2.sdk().describe_security_groups().filters(filter("vpc-id", [vpc])).max_results(PAGE_SIZE);
         let read = |page: DescribeSecurityGroupsOutput| {
             (page.security_groups.into_iter().flatten().filter_map(group).collect(), page.next_token)
         };
-        Ok(self.calls.list(DESCRIBE_GROUPS, |token| call.clone().set_next_token(token).send(), read).await?)
+        Ok(self.ec2.list(DESCRIBE_GROUPS, |token| call.clone().set_next_token(token).send(), read).await?)
     }
 }
 

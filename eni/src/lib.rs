@@ -6,6 +6,7 @@
 //! |---|---|
 //! | [`branch`] | Gives each node a trunk, and each pod that asks for [`POD_ENI_RESOURCE`] a branch |
 //! | [`webhooks`] | Adds that request to the pods that a policy selects, and guards their annotation |
+//! | [`vpc_cni`] | The VPC CNI's labels and custom resources, which say what nodes get a trunk |
 //! | [`identity`] | Keeps a network interface for each virtual node |
 //! | [`Ec2GroupLookup`] | Lets policies choose groups by name or tag |
 //! | [`ec2`] | The EC2 calls, as a trait |
@@ -32,10 +33,12 @@
 pub mod branch;
 pub mod ec2;
 pub mod identity;
+#[doc(hidden)]
 pub mod permissions;
+pub mod vpc_cni;
 pub mod webhooks;
 
-mod calls;
+mod client;
 mod group_lookup;
 mod vlan;
 

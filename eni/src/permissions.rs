@@ -1,4 +1,4 @@
-//! What IAM must allow this crate's jobs, and trials of that.
+//! What IAM must allow this crate's jobs, and dry runs that check it.
 
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::{InterfacePermissionType, ResourceType, Tag, TagSpecification};
@@ -6,7 +6,7 @@ use provider_core::cloud::Gate;
 use provider_core::cloud::iam::{Arns, Statement, check_dry_run};
 use provider_core::{CheckResult, CheckStatus, SubnetId};
 
-use crate::calls::{Calls, PAGE_SIZE};
+use crate::client::{GatedClient, PAGE_SIZE};
 use crate::ec2::{ACTIONS, Interface};
 use crate::{CLUSTER_TAG, Ec2GroupLookup};
 
@@ -51,7 +51,7 @@ pub fn branches(cluster: &str, arns: &Arns) -> Vec<Statement> {
             .when_tagged(CLUSTER_TAG, cluster),
         Statement::allow("TagOurInterfaces", "ec2", &["CreateTags"], arns.every(&[INTERFACE]))
             .when_tagged(CLUSTER_TAG, cluster),
-        // EC2 also judges these actions on the node's instance and on the groups, which are not ours.
+        // EC2 also authorizes these actions on the node's instance and on the groups, which are not ours.
         Statement::allow("UseNodes", "ec2", &[ATTACH, DETACH, MODIFY], arns.every(&["instance", "security-group"])),
         // A trunk that another controller made is used too, so no tag can limit these.
         Statement::allow("AssociateBranches", "ec2", &[ASSOCIATE, DISASSOCIATE], ["*"]),
@@ -60,14 +60,14 @@ pub fn branches(cluster: &str, arns: &Arns) -> Vec<Statement> {
 
 /// Dry runs, which change nothing.
 pub struct DryRunChecks {
-    calls: Calls,
+    ec2: GatedClient,
     cluster: String,
 }
 
-macro_rules! trial {
-    ($calls:expr, $action:expr, $call:expr) => {{
+macro_rules! dry_run {
+    ($ec2:expr, $action:expr, $call:expr) => {{
         let call = $call.dry_run(true);
-        let outcome = $calls.send($action, || call.clone().send()).await;
+        let outcome = $ec2.send($action, || call.clone().send()).await;
         check_dry_run(format!("ec2:{}", $action), &outcome, "change what EC2 names in the settings")
     }};
 }
@@ -75,18 +75,18 @@ macro_rules! trial {
 impl DryRunChecks {
     /// For the credentials of `client`.
     pub fn new(client: &Client, cluster: impl Into<String>) -> Self {
-        Self { calls: Calls::new(client, Gate::default()), cluster: cluster.into() }
+        Self { ec2: GatedClient::new(client, Gate::default()), cluster: cluster.into() }
     }
 
     /// Tries to list interfaces, and to make one in `subnet`.
     pub async fn interfaces(&self, subnet: &SubnetId) -> Vec<CheckResult> {
-        let (calls, client) = (&self.calls, self.calls.client());
+        let (ec2, client) = (&self.ec2, self.ec2.sdk());
         let tag = Tag::builder().key(CLUSTER_TAG).value(&self.cluster).build();
         let tags = TagSpecification::builder().resource_type(ResourceType::NetworkInterface).tags(tag).build();
         vec![
-            trial!(calls, DESCRIBE, client.describe_network_interfaces().max_results(PAGE_SIZE)),
-            trial!(
-                calls,
+            dry_run!(ec2, DESCRIBE, client.describe_network_interfaces().max_results(PAGE_SIZE)),
+            dry_run!(
+                ec2,
                 CREATE,
                 client.create_network_interface().subnet_id(subnet.as_str()).tag_specifications(tags)
             ),
@@ -96,7 +96,7 @@ impl DryRunChecks {
     /// Tries what branches need. A policy that is limited by our tags can be tried only on one of `ours` that is
     /// attached, so a refusal without one proves nothing.
     pub async fn branches(&self, ours: &[Interface]) -> Vec<CheckResult> {
-        let (calls, client) = (&self.calls, self.calls.client());
+        let (ec2, client) = (&self.ec2, self.ec2.sdk());
         let trunk = ours.iter().find_map(|it| Some((it, it.attachment.as_ref()?)));
         let (id, account, instance, attachment) = match trunk {
             Some((it, (instance, attachment))) => (it.id.as_str(), &*it.account, instance.as_str(), &*attachment.id),
@@ -108,21 +108,21 @@ impl DryRunChecks {
         let associate = client.associate_trunk_interface().branch_interface_id(id).trunk_interface_id(id).vlan_id(1);
         let disassociate = client.disassociate_trunk_interface().association_id("trunk-assoc-00000000");
         let mut all = vec![
-            trial!(calls, ATTACH, attach),
-            trial!(calls, PERMIT, permit.permission(InterfacePermissionType::InstanceAttach)),
-            trial!(
-                calls,
+            dry_run!(ec2, ATTACH, attach),
+            dry_run!(ec2, PERMIT, permit.permission(InterfacePermissionType::InstanceAttach)),
+            dry_run!(
+                ec2,
                 MODIFY,
                 modify.source_dest_check(aws_sdk_ec2::types::AttributeBooleanValue::builder().value(true).build())
             ),
-            trial!(calls, DETACH, client.detach_network_interface().attachment_id(attachment)),
-            trial!(calls, DELETE, client.delete_network_interface().network_interface_id(id)),
-            trial!(calls, ASSOCIATE, associate),
-            trial!(calls, DISASSOCIATE, disassociate),
+            dry_run!(ec2, DETACH, client.detach_network_interface().attachment_id(attachment)),
+            dry_run!(ec2, DELETE, client.delete_network_interface().network_interface_id(id)),
+            dry_run!(ec2, ASSOCIATE, associate),
+            dry_run!(ec2, DISASSOCIATE, disassociate),
         ];
-        for finding in all.iter_mut().filter(|finding| finding.verdict == CheckStatus::Failed) {
-            if trunk.is_none() || finding.detail.contains("NotFound") {
-                *finding = CheckResult::skipped(&finding.subject, "there is nothing of ours to try it on yet");
+        for result in all.iter_mut().filter(|result| result.verdict == CheckStatus::Failed) {
+            if trunk.is_none() || result.detail.contains("NotFound") {
+                *result = CheckResult::skipped(&result.subject, "there is nothing of ours to try it on yet");
             }
         }
         all

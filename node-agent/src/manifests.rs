@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use compute::class::InstanceClass;
+use eni::vpc_cni::{CniNode, EniConfig};
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::CustomResourceExt;
 use provider_core::kubelet::api::CertificateSource;
-use provider_core::node::{CniNode, EniConfig};
 use provider_core::policy::SecurityGroupPolicy;
 use serde_json::{Value, json};
 

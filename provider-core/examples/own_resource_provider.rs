@@ -1,7 +1,7 @@
 //! A `ResourceProvider` of one's own: each managed node has four licence seats, and a pod that requests
 //! `example.com/seat` is told its numbers in an annotation.
 //!
-//! Label a node `vpc.amazonaws.com/has-trunk-attached=true`, and run this against the cluster of your kubeconfig.
+//! Label a node `example.com/licensed=true`, and run this against the cluster of your kubeconfig.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::Patch;
+use kube::core::Selector;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use provider_core::events::Recorder;
 use provider_core::node::{
-    InstanceDetails, InstanceSource, ManagedNode, NodeManager, NodeManagerSettings, ResourceError, ResourceProvider,
-    Subnet, Support,
+    InstanceDetails, ManagedNode, NodeManager, NodeManagerSettings, ResourceError, ResourceProvider, Support,
 };
-use provider_core::{BoxError, Clock, InstanceId, PodUid, SubnetId};
+use provider_core::{BoxError, Clock, PodUid};
 use serde_json::json;
 
 const SEAT: &str = "example.com/seat";
@@ -90,26 +90,14 @@ fn take_seats(holders: &mut BTreeMap<u32, PodUid>, pod: &PodUid, count: u32) -> 
     Ok(seats)
 }
 
-/// Seats need no facts from EC2. A provider that does can join `eni::branch::BranchController` instead.
-pub struct NoCloud;
-
-#[async_trait]
-impl InstanceSource for NoCloud {
-    async fn instance(&self, id: &InstanceId) -> Result<InstanceDetails, ResourceError> {
-        Ok(InstanceDetails::new(id.clone(), "unknown", "subnet-unknown".parse().map_err(ResourceError::other)?))
-    }
-
-    async fn subnet(&self, id: &SubnetId) -> Result<Subnet, ResourceError> {
-        Ok(Subnet::new(id.clone(), None, None))
-    }
-}
-
-/// Hands out seats for ever.
+/// Hands out seats for ever. A provider that needs facts from EC2 can join `eni::branch::BranchController` instead.
 pub async fn serve(client: Client) {
     let recorder = Recorder::new(client.clone(), "seats", Clock::default());
     let seats = Arc::new(Seats { client: client.clone(), holders: Mutex::default() });
-    let manager = NodeManager::new(client, Arc::new(NoCloud), recorder.clone(), NodeManagerSettings::default());
-    tokio::join!(manager.provider(seats).run(), recorder.run());
+    let manager = NodeManager::without_ec2(client, recorder.clone(), NodeManagerSettings::default())
+        .node_selector(Selector::from_iter([("example.com/licensed", "true")]))
+        .provider(seats);
+    tokio::join!(manager.run(), recorder.run());
 }
 
 #[tokio::main]

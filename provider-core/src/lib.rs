@@ -58,6 +58,7 @@ mod group_source;
 mod human_duration;
 mod ids;
 mod pacer;
+mod provider_id;
 mod quantity;
 mod requests;
 mod single_flight;
@@ -78,6 +79,8 @@ pub use human_duration::HumanDuration;
 pub use ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
 pub use pacer::Pacer;
 pub use pod::PodLifecycle;
+#[doc(hidden)]
+pub use provider_id::{ProviderId, ProviderIdError};
 pub use quantity::{ParsedQuantity, QuantityError};
 pub use single_flight::SingleFlight;
 pub use virtual_node::{Architecture, OperatingSystem, VirtualNode};

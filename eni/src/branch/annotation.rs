@@ -15,7 +15,7 @@ use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE, VlanId};
 /// One branch. What it lacks is an empty string.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Entry {
+pub(super) struct BranchEntry {
     pub(super) eni_id: EniId,
     #[serde(default)]
     if_address: String,
@@ -32,7 +32,7 @@ pub(super) struct Entry {
     pub(super) association_id: String,
 }
 
-impl Entry {
+impl BranchEntry {
     pub(super) fn new(branch: &Interface, vlan_id: VlanId, subnet: &Subnet, association_id: String) -> Self {
         fn text(value: Option<impl ToString>) -> String {
             value.map(|value| value.to_string()).unwrap_or_default()
@@ -51,12 +51,12 @@ impl Entry {
 }
 
 /// `None` if the pod is not annotated.
-pub(super) fn read(pod: &Pod) -> Option<serde_json::Result<Vec<Entry>>> {
+pub(super) fn read(pod: &Pod) -> Option<serde_json::Result<Vec<BranchEntry>>> {
     pod.annotations().get(POD_ENI_ANNOTATION).map(|text| serde_json::from_str(text))
 }
 
 /// The entries of a well-formed annotation, and otherwise none.
-pub(super) fn entries(pod: &Pod) -> Vec<Entry> {
+pub(super) fn entries(pod: &Pod) -> Vec<BranchEntry> {
     read(pod).and_then(Result::ok).unwrap_or_default()
 }
 

@@ -1,52 +1,104 @@
-//! How many branches a trunk carries on each instance type. No EC2 call tells.
+//! How many branches a trunk carries on each instance type. No EC2 call tells, so `limits.txt` holds AWS's figures.
 
 use std::collections::BTreeMap;
 
-/// Families whose sizes have the limits of [`by_size`].
-const REGULAR_FAMILIES: &[&str] = &[
-    "c5", "c5a", "c5ad", "c5d", "c5n", "c6a", "c6g", "c6gd", "c6i", "c6id", "c7a", "c7g", "c7gd", "c7i", "c8g", "m5",
-    "m5a", "m5ad", "m5d", "m6a", "m6g", "m6gd", "m6i", "m6id", "m7a", "m7g", "m7gd", "m7i", "m8g", "r5", "r5a", "r5ad",
-    "r5d", "r6a", "r6g", "r6gd", "r6i", "r6id", "r7a", "r7g", "r7gd", "r7i", "r8g",
-];
+use provider_core::node::{InstanceDetails, Platform, Support};
+
+use crate::VlanId;
 
 /// Families that are built on Nitro and still take no trunk.
 const TRUNKLESS_FAMILIES: &[&str] = &["t3", "t3a", "t4g"];
 
-/// Some families allow more on the sizes from `8xlarge` up. Too low a limit only leaves room unused.
-fn by_size(size: &str) -> Option<u16> {
-    match size {
-        "medium" => Some(4),
-        "large" => Some(9),
-        "xlarge" => Some(18),
-        "2xlarge" => Some(38),
-        "4xlarge" | "8xlarge" | "9xlarge" | "12xlarge" => Some(54),
-        "16xlarge" | "18xlarge" | "24xlarge" | "32xlarge" | "48xlarge" => Some(107),
-        _ if size.starts_with("metal") => Some(107),
-        _ => None,
-    }
-}
+/// Branches per trunk, by instance type.
+pub(super) struct BranchLimits(BTreeMap<String, u16>);
 
-/// `Some(0)` if the type takes no trunk, and `None` if it is unknown.
-pub(super) fn branch_limit(instance_type: &str, extra: &BTreeMap<String, u16>) -> Option<u16> {
-    extra.get(instance_type).copied().or_else(|| match instance_type.split_once('.')? {
-        (family, size) if REGULAR_FAMILIES.contains(&family) => by_size(size),
-        (family, _) if TRUNKLESS_FAMILIES.contains(&family) => Some(0),
-        ("g4dn", "xlarge" | "2xlarge") => Some(39),
-        ("g5", "xlarge") => Some(4),
-        ("g5", "2xlarge") => Some(17),
-        _ => None,
-    })
+impl BranchLimits {
+    /// The built-in table, with `overrides` on top.
+    pub(super) fn new(overrides: &BTreeMap<String, u16>) -> Self {
+        let mut limits = BTreeMap::new();
+        let rows = include_str!("limits.txt").lines().filter(|line| !line.starts_with('#'));
+        for (families, cells) in rows.filter_map(|row| row.split_once(": ")) {
+            let cells = cells.split(' ').filter_map(|cell| cell.split_once('='));
+            for (sizes, limit) in cells.filter_map(|(sizes, limit)| Some((sizes, limit.parse().ok()?))) {
+                for family in families.split(' ') {
+                    limits.extend(sizes.split(',').map(|size| (format!("{family}.{size}"), limit)));
+                }
+            }
+        }
+        limits.extend(overrides.iter().map(|(name, limit)| (name.clone(), VlanId::COUNT.min(*limit))));
+        Self(limits)
+    }
+
+    /// 0 if the type takes no trunk or is unknown.
+    pub(super) fn get(&self, instance_type: &str) -> u16 {
+        self.0.get(instance_type).copied().unwrap_or(0)
+    }
+
+    pub(super) fn support(&self, instance: &InstanceDetails) -> Support {
+        let family = instance.instance_type.split('.').next().unwrap_or_default();
+        match self.0.get(&instance.instance_type) {
+            _ if instance.platform != Platform::Linux => Support::No,
+            // The operator has switched the type off, and needs no warning.
+            Some(0) => Support::No,
+            _ if !instance.is_nitro => Support::UnsupportedType,
+            Some(_) => Support::Yes,
+            None if TRUNKLESS_FAMILIES.contains(&family) => Support::UnsupportedType,
+            None => Support::UnknownType,
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn instance(instance_type: &str) -> InstanceDetails {
+        InstanceDetails::new("i-1".parse().unwrap(), instance_type, "subnet-1".parse().unwrap())
+    }
+
+    #[test]
+    fn the_table_has_every_type_that_can_trunk() {
+        let limits = BranchLimits::new(&BTreeMap::new());
+        assert_eq!(limits.0.len(), 1060);
+        assert!(limits.0.values().all(|limit| (1..=VlanId::COUNT).contains(limit)));
+        for (name, limit) in [
+            ("a1.medium", 10),
+            ("c6i.12xlarge", 114),
+            ("c8i.metal-96xl", 98),
+            ("g4ad.16xlarge", 6),
+            ("i4i.xlarge", 6),
+            ("m5.large", 9),
+            ("m5.metal", 120),
+            ("m5d.metal", 107),
+            ("m7i-flex.large", 3),
+            ("p4d.24xlarge", 62),
+            ("u7in-32tb.224xlarge", 106),
+            ("z1d.2xlarge", 58),
+        ] {
+            assert_eq!(limits.get(name), limit, "{name}");
+        }
+    }
+
     #[test]
     fn settings_extend_and_override_the_table() {
-        let extra = BTreeMap::from([("m99.large".to_owned(), 12), ("c5.large".to_owned(), 0)]);
-        let limits =
-            ["m5.large", "t3.large", "m99.large", "c5.large", "m99.xlarge", "m5"].map(|it| branch_limit(it, &extra));
-        assert_eq!(limits, [Some(9), Some(0), Some(12), Some(0), None, None]);
+        let limits = BranchLimits::new(&[("m99.large".to_owned(), 12), ("c5.large".to_owned(), 0)].into());
+        for (name, limit, support) in [
+            ("m5.large", 9, Support::Yes),
+            ("t3.large", 0, Support::UnsupportedType),
+            ("m99.large", 12, Support::Yes),
+            ("c5.large", 0, Support::No),
+            ("m99.xlarge", 0, Support::UnknownType),
+            ("m5", 0, Support::UnknownType),
+        ] {
+            assert_eq!((limits.get(name), limits.support(&instance(name))), (limit, support), "{name}");
+        }
+    }
+
+    #[test]
+    fn only_linux_on_nitro_takes_a_trunk() {
+        let (mut xen, mut windows) = (instance("m4.large"), instance("m5.large"));
+        (xen.is_nitro, windows.platform) = (false, Platform::Windows);
+        let limits = BranchLimits::new(&BTreeMap::new());
+        assert_eq!([limits.support(&xen), limits.support(&windows)], [Support::UnsupportedType, Support::No]);
     }
 }

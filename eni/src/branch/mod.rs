@@ -1,24 +1,26 @@
 //! Trunk and branch interfaces, which give pods on ordinary nodes security groups of their own.
 //!
-//! [`BranchController`] is the whole job. [`Installation`] lists and removes what it made.
+//! [`BranchController`] is the whole job.
 
-mod allocate;
+mod allocator;
 mod annotation;
 mod controller;
-mod directory;
-mod drift;
+mod delete_queue;
+mod describe;
 mod installation;
-mod ledger;
 mod limits;
+mod orphans;
 mod provider;
-mod release;
-mod repeat;
+mod reconcile;
+mod retry;
 mod settings;
-mod sweep;
 mod tags;
 mod trunk;
+mod trunk_cache;
+mod trunk_state;
 
 pub use controller::{BranchController, BranchHandle};
+#[doc(hidden)]
 pub use installation::{Installation, TrunkingError};
 pub use settings::{BranchSettings, BranchSettingsError};
 pub use tags::{INSTANCE as INSTANCE_TAG, Owner};

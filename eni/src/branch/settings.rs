@@ -59,6 +59,10 @@ pub struct BranchSettingsError {
 
 impl BranchSettings {
     /// Checks that the settings are fit for a real cluster.
+    ///
+    /// # Errors
+    ///
+    /// Names the first setting that is out of range.
     pub fn validate(&self) -> Result<(), BranchSettingsError> {
         let refuse = |key: &str, expected: String| Err(BranchSettingsError { key: key.to_owned(), expected });
         if self.workers == 0 {

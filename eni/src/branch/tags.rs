@@ -28,24 +28,24 @@ impl Owner {
         Self { cluster: cluster.into(), release: release.into() }
     }
 
-    fn marks(&self, is_trunk: bool) -> [(&str, &str); 4] {
+    fn owner_tags(&self, is_trunk: bool) -> [(&str, &str); 4] {
         [(VERSION_TAG, "1"), (CLUSTER_TAG, &self.cluster), (RELEASE, &self.release), (ROLE, role(is_trunk))]
     }
 
     pub(super) fn owns(&self, interface: &Interface) -> bool {
         let has = |(key, value): &(&str, &str)| interface.tags.get(*key).is_some_and(|own| own == value);
-        self.marks(interface.is_trunk).iter().all(has)
+        self.owner_tags(interface.is_trunk).iter().all(has)
     }
 
     pub(super) fn trunk_tags(&self, instance: Option<&InstanceId>) -> Tags {
-        collect(self.marks(true).into_iter().chain(instance.map(|id| (INSTANCE, id.as_str()))))
+        collect(self.owner_tags(true).into_iter().chain(instance.map(|id| (INSTANCE, id.as_str()))))
     }
 
-    pub(super) fn branch_tags(&self, instance: &InstanceId, place: &Place, pod: &PodUid) -> Tags {
-        let vlan = place.vlan.to_string();
+    pub(super) fn branch_tags(&self, instance: &InstanceId, trunk_vlan: &TrunkVlan, pod: &PodUid) -> Tags {
+        let vlan = trunk_vlan.vlan.to_string();
         let own =
-            [(INSTANCE, instance.as_str()), (TRUNK, place.trunk.as_str()), (VLAN, &vlan), (POD_UID, pod.as_str())];
-        collect(self.marks(false).into_iter().chain(own))
+            [(INSTANCE, instance.as_str()), (TRUNK, trunk_vlan.trunk.as_str()), (VLAN, &vlan), (POD_UID, pod.as_str())];
+        collect(self.owner_tags(false).into_iter().chain(own))
     }
 }
 
@@ -68,14 +68,14 @@ fn collect<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Tags {
     pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
 }
 
-/// Where a branch belongs.
+/// A branch's trunk, and its VLAN there.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct TrunkVlan {
     pub(super) trunk: EniId,
     pub(super) vlan: VlanId,
 }
 
-impl Place {
+impl TrunkVlan {
     pub(super) fn of(interface: &Interface) -> Option<Self> {
         let vlan = interface.tags.get(VLAN)?.parse::<u16>().ok()?.try_into().ok()?;
         Some(Self { trunk: interface.tags.get(TRUNK)?.parse().ok()?, vlan })
@@ -101,8 +101,8 @@ mod tests {
     #[test]
     fn version_1_is_read_and_written() {
         let (owner, branch) = (Owner::new("prod", "blue"), version_1());
-        let (instance, place, pod) = (instance_of(&branch), Place::of(&branch), pod_of(&branch));
-        assert_eq!(owner.branch_tags(&instance.unwrap(), &place.unwrap(), &pod.unwrap()), branch.tags);
+        let (instance, trunk_vlan, pod) = (instance_of(&branch), TrunkVlan::of(&branch), pod_of(&branch));
+        assert_eq!(owner.branch_tags(&instance.unwrap(), &trunk_vlan.unwrap(), &pod.unwrap()), branch.tags);
     }
 
     #[test]

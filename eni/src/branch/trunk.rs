@@ -1,15 +1,18 @@
 //! Finding, or creating and attaching, a node's trunk.
 
-use provider_core::EniId;
+use std::sync::Arc;
+
 use provider_core::cloud::{CloudError, ErrorClass};
-use provider_core::events::EventKind;
-use provider_core::node::ManagedNode;
+use provider_core::events::{Cause, EventKind, Recorder};
+use provider_core::node::{ManagedNode, ResourceError, Subnet};
+use provider_core::{Clock, EniId, SubnetId};
 
-use super::provider::BranchProvider;
-use super::repeat::{creation_token, is_busy, is_unseen, persist};
-use crate::ec2::{Attachment, Instance, Interface, InterfaceSpec};
+use super::describe::DescribeBatcher;
+use super::retry::{creation_token, is_busy, is_eni_not_found, retry_while};
+use super::tags::Owner;
+use crate::ec2::{Attachment, Instance, Interface, InterfaceApi, InterfaceSpec};
 
-/// A token stays the same for this many seconds. One that lasted would name a deleted trunk for as long.
+/// A token stays the same for this many seconds. One that never changed would keep naming a deleted trunk.
 const TOKEN_PERIOD: i64 = 600;
 /// How many trunks one instance can be given in that time.
 const TOKENS_PER_PERIOD: u32 = 4;
@@ -27,9 +30,22 @@ pub(super) fn hint(error: &CloudError) -> &'static str {
     }
 }
 
-impl BranchProvider {
+/// Where the node's new interfaces go.
+pub(super) fn subnet_of(node: &ManagedNode) -> Result<&Subnet, ResourceError> {
+    node.subnet.as_ref().ok_or_else(|| ResourceError::other("the node's subnet is unknown"))
+}
+
+pub(super) struct TrunkAttacher {
+    pub(super) ec2: Arc<dyn InterfaceApi>,
+    pub(super) describe: Arc<DescribeBatcher>,
+    pub(super) recorder: Recorder,
+    pub(super) owner: Owner,
+    pub(super) clock: Clock,
+}
+
+impl TrunkAttacher {
     /// `listing` holds the interfaces that are tagged for the node's instance. If it shows the trunk, no call is made.
-    pub(super) async fn ensure_trunk(&self, node: &ManagedNode, listing: &[Interface]) -> Result<EniId, CloudError> {
+    pub(super) async fn ensure_trunk(&self, node: &ManagedNode, listing: &[Interface]) -> Result<EniId, ResourceError> {
         let found = listing.iter().filter(|interface| interface.is_trunk).find(|trunk| {
             trunk.attachment.as_ref().is_some_and(|(instance, it)| {
                 *instance == node.instance.id
@@ -37,35 +53,35 @@ impl BranchProvider {
                     && (it.deletes_on_termination || !self.owner.owns(trunk))
             })
         });
-        if let Some(trunk) = found {
-            return Ok(trunk.id.clone());
-        }
-        let result = Box::pin(self.set_up_trunk(node, listing)).await;
-        match &result {
-            Ok(id) => self.record(
-                &node.reference,
-                EventKind::Normal,
-                "NodeTrunkInitiated",
-                format!("The trunk {id} is attached"),
-            ),
+        let result = match found {
+            Some(trunk) => Ok(trunk.id.clone()),
+            None => Box::pin(self.set_up_trunk(node, &subnet_of(node)?.id, listing)).await,
+        };
+        let (kind, reason, message) = match &result {
+            Ok(id) => (EventKind::Normal, "NodeTrunkInitiated", format!("The trunk {id} is attached")),
             Err(error) => {
-                let message = format!("The node has no trunk: {error}{}", hint(error));
-                self.record(&node.reference, EventKind::Warning, "TrunkENICreationFailed", message);
+                (EventKind::Warning, "TrunkENICreationFailed", format!("The node has no trunk: {error}{}", hint(error)))
             }
-        }
-        result
+        };
+        self.recorder.record(node.reference.clone(), kind, Cause::new(reason, message));
+        Ok(result?)
     }
 
-    async fn set_up_trunk(&self, node: &ManagedNode, listing: &[Interface]) -> Result<EniId, CloudError> {
-        let instance = self.directory.require_instance(&node.instance.id).await?;
+    async fn set_up_trunk(
+        &self,
+        node: &ManagedNode,
+        subnet: &SubnetId,
+        listing: &[Interface],
+    ) -> Result<EniId, CloudError> {
+        let instance = self.describe.require_instance(&node.instance.id).await?;
         let mut own = listing.iter().filter(|interface| interface.is_trunk && self.owner.owns(interface));
         let mut own_id =
             instance.trunk.as_ref().and_then(|(id, _)| own.clone().map(|it| &it.id).find(|it| *it == id)).cloned();
         if instance.trunk.is_none() {
-            let spare = own.find(|trunk| trunk.attachment.is_none() && trunk.subnet == node.subnet.id);
-            own_id = Some(self.attach_trunk(node, &instance, spare).await?);
+            let unattached = own.find(|trunk| trunk.attachment.is_none() && trunk.subnet == *subnet);
+            own_id = Some(self.attach_trunk(node, subnet, &instance, unattached).await?);
         }
-        let (id, attachment) = persist(is_busy, || self.attached_trunk(node)).await?;
+        let (id, attachment) = retry_while(is_busy, || self.attached_trunk(node)).await?;
         if own_id.as_ref() == Some(&id) && !attachment.deletes_on_termination {
             self.ec2.delete_on_termination(&id, &attachment.id).await?;
         }
@@ -75,29 +91,30 @@ impl BranchProvider {
     async fn attach_trunk(
         &self,
         node: &ManagedNode,
+        subnet: &SubnetId,
         instance: &Instance,
-        spare: Option<&Interface>,
+        unattached: Option<&Interface>,
     ) -> Result<EniId, CloudError> {
         // The VPC CNI takes the lowest free index.
         let index = (1..node.instance.max_interfaces).rev().find(|index| !instance.device_indexes.contains(index));
         let index =
             index.ok_or_else(|| CloudError::new(ATTACH, "AttachmentLimitExceeded", "no device index is free"))?;
-        let trunk = match spare {
-            Some(spare) => spare.clone(),
-            None => self.create_trunk(node).await?,
+        let trunk = match unattached {
+            Some(unattached) => unattached.clone(),
+            None => self.create_trunk(node, subnet).await?,
         };
-        persist(is_unseen, || self.ec2.permit_attaching(&trunk)).await?;
-        match persist(is_unseen, || self.ec2.attach(&trunk.id, &instance.id, index)).await {
+        retry_while(is_eni_not_found, || self.ec2.permit_attaching(&trunk)).await?;
+        match retry_while(is_eni_not_found, || self.ec2.attach(&trunk.id, &instance.id, index)).await {
             // An attachment has no client token, so the repeat of one whose reply was lost is refused.
             Err(error) if error.code != "InvalidNetworkInterface.InUse" => Err(error),
             _ => Ok(trunk.id),
         }
     }
 
-    async fn create_trunk(&self, node: &ManagedNode) -> Result<Interface, CloudError> {
+    async fn create_trunk(&self, node: &ManagedNode, subnet: &SubnetId) -> Result<Interface, CloudError> {
         let spec = InterfaceSpec {
             is_trunk: true,
-            subnet: node.subnet.id.clone(),
+            subnet: subnet.clone(),
             groups: node.groups.clone(),
             has_ipv6: false,
             tags: self.owner.trunk_tags(Some(&node.instance.id)),
@@ -105,14 +122,14 @@ impl BranchProvider {
         let (period, mut generation) = (self.clock.now().as_second() / TOKEN_PERIOD, 1);
         loop {
             match self.ec2.create(&spec, &creation_token(&spec, &format!("{period} {generation}"))).await {
-                Err(error) if is_unseen(&error) && generation < TOKENS_PER_PERIOD => generation += 1,
+                Err(error) if is_eni_not_found(&error) && generation < TOKENS_PER_PERIOD => generation += 1,
                 result => return result,
             }
         }
     }
 
     async fn attached_trunk(&self, node: &ManagedNode) -> Result<(EniId, Attachment), CloudError> {
-        let trunk = self.directory.require_instance(&node.instance.id).await?.trunk;
+        let trunk = self.describe.require_instance(&node.instance.id).await?.trunk;
         let unfinished = || CloudError::new(ATTACH, "IncorrectState", "the attachment has not completed");
         trunk.filter(|(_, attachment)| attachment.is_attached).ok_or_else(unfinished)
     }

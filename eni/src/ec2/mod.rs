@@ -37,6 +37,10 @@ pub type Tags = BTreeMap<String, String>;
 
 /// EC2, with throttling and transient errors already dealt with. A listing is complete or fails, and leaves out what
 /// does not exist.
+///
+/// # Errors
+///
+/// Each method fails with the error that EC2 gave, or because it gave no usable answer.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait InterfaceApi: Send + Sync {

@@ -12,7 +12,7 @@ use provider_core::{EniId, InstanceId, SecurityGroupId, SubnetId};
 
 use super::{Instance, InstanceType, Interface, InterfaceApi, InterfaceSpec, Tags, convert};
 use crate::VlanId;
-use crate::calls::{Calls, PAGE_SIZE, filter};
+use crate::client::{GatedClient, PAGE_SIZE, filter};
 
 const TRUNK_DESCRIPTION: &str = "aws-k8s-trunk-eni";
 const BRANCH_DESCRIPTION: &str = "aws-k8s-branch-eni";
@@ -20,18 +20,18 @@ const BRANCH_DESCRIPTION: &str = "aws-k8s-branch-eni";
 /// EC2 through the AWS SDK.
 #[derive(Clone, Debug)]
 pub struct SdkEc2 {
-    calls: Calls,
+    ec2: GatedClient,
 }
 
 impl SdkEc2 {
-    /// Calls pass through `gate`, which takes the place of the client's own retries.
+    /// GatedClient pass through `gate`, which takes the place of the client's own retries.
     pub fn new(client: &Client, gate: Gate) -> Self {
-        Self { calls: Calls::new(client, gate) }
+        Self { ec2: GatedClient::new(client, gate) }
     }
 
     async fn list_interfaces(&self, filter: Filter) -> Result<Vec<Interface>, CloudError> {
-        let request = self.calls.client().describe_network_interfaces().max_results(PAGE_SIZE).filters(filter);
-        self.calls
+        let request = self.ec2.sdk().describe_network_interfaces().max_results(PAGE_SIZE).filters(filter);
+        self.ec2
             .list(
                 "DescribeNetworkInterfaces",
                 |token| request.clone().set_next_token(token).send(),
@@ -52,9 +52,8 @@ fn texts(values: &[impl ToString]) -> Vec<String> {
 #[async_trait]
 impl InterfaceApi for SdkEc2 {
     async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>, CloudError> {
-        let request =
-            self.calls.client().describe_instances().filters(filter("instance-id", ids)).max_results(PAGE_SIZE);
-        self.calls
+        let request = self.ec2.sdk().describe_instances().filters(filter("instance-id", ids)).max_results(PAGE_SIZE);
+        self.ec2
             .list(
                 "DescribeInstances",
                 |token| request.clone().set_next_token(token).send(),
@@ -67,9 +66,8 @@ impl InterfaceApi for SdkEc2 {
     }
 
     async fn instance_types(&self, names: &[String]) -> Result<Vec<InstanceType>, CloudError> {
-        let request =
-            self.calls.client().describe_instance_types().filters(filter("instance-type", names)).max_results(100);
-        self.calls
+        let request = self.ec2.sdk().describe_instance_types().filters(filter("instance-type", names)).max_results(100);
+        self.ec2
             .list(
                 "DescribeInstanceTypes",
                 |token| request.clone().set_next_token(token).send(),
@@ -79,8 +77,8 @@ impl InterfaceApi for SdkEc2 {
     }
 
     async fn subnets(&self, ids: &[SubnetId]) -> Result<Vec<Subnet>, CloudError> {
-        let request = self.calls.client().describe_subnets().filters(filter("subnet-id", ids)).max_results(PAGE_SIZE);
-        self.calls
+        let request = self.ec2.sdk().describe_subnets().filters(filter("subnet-id", ids)).max_results(PAGE_SIZE);
+        self.ec2
             .list(
                 "DescribeSubnets",
                 |token| request.clone().set_next_token(token).send(),
@@ -98,8 +96,8 @@ impl InterfaceApi for SdkEc2 {
     }
 
     async fn set_tags(&self, id: &EniId, tags: &Tags) -> Result<(), CloudError> {
-        let request = self.calls.client().create_tags().resources(id.as_str()).set_tags(Some(sdk_tags(tags)));
-        self.calls.send("CreateTags", || request.clone().send()).await.map(drop)
+        let request = self.ec2.sdk().create_tags().resources(id.as_str()).set_tags(Some(sdk_tags(tags)));
+        self.ec2.send("CreateTags", || request.clone().send()).await.map(drop)
     }
 
     async fn create(&self, spec: &InterfaceSpec, token: &str) -> Result<Interface, CloudError> {
@@ -108,8 +106,8 @@ impl InterfaceApi for SdkEc2 {
             .resource_type(ResourceType::NetworkInterface)
             .set_tags(Some(sdk_tags(&spec.tags)));
         let request = self
-            .calls
-            .client()
+            .ec2
+            .sdk()
             .create_network_interface()
             .client_token(token)
             .subnet_id(spec.subnet.as_str())
@@ -118,57 +116,55 @@ impl InterfaceApi for SdkEc2 {
             .set_interface_type(spec.is_trunk.then_some(NetworkInterfaceCreationType::Trunk))
             .set_ipv6_address_count(spec.has_ipv6.then_some(1))
             .tag_specifications(tags.build());
-        let reply = self.calls.send(ACTION, || request.clone().send()).await?;
+        let reply = self.ec2.send(ACTION, || request.clone().send()).await?;
         let interface = reply.network_interface().and_then(convert::interface);
         let interface = interface.ok_or_else(|| CloudError::unanswered(ACTION, "the reply names no interface"))?;
         Ok(Interface { tags: spec.tags.clone(), ..interface })
     }
 
     async fn permit_attaching(&self, interface: &Interface) -> Result<(), CloudError> {
-        let request =
-            self.calls.client().create_network_interface_permission().network_interface_id(interface.id.as_str());
+        let request = self.ec2.sdk().create_network_interface_permission().network_interface_id(interface.id.as_str());
         let request = request.aws_account_id(&interface.account).permission(InterfacePermissionType::InstanceAttach);
-        match self.calls.send("CreateNetworkInterfacePermission", || request.clone().send()).await {
+        match self.ec2.send("CreateNetworkInterfacePermission", || request.clone().send()).await {
             Err(error) if !error.code.ends_with(".Duplicate") => Err(error),
             _ => Ok(()),
         }
     }
 
     async fn attach(&self, id: &EniId, instance: &InstanceId, device_index: u32) -> Result<(), CloudError> {
-        let request = self.calls.client().attach_network_interface().network_interface_id(id.as_str());
+        let request = self.ec2.sdk().attach_network_interface().network_interface_id(id.as_str());
         let request = request.instance_id(instance.as_str()).device_index(device_index.cast_signed());
-        self.calls.send("AttachNetworkInterface", || request.clone().send()).await.map(drop)
+        self.ec2.send("AttachNetworkInterface", || request.clone().send()).await.map(drop)
     }
 
     async fn delete_on_termination(&self, id: &EniId, attachment: &str) -> Result<(), CloudError> {
         let change = NetworkInterfaceAttachmentChanges::builder().attachment_id(attachment).delete_on_termination(true);
-        let request = self.calls.client().modify_network_interface_attribute().network_interface_id(id.as_str());
+        let request = self.ec2.sdk().modify_network_interface_attribute().network_interface_id(id.as_str());
         let request = request.attachment(change.build());
-        self.calls.send("ModifyNetworkInterfaceAttribute", || request.clone().send()).await.map(drop)
+        self.ec2.send("ModifyNetworkInterfaceAttribute", || request.clone().send()).await.map(drop)
     }
 
     async fn set_groups(&self, id: &EniId, groups: &[SecurityGroupId]) -> Result<(), CloudError> {
-        let request = self.calls.client().modify_network_interface_attribute().network_interface_id(id.as_str());
+        let request = self.ec2.sdk().modify_network_interface_attribute().network_interface_id(id.as_str());
         let request = request.set_groups(Some(texts(groups)));
-        self.calls.send("ModifyNetworkInterfaceAttribute", || request.clone().send()).await.map(drop)
+        self.ec2.send("ModifyNetworkInterfaceAttribute", || request.clone().send()).await.map(drop)
     }
 
     async fn associate(&self, branch: &EniId, trunk: &EniId, vlan: VlanId, token: &str) -> Result<String, CloudError> {
         const ACTION: &str = "AssociateTrunkInterface";
-        let request =
-            self.calls.client().associate_trunk_interface().client_token(token).vlan_id(u16::from(vlan).into());
+        let request = self.ec2.sdk().associate_trunk_interface().client_token(token).vlan_id(u16::from(vlan).into());
         let request = request.branch_interface_id(branch.as_str()).trunk_interface_id(trunk.as_str());
-        let reply = self.calls.send(ACTION, || request.clone().send()).await?;
+        let reply = self.ec2.send(ACTION, || request.clone().send()).await?;
         let id = reply.interface_association.and_then(|association| association.association_id);
         id.ok_or_else(|| CloudError::unanswered(ACTION, "the reply names no association"))
     }
 
     async fn association_of(&self, branch: &EniId, among: Option<String>) -> Result<Option<String>, CloudError> {
         let request = match among {
-            Some(id) => self.calls.client().describe_trunk_interface_associations().association_ids(id),
-            None => self.calls.client().describe_trunk_interface_associations().max_results(255),
+            Some(id) => self.ec2.sdk().describe_trunk_interface_associations().association_ids(id),
+            None => self.ec2.sdk().describe_trunk_interface_associations().max_results(255),
         };
-        let listing = self.calls.list(
+        let listing = self.ec2.list(
             "DescribeTrunkInterfaceAssociations",
             |token| request.clone().set_next_token(token).send(),
             |page| {
@@ -184,18 +180,17 @@ impl InterfaceApi for SdkEc2 {
     }
 
     async fn disassociate(&self, association: &str, token: &str) -> Result<(), CloudError> {
-        let request =
-            self.calls.client().disassociate_trunk_interface().association_id(association).client_token(token);
-        self.calls.send("DisassociateTrunkInterface", || request.clone().send()).await.map(drop)
+        let request = self.ec2.sdk().disassociate_trunk_interface().association_id(association).client_token(token);
+        self.ec2.send("DisassociateTrunkInterface", || request.clone().send()).await.map(drop)
     }
 
     async fn detach(&self, attachment: &str) -> Result<(), CloudError> {
-        let request = self.calls.client().detach_network_interface().attachment_id(attachment);
-        self.calls.send("DetachNetworkInterface", || request.clone().send()).await.map(drop)
+        let request = self.ec2.sdk().detach_network_interface().attachment_id(attachment);
+        self.ec2.send("DetachNetworkInterface", || request.clone().send()).await.map(drop)
     }
 
     async fn delete(&self, id: &EniId) -> Result<(), CloudError> {
-        let request = self.calls.client().delete_network_interface().network_interface_id(id.as_str());
-        self.calls.send("DeleteNetworkInterface", || request.clone().send()).await.map(drop)
+        let request = self.ec2.sdk().delete_network_interface().network_interface_id(id.as_str());
+        self.ec2.send("DeleteNetworkInterface", || request.clone().send()).await.map(drop)
     }
 }

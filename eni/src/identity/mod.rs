@@ -14,7 +14,7 @@ use provider_core::EniId;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
 
 pub use self::settings::IdentitySettings;
-use crate::calls::{Calls, PAGE_SIZE, filter};
+use crate::client::{GatedClient, PAGE_SIZE, filter};
 use crate::{CLUSTER_TAG, VERSION_TAG};
 
 /// The tag, and the Node label, that holds the name which the settings give the node.
@@ -39,7 +39,7 @@ pub enum IdentityError {
     #[error("EC2 described an interface that has no id or no private address")]
     Incomplete,
     /// Each client token stands for an interface that is gone.
-    #[error("the interface was deleted {MAX_TOKENS} times of late, and EC2 still remembers each of them")]
+    #[error("the interface was deleted {MAX_TOKENS} times recently, and EC2 still remembers each of them")]
     TokensUsedUp,
 }
 
@@ -56,7 +56,7 @@ pub struct NodeInterface {
 /// The interfaces of one cluster's virtual nodes.
 #[derive(Clone, Debug)]
 pub struct NodeIdentities {
-    calls: Calls,
+    ec2: GatedClient,
     cluster: String,
 }
 
@@ -66,10 +66,14 @@ impl NodeIdentities {
 
     /// Makes no call yet.
     pub fn new(client: &aws_sdk_ec2::Client, gate: Gate, cluster: impl Into<String>) -> Self {
-        Self { calls: Calls::new(client, gate), cluster: cluster.into() }
+        Self { ec2: GatedClient::new(client, gate), cluster: cluster.into() }
     }
 
     /// Finds or creates the interface of the node that the settings call `node`. One that exists is kept as it is.
+    ///
+    /// # Errors
+    ///
+    /// If an EC2 call fails, its reply names no id or address, or every client token belongs to a deleted interface.
     pub async fn ensure(&self, node: &str, settings: &IdentitySettings) -> Result<NodeInterface, IdentityError> {
         let found =
             self.describe(node).await?.into_iter().min_by(|a, b| a.network_interface_id.cmp(&b.network_interface_id));
@@ -82,16 +86,24 @@ impl NodeIdentities {
     }
 
     /// The interfaces of `node`. There is one at most, unless replicas with different settings have raced.
+    ///
+    /// # Errors
+    ///
+    /// If the listing fails, or an interface in it has no id.
     pub async fn list(&self, node: &str) -> Result<Vec<EniId>, IdentityError> {
         self.describe(node).await?.iter().map(id_of).collect()
     }
 
     /// Deletes the interfaces of `node`, and returns their ids.
+    ///
+    /// # Errors
+    ///
+    /// If the listing or a deletion fails. An interface that is already gone is no error.
     pub async fn remove(&self, node: &str) -> Result<Vec<EniId>, IdentityError> {
         let ids = self.list(node).await?;
         for id in &ids {
-            let call = self.calls.client().delete_network_interface().network_interface_id(id.as_str());
-            match self.calls.send(DELETE, || call.clone().send()).await {
+            let call = self.ec2.sdk().delete_network_interface().network_interface_id(id.as_str());
+            match self.ec2.send(DELETE, || call.clone().send()).await {
                 Err(error) if error.class != ErrorClass::NotFound => return Err(error.into()),
                 _ => {}
             }
@@ -106,11 +118,11 @@ impl NodeIdentities {
     async fn describe(&self, node: &str) -> Result<Vec<sdk::NetworkInterface>, CloudError> {
         let filters = self.tags(node).into_iter().map(|(key, value)| filter(&format!("tag:{key}"), [value]));
         // In an account with many interfaces, EC2 fails an unpaged call that filters by tags alone.
-        let call = self.calls.client().describe_network_interfaces().max_results(PAGE_SIZE);
+        let call = self.ec2.sdk().describe_network_interfaces().max_results(PAGE_SIZE);
         let call = call.set_filters(Some(filters.collect()));
         let read =
             |page: DescribeNetworkInterfacesOutput| (page.network_interfaces.unwrap_or_default(), page.next_token);
-        self.calls.list(DESCRIBE, |token| call.clone().set_next_token(token).send(), read).await
+        self.ec2.list(DESCRIBE, |token| call.clone().set_next_token(token).send(), read).await
     }
 
     async fn create(&self, node: &str, settings: &IdentitySettings) -> Result<sdk::NetworkInterface, IdentityError> {
@@ -119,7 +131,7 @@ impl NodeIdentities {
         let tags = sdk::TagSpecification::builder()
             .resource_type(sdk::ResourceType::NetworkInterface)
             .set_tags(Some(tags.collect()));
-        let call = (self.calls.client().create_network_interface())
+        let call = (self.ec2.sdk().create_network_interface())
             .subnet_id(settings.subnet.as_str())
             .set_groups(Some(groups.clone()).filter(|groups| !groups.is_empty()))
             .description(format!("Solopod virtual node {node}"))
@@ -127,7 +139,7 @@ impl NodeIdentities {
         for round in 0..MAX_TOKENS {
             let seed = serde_json::json!([IDENTITY_KEY, self.cluster, node, settings.subnet, groups, round]);
             let call = call.clone().client_token(hex::encode(digest(&SHA256, seed.to_string().as_bytes())));
-            match self.calls.send(CREATE, || call.clone().send()).await {
+            match self.ec2.send(CREATE, || call.clone().send()).await {
                 Ok(reply) => return reply.network_interface.ok_or(IdentityError::Incomplete),
                 // This token's interface has been deleted.
                 Err(error) if error.code == "InvalidNetworkInterfaceID.NotFound" => {}

@@ -2,20 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::api::{ObjectMeta, PartialObjectMeta};
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{Event, watcher};
 use kube::{Api, Client, ResourceExt};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use provider_core::events::{self, Cause, EventKind, Recorder};
 use provider_core::policy::Policies;
-use provider_core::{GroupSource, error_chain, watch_config};
+use provider_core::{Change, GroupSource, Watch, watch_config};
 use tokio::time::{Instant, sleep_until};
 
 use super::decide;
@@ -38,7 +34,7 @@ pub struct MissingBranchAudit {
 }
 
 impl MissingBranchAudit {
-    /// Goes by `policies`, which the caller runs.
+    /// Checks pods against `policies`, which the caller runs.
     pub fn new(policies: Policies) -> Self {
         Self { policies, count: Gauge::default() }
     }
@@ -51,107 +47,87 @@ impl MissingBranchAudit {
 
     /// Gives each such pod a Warning event, until dropped.
     pub async fn run(&self, client: Client, recorder: &Recorder) -> Infallible {
-        let pods = watcher(Api::<Pod>::all(client.clone()), watch_config().fields(LIVE_PODS));
-        let nodes = watcher(Api::<PartialObjectMeta<Node>>::all(client), watch_config().labels(ORDINARY_NODES));
-        let (mut pods, mut nodes) = (pin!(pods.default_backoff()), pin!(nodes.default_backoff()));
+        let mut pods = Watch::new(Api::<Pod>::all(client.clone()), Some(LIVE_PODS.to_owned()), candidate);
+        let nodes = Api::<PartialObjectMeta<Node>>::all(client);
+        let mut nodes = Watch::selecting(nodes, watch_config().labels(ORDINARY_NODES), |node| node.name_any());
         let mut changes = self.policies.changes();
-        let mut view = View { policies: &self.policies, recorder, state: State::default() };
-        let mut earliest = Instant::now();
+        let (mut state, mut earliest) = (AuditState::default(), Instant::now());
         loop {
-            tokio::select! {
+            let to_check = tokio::select! {
                 biased;
-                () = sleep_until(earliest), if view.state.is_due => {
-                    view.check_all();
-                    earliest = Instant::now() + SPACING;
+                () = sleep_until(earliest), if state.is_due => {
+                    (state.is_due, earliest) = (false, Instant::now() + SPACING);
+                    state.pods.keys().chain(&state.reported).cloned().collect()
                 }
-                Ok(()) = changes.changed() => view.state.is_due = true,
-                Some(event) = nodes.next() => match event {
-                    Ok(event) => view.node_event(event),
-                    Err(error) => tracing::warn!(error = error_chain(&error), "cannot watch nodes"),
-                },
-                Some(event) = pods.next() => match event {
-                    Ok(event) => view.pod_event(event),
-                    Err(error) => tracing::warn!(error = error_chain(&error), "cannot watch pods"),
-                },
-            }
-            self.count.set(view.state.slipped.len() as i64);
+                Ok(()) = changes.changed() => {
+                    state.is_due = true;
+                    continue;
+                }
+                change = nodes.next() => {
+                    state.apply_nodes(change);
+                    continue;
+                }
+                change = pods.next() => Vec::from_iter(state.apply_pods(change)),
+            };
+            to_check.into_iter().for_each(|uid| state.check(uid, &self.policies, recorder));
+            self.count.set(state.reported.len() as i64);
         }
     }
-}
-
-struct View<'a> {
-    policies: &'a Policies,
-    recorder: &'a Recorder,
-    state: State,
 }
 
 #[derive(Default)]
-struct State {
+struct AuditState {
     /// The pods that lack a request, by UID.
     pods: BTreeMap<String, Box<Pod>>,
-    relisted_pods: BTreeMap<String, Box<Pod>>,
     nodes: BTreeSet<String>,
-    relisted_nodes: BTreeSet<String>,
-    slipped: BTreeSet<String>,
+    reported: BTreeSet<String>,
+    /// Whether all pods are to be checked again.
     is_due: bool,
 }
 
-impl View<'_> {
-    fn node_event(&mut self, event: Event<PartialObjectMeta<Node>>) {
-        let state = &mut self.state;
-        match event {
-            Event::Init => state.relisted_nodes.clear(),
-            Event::InitApply(node) => drop(state.relisted_nodes.insert(node.name_any())),
-            Event::InitDone => (state.nodes, state.is_due) = (std::mem::take(&mut state.relisted_nodes), true),
-            Event::Apply(node) => state.is_due |= state.nodes.insert(node.name_any()),
-            Event::Delete(node) => state.is_due |= state.nodes.remove(&node.name_any()),
+impl AuditState {
+    fn apply_nodes(&mut self, change: Change<String>) {
+        match change {
+            Change::Listed(all) => (self.nodes, self.is_due) = (all.into_iter().collect(), true),
+            Change::Applied(name) => self.is_due |= self.nodes.insert(name),
+            Change::Deleted(name) => self.is_due |= self.nodes.remove(&name),
+            Change::Failed(error) => tracing::warn!(error, "cannot watch nodes"),
         }
     }
 
-    fn pod_event(&mut self, event: Event<Pod>) {
-        let state = &mut self.state;
-        match event {
-            Event::Init => state.relisted_pods.clear(),
-            Event::InitApply(pod) => state.relisted_pods.extend(candidate(pod)),
-            Event::InitDone => (state.pods, state.is_due) = (std::mem::take(&mut state.relisted_pods), true),
-            Event::Apply(pod) => {
-                if let Some((uid, pod)) = candidate(pod) {
-                    state.pods.insert(uid.clone(), pod);
-                    self.check(uid);
-                }
+    /// Returns the UID of a pod that is to be checked at once.
+    fn apply_pods(&mut self, change: Change<Option<(String, Box<Pod>)>>) -> Option<String> {
+        match change {
+            Change::Listed(all) => (self.pods, self.is_due) = (all.into_iter().flatten().collect(), true),
+            Change::Applied(pod) => {
+                let (uid, pod) = pod?;
+                self.pods.insert(uid.clone(), pod);
+                return Some(uid);
             }
-            Event::Delete(pod) => {
-                let uid = pod.uid().unwrap_or_default();
-                state.pods.remove(&uid);
-                state.slipped.remove(&uid);
-            }
+            Change::Deleted(pod) => return pod.and_then(|(uid, _)| self.pods.remove(&uid).and(Some(uid))),
+            Change::Failed(error) => tracing::warn!(error, "cannot watch pods"),
         }
+        None
     }
 
-    fn check_all(&mut self) {
-        self.state.is_due = false;
-        let uids: Vec<_> = self.state.pods.keys().chain(&self.state.slipped).cloned().collect();
-        uids.into_iter().for_each(|uid| self.check(uid));
-    }
-
-    fn check(&mut self, uid: String) {
-        let State { pods, nodes, slipped, .. } = &mut self.state;
-        let has_slipped = |pod: &&Pod| {
+    fn check(&mut self, uid: String, policies: &Policies, recorder: &Recorder) {
+        let Self { pods, nodes, reported, .. } = self;
+        let lacks_groups = |pod: &&Pod| {
             let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-            node.is_some_and(|node| nodes.contains(node)) && self.policies.selects(pod) == Some(true)
+            node.is_some_and(|node| nodes.contains(node)) && policies.selects(pod) == Some(true)
         };
-        let Some(pod) = pods.get(&uid).map(Box::as_ref).filter(has_slipped) else {
-            slipped.remove(&uid);
+        let Some(pod) = pods.get(&uid).map(Box::as_ref).filter(lacks_groups) else {
+            reported.remove(&uid);
             return;
         };
-        if slipped.insert(uid) {
+        if reported.insert(uid) {
             let message = format!(
                 "A SecurityGroupPolicy selects this pod, but it has its node's security groups, as its first container \
                  does not request {POD_ENI_RESOURCE}. It was not selected when it was made. \
                  Recreate the pod."
             );
             let cause = Cause::new("SecurityGroupsNotApplied", message);
-            self.recorder.record(events::reference(pod), EventKind::Warning, cause);
+            recorder.record(events::reference(pod), EventKind::Warning, cause);
         }
     }
 }

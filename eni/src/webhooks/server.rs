@@ -33,13 +33,13 @@ const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(5);
 const UNDECIDED: &str = "Solopod cannot tell yet whether a SecurityGroupPolicy selects this pod";
 
-type Refusal = (StatusCode, String);
+type HttpError = (StatusCode, String);
 
 /// The webhooks. They write nothing, so every replica can serve them. Clones share their metrics.
 #[derive(Clone)]
-pub struct Webhooks(Arc<Shared>);
+pub struct Webhooks(Arc<WebhooksInner>);
 
-struct Shared {
+struct WebhooksInner {
     policies: Policies,
     bytes_in_flight: Semaphore,
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
@@ -72,7 +72,7 @@ enum Hook {
     Confirm,
 }
 
-enum Verdict {
+enum Decision {
     Admitted,
     Patched(Value),
     Marked(Value),
@@ -81,10 +81,10 @@ enum Verdict {
 }
 
 impl Webhooks {
-    /// Webhooks that go by `policies`, which the caller runs.
+    /// Webhooks that apply `policies`, which the caller runs.
     pub fn new(policies: Policies) -> Self {
         let bytes_in_flight = Semaphore::new(MAX_BYTES_IN_FLIGHT);
-        Self(Arc::new(Shared { policies, bytes_in_flight, reviews: Family::default() }))
+        Self(Arc::new(WebhooksInner { policies, bytes_in_flight, reviews: Family::default() }))
     }
 
     /// Adds the webhooks' metrics to `registry`.
@@ -111,31 +111,31 @@ impl Webhooks {
             .with_state(self.clone())
     }
 
-    async fn answer(&self, hook: Hook, body: Body) -> Result<Json<Value>, Refusal> {
+    async fn answer(&self, hook: Hook, body: Body) -> Result<Json<Value>, HttpError> {
         let outcome = self.review(hook, body).await;
         let webhook = match hook {
             Hook::Mutate => "mutate",
             Hook::Validate => "validate",
             Hook::Confirm => "confirm",
         };
-        let result = outcome.as_ref().map_or("bad_request", |(_, verdict)| verdict.as_str());
+        let result = outcome.as_ref().map_or("bad_request", |(_, decision)| decision.as_str());
         self.0.reviews.get_or_create(&[("webhook", webhook), ("result", result)]).inc();
-        outcome.map(|(uid, verdict)| Json(verdict.into_review(&uid)))
+        outcome.map(|(uid, decision)| Json(decision.into_review(&uid)))
     }
 
-    async fn review(&self, hook: Hook, body: Body) -> Result<(String, Verdict), Refusal> {
+    async fn review(&self, hook: Hook, body: Body) -> Result<(String, Decision), HttpError> {
         let too_slow = |_| (StatusCode::REQUEST_TIMEOUT, "the body took too long".to_owned());
         let (bytes, _held) = timeout(BODY_TIME_LIMIT, self.read(body)).await.map_err(too_slow)??;
         let request = serde_json::from_slice::<Review>(&bytes).map_err(unreadable)?.request;
-        let verdict = match hook {
+        let decision = match hook {
             Hook::Mutate => self.mutate(&request).await,
             Hook::Validate => validate(&request),
             Hook::Confirm => self.confirm(&request).await,
         };
-        Ok((request.uid, verdict.map_err(unreadable)?))
+        Ok((request.uid, decision.map_err(unreadable)?))
     }
 
-    async fn read(&self, body: Body) -> Result<(Vec<u8>, SemaphorePermit<'_>), Refusal> {
+    async fn read(&self, body: Body) -> Result<(Vec<u8>, SemaphorePermit<'_>), HttpError> {
         let hold = |bytes: usize| {
             let permit = self.0.bytes_in_flight.try_acquire_many(bytes as u32);
             permit.map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too many reviews are under way".to_owned()))
@@ -161,44 +161,44 @@ impl Webhooks {
         Ok(Some(pod).filter(|pod| is_new && decide::lacks_request(pod) && !decide::avoids_ordinary_nodes(pod)))
     }
 
-    async fn mutate(&self, request: &Request) -> serde_json::Result<Verdict> {
-        let Some(pod) = Self::candidate(request)? else { return Ok(Verdict::Admitted) };
+    async fn mutate(&self, request: &Request) -> serde_json::Result<Decision> {
+        let Some(pod) = Self::candidate(request)? else { return Ok(Decision::Admitted) };
         let policies = &self.0.policies;
-        Ok(match policies.selects_soon(&pod).await {
-            Some(true) => Verdict::Patched(decide::request_patch(&pod)),
+        Ok(match policies.selects_after_sync(&pod).await {
+            Some(true) => Decision::Patched(decide::request_patch(&pod)),
             Some(false) if request.namespace.as_deref().is_some_and(|namespace| policies.exist_in(namespace)) => {
-                Verdict::Marked(decide::reviewed_patch(&pod))
+                Decision::Marked(decide::reviewed_patch(&pod))
             }
-            Some(false) => Verdict::Admitted,
-            None => Verdict::Undecided,
+            Some(false) => Decision::Admitted,
+            None => Decision::Undecided,
         })
     }
 
-    async fn confirm(&self, request: &Request) -> serde_json::Result<Verdict> {
-        let Some(pod) = Self::candidate(request)? else { return Ok(Verdict::Admitted) };
-        let refusal = match self.0.policies.selects_soon(&pod).await {
-            Some(false) => return Ok(Verdict::Admitted),
+    async fn confirm(&self, request: &Request) -> serde_json::Result<Decision> {
+        let Some(pod) = Self::candidate(request)? else { return Ok(Decision::Admitted) };
+        let refusal = match self.0.policies.selects_after_sync(&pod).await {
+            Some(false) => return Ok(Decision::Admitted),
             Some(true) => format!("a SecurityGroupPolicy selects this pod, but it does not request {POD_ENI_RESOURCE}"),
             None => UNDECIDED.to_owned(),
         };
-        Ok(Verdict::Denied(format!("{refusal}; try again")))
+        Ok(Decision::Denied(format!("{refusal}; try again")))
     }
 }
 
-fn validate(request: &Request) -> serde_json::Result<Verdict> {
+fn validate(request: &Request) -> serde_json::Result<Decision> {
     let new = serde_json::from_str(request.object.get())?;
     let old = serde_json::from_str(request.old_object.as_deref().map_or("null", RawValue::get))?;
     if !decide::touches_annotation(&request.kind.kind, &new, &old) {
-        return Ok(Verdict::Admitted);
+        return Ok(Decision::Admitted);
     }
-    Ok(Verdict::Denied(format!("only Solopod may set, change or remove the annotation {POD_ENI_ANNOTATION}")))
+    Ok(Decision::Denied(format!("only Solopod may set, change or remove the annotation {POD_ENI_ANNOTATION}")))
 }
 
-fn unreadable(error: impl std::error::Error) -> Refusal {
+fn unreadable(error: impl std::error::Error) -> HttpError {
     (StatusCode::BAD_REQUEST, format!("not an admission review of a pod: {error}"))
 }
 
-impl Verdict {
+impl Decision {
     fn as_str(&self) -> &'static str {
         match self {
             Self::Admitted | Self::Marked(_) => "admitted",

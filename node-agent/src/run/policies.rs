@@ -70,14 +70,14 @@ impl PolicyService {
     pub async fn report(&self, leader: &Leader<'_>) -> Infallible {
         let recorder = &leader.recorder;
         leader.duty.register_metrics(|registry| self.policies.register_metrics(registry));
-        let slipped = async {
+        let audit = async {
             if self.is_enabled && self.webhooks.is_some() {
-                let slipped = MissingBranchAudit::new(self.policies.clone());
-                leader.duty.register_metrics(|registry| slipped.register_metrics(registry));
-                slipped.run(leader.kube.clone(), recorder).await;
+                let audit = MissingBranchAudit::new(self.policies.clone());
+                leader.duty.register_metrics(|registry| audit.register_metrics(registry));
+                Box::pin(audit.run(leader.kube.clone(), recorder)).await;
             }
         };
-        tokio::join!(self.policies.report(recorder), slipped).0
+        tokio::join!(self.policies.report(recorder), audit).0
     }
 }
 

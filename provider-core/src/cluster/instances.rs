@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use crate::node::{ProviderId, ProviderIdError};
+use crate::provider_id::{ProviderId, ProviderIdError};
 use crate::{InstanceId, error_chain};
 
 /// Nodes whose provider ids name no EC2 instance.

@@ -1,7 +1,6 @@
 //! What the providers know, as JSON and over HTTP.
 
 use std::io;
-use std::sync::Arc;
 
 use axum::extract::{Path, State};
 use axum::routing::get;
@@ -10,18 +9,19 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
-use super::task::Active;
-use super::{Detail, NodeManagerHandle};
+use super::entry::InitialisedNode;
+use super::handle::NodeManagerHandle;
+use super::provider::Detail;
 
 impl NodeManagerHandle {
     /// Every initialised node, by resource and then by name.
     pub fn resources(&self, detail: Detail) -> Value {
-        let nodes: Vec<Arc<Active>> = self.0.slots.lock().values().filter_map(|slot| slot.active()).collect();
+        let nodes: Vec<_> = self.0.entries.lock().values().filter_map(|entry| entry.initialised()).collect();
         let resources = self.0.providers.lock().resources();
         let mut all: Map<_, _> = resources.into_iter().map(|name| (name.to_owned(), json!({}))).collect();
-        for active in nodes {
-            for (resource, entry) in entries(&active, detail) {
-                all.entry(resource).or_insert(Value::Null)[&active.node.name] = entry;
+        for initialised in nodes {
+            for (resource, entry) in by_resource(&initialised, detail) {
+                all.entry(resource).or_insert(Value::Null)[&initialised.node.name] = entry;
             }
         }
         all.into()
@@ -29,11 +29,15 @@ impl NodeManagerHandle {
 
     /// One initialised node: its instance, subnet and groups, and each resource.
     pub fn node(&self, name: &str) -> Option<Value> {
-        let active = self.0.slots.lock().get(name)?.active()?;
-        Some(json!({ "node": active.node, "resources": entries(&active, Detail::Full) }))
+        let initialised = self.0.entry(name)?.initialised()?;
+        Some(json!({ "node": initialised.node, "resources": by_resource(&initialised, Detail::Full) }))
     }
 
     /// Serves `/resources/all`, `/resources/summary` and `/node/<name>` until dropped. It asks for no credentials.
+    ///
+    /// # Errors
+    ///
+    /// If the HTTP server stops.
     pub async fn serve_introspection(&self, listener: TcpListener) -> io::Result<()> {
         let resources = |detail| get(move |State(handle): State<Self>| async move { Json(handle.resources(detail)) });
         let node = |State(handle): State<Self>, Path(name): Path<String>| async move {
@@ -47,12 +51,9 @@ impl NodeManagerHandle {
     }
 }
 
-fn entries(Active { node, providers, .. }: &Active, detail: Detail) -> Map<String, Value> {
+fn by_resource(InitialisedNode { node, providers, .. }: &InitialisedNode, detail: Detail) -> Map<String, Value> {
     let entries = providers.list.iter().map(|provider| {
-        let mut entry = json!({ "capacity": provider.capacity(node), "state": provider.introspect(node, detail) });
-        if let Some(pool) = provider.pool(node) {
-            entry["pool"] = json!(pool);
-        }
+        let entry = json!({ "capacity": provider.capacity(node), "state": provider.introspect(node, detail) });
         (provider.resource().to_owned(), entry)
     });
     entries.collect()

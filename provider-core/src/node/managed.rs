@@ -8,10 +8,15 @@ use ipnet::{Ipv4Net, Ipv6Net};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use serde::Serialize;
 
-use super::{RequestingPods, ResourceError};
+use super::error::ResourceError;
+use super::pods::RequestingPods;
 use crate::{InstanceId, PodUid, SecurityGroupId, SubnetId};
 
 /// Looks up the instances and subnets of nodes. It is asked about all nodes at once, so it should merge calls.
+///
+/// # Errors
+///
+/// Each method fails if the look-up does, or finds nothing. The manager asks again after a pause.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait InstanceSource: Send + Sync {
@@ -47,8 +52,8 @@ pub struct InstanceDetails {
     pub platform: Platform,
     /// Whether it is built on Nitro, as a guest or on bare metal.
     pub is_nitro: bool,
-    /// The subnet of its primary interface.
-    pub subnet: SubnetId,
+    /// The subnet of its primary interface. `None` if the manager has no [`InstanceSource`].
+    pub subnet: Option<SubnetId>,
     /// The groups of its primary interface.
     pub groups: Vec<SecurityGroupId>,
     /// How many interfaces it can have.
@@ -60,12 +65,16 @@ pub struct InstanceDetails {
 impl InstanceDetails {
     /// A Linux instance on Nitro with no groups and room for its primary interface alone.
     pub fn new(id: InstanceId, instance_type: impl Into<String>, subnet: SubnetId) -> Self {
+        Self { is_nitro: true, subnet: Some(subnet), ..Self::without_ec2(id, instance_type.into()) }
+    }
+
+    pub(super) fn without_ec2(id: InstanceId, instance_type: String) -> Self {
         Self {
             id,
-            instance_type: instance_type.into(),
+            instance_type,
             platform: Platform::Linux,
-            is_nitro: true,
-            subnet,
+            is_nitro: false,
+            subnet: None,
             groups: Vec::new(),
             max_interfaces: 1,
             device_indexes: BTreeSet::from([0]),
@@ -86,7 +95,7 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    /// Puts the three together.
+    /// A subnet with these ranges.
     pub fn new(id: SubnetId, ipv4: Option<Ipv4Net>, ipv6: Option<Ipv6Net>) -> Self {
         Self { id, ipv4, ipv6 }
     }
@@ -103,9 +112,9 @@ pub struct ManagedNode {
     pub reference: ObjectReference,
     /// Its instance.
     pub instance: InstanceDetails,
-    /// Where new interfaces go: the subnet of its `ENIConfig`, or else the instance's.
-    pub subnet: Subnet,
-    /// The groups of its `ENIConfig`, or else the instance's.
+    /// Where new interfaces go: the selector's subnet, or else the instance's. `None` without an [`InstanceSource`].
+    pub subnet: Option<Subnet>,
+    /// The groups that the selector names, or else the instance's.
     pub groups: Vec<SecurityGroupId>,
     #[serde(skip)]
     pub(super) pods: RequestingPods,
@@ -113,7 +122,7 @@ pub struct ManagedNode {
 
 impl ManagedNode {
     /// A node without pods, for a test of a provider.
-    pub fn new(name: impl Into<String>, instance: InstanceDetails, subnet: Subnet) -> Self {
+    pub fn new(name: impl Into<String>, instance: InstanceDetails, subnet: Option<Subnet>) -> Self {
         let (reference, pods) = Default::default();
         Self { name: name.into(), reference, groups: instance.groups.clone(), instance, subnet, pods }
     }
@@ -130,8 +139,8 @@ impl ManagedNode {
             .is_some_and(|pod| pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) != Some(&self.name))
     }
 
-    /// Has each of those pods allocated for again. Call it when capacity frees after [`ResourceError::Full`].
-    /// A pod that is pausing after another error is left to its pause.
+    /// Queues its pods for another allocation. Call it when capacity frees after [`ResourceError::Full`].
+    /// A pod that is backing off after another error keeps waiting.
     pub fn retry_pods(&self) {
         self.pods.retry_on(&self.name);
     }

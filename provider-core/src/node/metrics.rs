@@ -6,7 +6,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
-use super::ResourceError;
+use super::error::ResourceError;
 
 type Labels = [(&'static str, &'static str); 2];
 
@@ -26,6 +26,10 @@ impl Default for OperationMetrics {
 
 impl OperationMetrics {
     /// Times `work`, and counts its failure. A full node is no failure.
+    ///
+    /// # Errors
+    ///
+    /// Those of `work`.
     pub async fn measure<T>(
         &self,
         resource: &'static str,

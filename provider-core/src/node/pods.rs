@@ -21,16 +21,16 @@ pub(super) type PodKey = (String, PodUid);
 /// It changes only on a complete list or a watch event. Of each pod it keeps the identity, labels, annotations,
 /// service account, node and containers' extended resources.
 #[derive(Clone, Default)]
-pub struct RequestingPods(Arc<Shared>);
+pub struct RequestingPods(Arc<CacheAndQueue>);
 
 #[derive(Default)]
-struct Shared {
-    cache: RwLock<Cache>,
+struct CacheAndQueue {
+    cache: RwLock<PodCache>,
     queue: WorkQueue<PodKey>,
 }
 
 #[derive(Default)]
-struct Cache {
+struct PodCache {
     by_uid: BTreeMap<PodUid, Arc<Pod>>,
     by_node: BTreeMap<String, BTreeSet<PodUid>>,
 }
@@ -52,7 +52,7 @@ impl RequestingPods {
         self.0.cache.read().by_uid.values().cloned().collect()
     }
 
-    /// Has every pod allocated for again.
+    /// Queues every pod for another allocation.
     pub fn retry_all(&self) {
         for (uid, pod) in &self.0.cache.read().by_uid {
             self.0.queue.add((node_of(pod).to_owned(), uid.clone()));
@@ -93,10 +93,10 @@ impl RequestingPods {
         }
     }
 
-    pub(super) fn apply(&self, sighting: Sighting, resources: &[&str]) {
-        let Some(uid) = sighting.uid else { return };
+    pub(super) fn apply(&self, snapshot: PodSnapshot, resources: &[&str]) {
+        let Some(uid) = snapshot.uid else { return };
         let is_ours = |pod: &Arc<Pod>| resources.iter().any(|resource| Self::requested(pod, resource) > 0);
-        let Some(pod) = sighting.pod.filter(is_ours) else { return self.remove(&uid) };
+        let Some(pod) = snapshot.pod.filter(is_ours) else { return self.remove(&uid) };
         let mut cache = self.0.cache.write();
         if cache.by_uid.insert(uid.clone(), pod.clone()).as_ref() != Some(&pod) {
             cache.by_node.entry(node_of(&pod).to_owned()).or_default().insert(uid.clone());
@@ -114,11 +114,11 @@ impl RequestingPods {
         self.0.queue.add((node.to_owned(), uid.clone()));
     }
 
-    pub(super) fn replace(&self, listed: Vec<Sighting>, resources: &[&str]) {
-        let present: BTreeSet<_> = listed.iter().filter_map(|sighting| sighting.uid.as_ref()).collect();
+    pub(super) fn replace(&self, listed: Vec<PodSnapshot>, resources: &[&str]) {
+        let present: BTreeSet<_> = listed.iter().filter_map(|snapshot| snapshot.uid.as_ref()).collect();
         let gone: Vec<_> = self.0.cache.read().by_uid.keys().filter(|uid| !present.contains(uid)).cloned().collect();
         gone.iter().for_each(|uid| self.remove(uid));
-        listed.into_iter().for_each(|sighting| self.apply(sighting, resources));
+        listed.into_iter().for_each(|snapshot| self.apply(snapshot, resources));
     }
 }
 
@@ -127,23 +127,23 @@ fn node_of(pod: &Pod) -> &str {
 }
 
 /// A pod as the watch saw it, with `pod` left out if no provider can have work with it.
-pub(super) struct Sighting {
+pub(super) struct PodSnapshot {
     pub(super) uid: Option<PodUid>,
     pod: Option<Arc<Pod>>,
 }
 
-impl Sighting {
+impl PodSnapshot {
     pub(super) fn of(pod: Pod) -> Self {
         let uid = PodUid::of(&pod).ok();
         let is_live = !is_terminal(&pod) && !node_of(&pod).is_empty();
-        Self { uid, pod: is_live.then(|| slim(pod)).flatten().map(Arc::new) }
+        Self { uid, pod: is_live.then(|| trim(pod)).flatten().map(Arc::new) }
     }
 }
 
-fn slim(pod: Pod) -> Option<Pod> {
-    let slim_all = |containers: Vec<Container>| containers.into_iter().filter_map(slim_container).collect::<Vec<_>>();
+fn trim(pod: Pod) -> Option<Pod> {
+    let trim_all = |containers: Vec<Container>| containers.into_iter().filter_map(trim_container).collect::<Vec<_>>();
     let PodSpec { containers, init_containers, node_name, service_account_name, host_network, .. } = pod.spec?;
-    let (containers, init_containers) = (slim_all(containers), init_containers.map(slim_all));
+    let (containers, init_containers) = (trim_all(containers), init_containers.map(trim_all));
     containers.iter().chain(init_containers.iter().flatten()).next()?;
     let ObjectMeta { name, namespace, uid, labels, mut annotations, deletion_timestamp, .. } = pod.metadata;
     annotations.as_mut().map(|all| all.remove(LAST_APPLIED));
@@ -161,7 +161,7 @@ fn slim(pod: Pod) -> Option<Pod> {
     })
 }
 
-fn slim_container(container: Container) -> Option<Container> {
+fn trim_container(container: Container) -> Option<Container> {
     let Container { name, mut resources, restart_policy, .. } = container;
     let kept = resources.as_mut()?;
     kept.limits = None;
@@ -196,18 +196,18 @@ mod tests {
     #[test]
     fn a_pod_is_kept_while_it_is_unfinished_and_requests_a_known_resource() {
         let pods = RequestingPods::default();
-        pods.apply(Sighting::of(pod("Running")), &["a.io/other"]);
+        pods.apply(PodSnapshot::of(pod("Running")), &["a.io/other"]);
         assert!(pods.on("n").is_empty());
-        pods.apply(Sighting::of(pod("Running")), &["a.io/x"]);
+        pods.apply(PodSnapshot::of(pod("Running")), &["a.io/x"]);
         assert_eq!(RequestingPods::requested(&pods.on("n")[0], "a.io/x"), 4);
-        pods.apply(Sighting::of(pod("Succeeded")), &["a.io/x"]);
+        pods.apply(PodSnapshot::of(pod("Succeeded")), &["a.io/x"]);
         assert!(pods.on("n").is_empty());
     }
 
     #[test]
     fn a_pod_that_a_new_list_lacks_is_gone() {
         let pods = RequestingPods::default();
-        pods.replace(vec![Sighting::of(pod("Pending"))], &["a.io/x"]);
+        pods.replace(vec![PodSnapshot::of(pod("Pending"))], &["a.io/x"]);
         assert!(pods.get(&"u".parse().unwrap()).is_some());
         pods.replace(Vec::new(), &["a.io/x"]);
         assert!(pods.get(&"u".parse().unwrap()).is_none());

@@ -2,18 +2,21 @@
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
-use serde::Serialize;
 use serde_json::Value;
 
-use super::{InstanceDetails, ManagedNode};
-use crate::cloud::CloudError;
-use crate::{BoxError, PodUid};
+use super::error::ResourceError;
+use super::managed::{InstanceDetails, ManagedNode};
+use crate::PodUid;
 
 /// Gives pods on ordinary nodes one extended resource.
 ///
 /// For one node, `initialise`, `update`, `reconcile` and `deinitialise` never overlap. Calls for different pods may
 /// overlap each other and `reconcile`, but none of the other three. Any call can be repeated, or cut short by a crash.
 /// No call is made before all pods have been listed.
+///
+/// # Errors
+///
+/// A call that fails is repeated after a growing pause, except as [`ResourceError::Full`] says.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait ResourceProvider: Send + Sync {
@@ -26,32 +29,27 @@ pub trait ResourceProvider: Send + Sync {
     /// Prepares a node. It may already have pods that hold the resource: see [`ManagedNode::pods`].
     async fn initialise(&self, node: &ManagedNode) -> Result<(), ResourceError>;
 
-    /// Takes note that the node's subnet or groups have changed.
+    /// Called when the node's subnet or groups have changed.
     async fn update(&self, _node: &ManagedNode) -> Result<(), ResourceError> {
         Ok(())
     }
 
-    /// Lets go of a node that was deleted, is no longer managed, or could not be initialised by another provider.
+    /// Releases a node that was deleted, is no longer managed, or could not be initialised by another provider.
     /// Pods may still run on it.
     async fn deinitialise(&self, node: &ManagedNode) -> Result<(), ResourceError>;
 
     /// How much of the resource the node is to advertise.
     fn capacity(&self, node: &ManagedNode) -> u32;
 
-    /// Sees to it that `pod` has `count` of the resource. This is called again whenever the pod changes.
+    /// Ensures that `pod` has `count` of the resource. This is called again whenever the pod changes.
     async fn allocate(&self, node: &ManagedNode, pod: &Pod, count: u32) -> Result<(), ResourceError>;
 
     /// Takes back what a pod held, if anything, now that it has finished or is gone.
     async fn release(&self, node: &ManagedNode, pod: &PodUid) -> Result<(), ResourceError>;
 
-    /// Looks for leaks on the node, and mends them.
+    /// Looks for leaks on the node, and repairs them.
     async fn reconcile(&self, _node: &ManagedNode) -> Result<Reconciled, ResourceError> {
         Ok(Reconciled::Clean)
-    }
-
-    /// The node's warm pool, if this provider keeps one.
-    fn pool(&self, _node: &ManagedNode) -> Option<PoolStatus> {
-        None
     }
 
     /// What the provider knows of the node, for people.
@@ -59,7 +57,11 @@ pub trait ResourceProvider: Send + Sync {
         Value::Null
     }
 
-    /// Fails if only a restart would help.
+    /// The provider's part of the liveness check.
+    ///
+    /// # Errors
+    ///
+    /// If only a restart would help.
     fn health(&self) -> Result<(), ResourceError> {
         Ok(())
     }
@@ -71,8 +73,10 @@ pub trait ResourceProvider: Send + Sync {
 pub enum Support {
     /// It does.
     Yes,
-    /// It does not.
+    /// It does not, and the node gets no event.
     No,
+    /// The instance's type cannot have the resource. The node gets an `UnsupportedInstanceType` event.
+    UnsupportedType,
     /// It does not know the instance's type. The node gets an `UnsupportedInstanceType` event.
     UnknownType,
 }
@@ -81,9 +85,9 @@ pub enum Support {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Reconciled {
-    /// Nothing amiss.
+    /// Nothing is wrong.
     Clean,
-    /// A leak, so the next look comes soon.
+    /// A leak, so the next reconciliation comes soon.
     Leaked,
     /// What `initialise` set up is gone, so the node is initialised again.
     Lost,
@@ -97,38 +101,4 @@ pub enum Detail {
     Summary,
     /// Everything.
     Full,
-}
-
-/// The counts of a node's warm pool.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct PoolStatus {
-    /// Ready to be given to a pod.
-    pub warm: u32,
-    /// Held by pods.
-    pub used: u32,
-    /// Released, and not yet ready again.
-    pub cooling: u32,
-}
-
-/// Why a provider could not do as it was asked. The call is repeated.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ResourceError {
-    /// The node has none of the resource left. The pod waits for [`ManagedNode::retry_pods`], or for its next change.
-    #[error("the node has no free capacity")]
-    Full,
-    /// A call to the cloud failed.
-    #[error(transparent)]
-    Cloud(#[from] CloudError),
-    /// Anything else.
-    #[error(transparent)]
-    Other(BoxError),
-}
-
-impl ResourceError {
-    /// Wraps an error or a message.
-    pub fn other(error: impl Into<BoxError>) -> Self {
-        Self::Other(error.into())
-    }
 }

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{ManagedNode, OperationMetrics, Reconciled, RequestingPods, ResourceError, ResourceProvider};
-use crate::{PodUid, error_chain};
-
-/// Every error of one operation, each with its resource.
-#[derive(Debug, Default, thiserror::Error)]
-#[error("{}", .0.iter().map(|(name, error)| format!("{name}: {}", error_chain(error))).collect::<Vec<_>>().join("; "))]
-pub(super) struct Failures(Vec<(&'static str, ResourceError)>);
+use super::error::{ProviderErrors, ResourceError};
+use super::managed::ManagedNode;
+use super::metrics::OperationMetrics;
+use super::pods::RequestingPods;
+use super::provider::{Reconciled, ResourceProvider};
+use crate::PodUid;
 
 #[derive(Clone, Default)]
 pub(super) struct Providers {
@@ -24,7 +23,7 @@ impl Providers {
     }
 
     /// All or nothing: after a failure, those before it are undone, last first.
-    pub(super) async fn initialise(&self, node: &ManagedNode) -> Result<(), Failures> {
+    pub(super) async fn initialise(&self, node: &ManagedNode) -> Result<(), ProviderErrors> {
         for (done, provider) in self.list.iter().enumerate() {
             if let Err(error) = self.metrics.measure(provider.resource(), "initialise", provider.initialise(node)).await
             {
@@ -37,23 +36,23 @@ impl Providers {
         Ok(())
     }
 
-    pub(super) async fn update(&self, node: &ManagedNode) -> Result<(), Failures> {
+    pub(super) async fn update(&self, node: &ManagedNode) -> Result<(), ProviderErrors> {
         let calls = self.list.iter().map(|it| (it.resource(), it.update(node))).collect();
         self.all("update", calls).await.map(drop)
     }
 
-    pub(super) async fn deinitialise(&self, node: &ManagedNode) -> Result<(), Failures> {
+    pub(super) async fn deinitialise(&self, node: &ManagedNode) -> Result<(), ProviderErrors> {
         let calls = self.list.iter().rev().map(|it| (it.resource(), it.deinitialise(node))).collect();
         self.all("deinitialise", calls).await.map(drop)
     }
 
-    /// The worst finding.
-    pub(super) async fn reconcile(&self, node: &ManagedNode) -> Result<Reconciled, Failures> {
+    /// Returns the worst result.
+    pub(super) async fn reconcile(&self, node: &ManagedNode) -> Result<Reconciled, ProviderErrors> {
         let calls = self.list.iter().map(|it| (it.resource(), it.reconcile(node))).collect();
         Ok(self.all("reconcile", calls).await?.into_iter().max().unwrap_or(Reconciled::Clean))
     }
 
-    pub(super) async fn allocate(&self, node: &ManagedNode, pod: &Pod) -> Result<(), Failures> {
+    pub(super) async fn allocate(&self, node: &ManagedNode, pod: &Pod) -> Result<(), ProviderErrors> {
         let asked = self.list.iter().map(|it| (it, RequestingPods::requested(pod, it.resource())));
         let asked = asked.filter(|(_, count)| *count > 0);
         let calls = asked.map(|(it, count)| (it.resource(), it.allocate(node, pod, count))).collect();
@@ -63,7 +62,7 @@ impl Providers {
         }
     }
 
-    pub(super) async fn release(&self, node: &ManagedNode, pod: &PodUid) -> Result<(), Failures> {
+    pub(super) async fn release(&self, node: &ManagedNode, pod: &PodUid) -> Result<(), ProviderErrors> {
         let calls = self.list.iter().map(|it| (it.resource(), it.release(node, pod))).collect();
         self.all("release", calls).await.map(drop)
     }
@@ -73,7 +72,7 @@ impl Providers {
         &self,
         operation: &'static str,
         calls: Vec<(&'static str, impl Future<Output = Result<T, ResourceError>>)>,
-    ) -> Result<Vec<T>, Failures> {
+    ) -> Result<Vec<T>, ProviderErrors> {
         let (mut results, mut failures) = (Vec::new(), Vec::new());
         for (resource, call) in calls {
             match self.metrics.measure(resource, operation, call).await {
@@ -81,7 +80,7 @@ impl Providers {
                 Err(error) => failures.push((resource, error)),
             }
         }
-        if failures.is_empty() { Ok(results) } else { Err(Failures(failures)) }
+        if failures.is_empty() { Ok(results) } else { Err(ProviderErrors(failures)) }
     }
 }
 
@@ -92,7 +91,7 @@ mod tests {
 
     fn node() -> ManagedNode {
         let subnet = Subnet::new("subnet-1".parse().unwrap(), None, None);
-        ManagedNode::new("n", InstanceDetails::new("i-1".parse().unwrap(), "m5.large", subnet.id.clone()), subnet)
+        ManagedNode::new("n", InstanceDetails::new("i-1".parse().unwrap(), "m5.large", subnet.id.clone()), Some(subnet))
     }
 
     fn mocks<const N: usize>(names: [&'static str; N]) -> [MockResourceProvider; N] {

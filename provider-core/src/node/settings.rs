@@ -1,8 +1,8 @@
-//! How a node manager paces itself.
+//! The settings of a node manager.
 
 use std::time::Duration;
 
-/// How a [`NodeManager`](super::NodeManager) paces itself.
+/// The concurrency and intervals of a [`NodeManager`](super::NodeManager).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeManagerSettings {

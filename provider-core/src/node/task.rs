@@ -4,150 +4,121 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
-use parking_lot::Mutex;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
 use serde_json::{Map, Value, json};
-use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::cadence::Cadence;
-use super::manager::Context;
-use super::providers::{Failures, Providers};
-use super::view::{CustomNetwork, NodeFacts, Role, Wish};
-use super::{CniNode, CniNodeSpec, ManagedNode, Reconciled, ResourceError, Support};
+use super::desired::{DesiredNode, NodeSnapshot};
+use super::entry::{InitialisedNode, NodeEntry};
+use super::error::NodeError;
+use super::managed::{InstanceDetails, InstanceSource, ManagedNode};
+use super::pods::RequestingPods;
+use super::provider::{Reconciled, Support};
+use super::providers::Providers;
+use super::resync::ResyncInterval;
+use super::selector::{CustomNetwork, NodeSelector, Selection};
+use super::settings::NodeManagerSettings;
 use crate::cloud::Backoff;
-use crate::events::{Cause, EventKind};
-use crate::requests::RequestError;
+use crate::events::{Cause, EventKind, Recorder};
+use crate::requests::Lane;
 use crate::{InstanceId, error_chain};
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_mins(2));
+const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
 
-/// An initialised node, and the providers that serve it.
-pub(super) struct Active {
-    pub(super) node: ManagedNode,
+/// What all nodes' tasks work with.
+pub(super) struct TaskContext {
+    pub(super) client: Client,
+    pub(super) instances: Option<Arc<dyn InstanceSource>>,
+    pub(super) selector: Arc<dyn NodeSelector>,
+    pub(super) recorder: Recorder,
+    pub(super) settings: NodeManagerSettings,
     pub(super) providers: Providers,
-    network: Option<CustomNetwork>,
-}
-
-/// What a node's task shares with the rest of the manager.
-#[derive(Default)]
-pub(super) struct Slot {
-    /// `None` once the Node is deleted.
-    pub(super) wish: watch::Sender<Option<Wish>>,
-    /// Work on pods reads it; a change to an initialised node writes it.
-    pub(super) lock: RwLock<()>,
-    pub(super) locking_since: Mutex<Option<Instant>>,
-    active: Mutex<Option<Arc<Active>>>,
-}
-
-impl Slot {
-    pub(super) fn active(&self) -> Option<Arc<Active>> {
-        self.active.lock().clone()
-    }
-
-    async fn exclude_pods(&self) -> RwLockWriteGuard<'_, ()> {
-        *self.locking_since.lock() = Some(Instant::now());
-        let guard = self.lock.write().await;
-        *self.locking_since.lock() = None;
-        guard
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-enum StepError {
-    #[error("cannot look up the node's instance or subnet")]
-    LookUp(#[source] ResourceError),
-    #[error("cannot initialise the node")]
-    Initialise(#[source] Failures),
-    #[error("cannot update the node")]
-    Update(#[source] Failures),
-    #[error("cannot de-initialise the node")]
-    Deinitialise(#[source] Failures),
-    #[error("cannot advertise the node's capacity")]
-    Advertise(#[source] RequestError),
-    #[error("cannot create the node's CNINode")]
-    CniNode(#[source] RequestError),
+    pub(super) pods: RequestingPods,
+    pub(super) writes: Lane,
 }
 
 pub(super) struct NodeTask {
-    context: Arc<Context>,
+    context: Arc<TaskContext>,
     name: String,
-    slot: Arc<Slot>,
-    cadence: Cadence,
-    reconcile_at: Instant,
+    entry: Arc<NodeEntry>,
+    resync: ResyncInterval,
     deleted_at: Option<Instant>,
-    /// A node that no longer serves pods, until its providers have let go of it.
-    leaving: Option<Arc<Active>>,
-    /// Whether capacity that this task advertised may still stand.
+    /// A node that no longer serves pods, until its providers have de-initialised it.
+    stopping: Option<Arc<InitialisedNode>>,
+    /// Whether the Node may still have capacity that this task advertised.
     has_advertised: bool,
 }
 
 impl NodeTask {
-    pub(super) fn new(context: Arc<Context>, name: String, slot: Arc<Slot>) -> Self {
-        let cadence = Cadence::new(context.settings.reconcile_interval);
-        let reconcile_at = Instant::now();
-        Self { context, name, slot, cadence, reconcile_at, deleted_at: None, leaving: None, has_advertised: false }
+    pub(super) fn new(context: Arc<TaskContext>, name: String, entry: Arc<NodeEntry>) -> Self {
+        let resync = ResyncInterval::new(context.settings.reconcile_interval);
+        Self { context, name, entry, resync, deleted_at: None, stopping: None, has_advertised: false }
     }
 
     /// Ends, with the node's name, when the node is deleted and de-initialised.
     pub(super) async fn run(mut self) -> String {
-        let mut wishes = self.slot.wish.subscribe();
+        let mut changes = self.entry.desired.subscribe();
         let mut retry = RETRY;
         loop {
-            let wish = wishes.borrow_and_update().clone();
-            let outcome = match &wish {
-                Some(wish) => Box::pin(self.serve(wish)).await,
-                None => Box::pin(self.wind_up()).await,
+            let desired = changes.borrow_and_update().clone();
+            let outcome = match &desired {
+                Some(desired) => Box::pin(self.sync(desired)).await,
+                None => Box::pin(self.teardown()).await,
             };
-            let wake_at = match outcome {
-                Ok(None) if wish.is_none() => return self.name,
+            let wake_at = match &outcome {
+                Ok(None) if desired.is_none() => return self.name,
                 Ok(wake_at) => {
                     retry = RETRY;
-                    wake_at
+                    *wake_at
                 }
                 Err(error) => {
-                    let message = error_chain(&error);
+                    let message = error_chain(error);
                     tracing::warn!(node = self.name, error = message, "will try the node again");
-                    if let Some(wish) = &wish {
-                        self.warn(&wish.facts, Cause::new("NodeResourcesFailed", message));
+                    if let Some(desired) = &desired {
+                        self.warn(&desired.node, Cause::new("NodeResourcesFailed", message));
                     }
                     Some(Instant::now() + retry.step())
                 }
             };
+            *self.entry.error.lock() = outcome.err().map(Arc::new);
             match wake_at {
-                Some(time) => drop(timeout_at(time, wishes.changed()).await),
-                None => drop(wishes.changed().await),
+                Some(time) => drop(timeout_at(time, changes.changed()).await),
+                None => drop(changes.changed().await),
             }
         }
     }
 
-    /// One pass over a node that exists. Gives the time of the next, if one is due without a change.
-    async fn serve(&mut self, wish: &Wish) -> Result<Option<Instant>, StepError> {
+    /// One pass over a node that exists. Returns the time of the next, if one is due without a change.
+    async fn sync(&mut self, desired: &DesiredNode) -> Result<Option<Instant>, NodeError> {
+        let (DesiredNode { node, selection, needs_set_up }, context) = (desired, &self.context);
         self.deleted_at = None;
-        let created = if wish.lacks_cni_node { self.create_cni_node(&wish.facts).await } else { Ok(()) };
-        if let Some(active) = self.slot.active().filter(|_| Instant::now() >= self.reconcile_at) {
-            self.reconcile(&active).await;
-        }
-        let is_other = |id: &InstanceId| self.slot.active().is_some_and(|active| active.node.instance.id != *id);
-        if wish.role == Role::Unmanaged || matches!(&wish.role, Role::Managed(id, _) if is_other(id)) {
+        let set_up = if *needs_set_up {
+            context.writes.admit(|| context.selector.set_up(&node.reference)).await
+        } else {
+            Ok(())
+        };
+        self.reconcile_if_due().await;
+        let has_new_instance =
+            self.entry.initialised().is_some_and(|it| node.instance.as_ref() != Ok(&it.node.instance.id));
+        if *selection == Selection::Unmanaged || (matches!(selection, Selection::Managed(_)) && has_new_instance) {
             self.stop_serving().await;
         }
         self.deinitialise().await?;
-        match (&wish.role, self.slot.active()) {
-            (Role::Unmanaged, _) => {}
-            (Role::Unclear(cause), _) => self.warn(&wish.facts, cause.clone()),
-            (Role::Managed(id, network), None) => self.initialise(&wish.facts, id, network).await?,
-            (Role::Managed(_, network), Some(active)) => self.update(&wish.facts, &active, network).await?,
+        match (selection, &node.instance, self.entry.initialised()) {
+            (Selection::Invalid(cause), ..) => self.warn(node, cause.clone()),
+            (Selection::Managed(network), Ok(id), None) => self.initialise(node, id, network).await?,
+            (Selection::Managed(network), _, Some(current)) => self.update(node, &current, network).await?,
+            _ => {}
         }
-        self.advertise(wish).await?;
-        created.map(|()| self.slot.active().map(|_| self.reconcile_at))
+        self.advertise(node, *selection == Selection::Unmanaged).await?;
+        set_up.map(|()| self.entry.next_reconciliation()).map_err(NodeError::SetUp)
     }
 
-    async fn wind_up(&mut self) -> Result<Option<Instant>, StepError> {
+    async fn teardown(&mut self) -> Result<Option<Instant>, NodeError> {
         let due = *self.deleted_at.get_or_insert_with(Instant::now) + self.context.settings.deleted_node_delay;
-        if self.slot.active().is_some() && Instant::now() < due {
+        if self.entry.initialised().is_some() && Instant::now() < due {
             return Ok(Some(due));
         }
         self.stop_serving().await;
@@ -156,133 +127,130 @@ impl NodeTask {
 
     async fn initialise(
         &mut self,
-        facts: &NodeFacts,
+        snapshot: &NodeSnapshot,
         id: &InstanceId,
         network: &Option<CustomNetwork>,
-    ) -> Result<(), StepError> {
-        let instance = self.context.instances.instance(id).await.map_err(StepError::LookUp)?;
+    ) -> Result<(), NodeError> {
+        let labelled_type = || snapshot.labels.get(INSTANCE_TYPE_LABEL).cloned().unwrap_or_default();
+        let instance = match &self.context.instances {
+            Some(source) => source.instance(id).await.map_err(NodeError::LookUp)?,
+            None => InstanceDetails::without_ec2(id.clone(), labelled_type()),
+        };
         let mut providers = self.context.providers.clone();
         providers.list.retain(|provider| {
-            let support = provider.supports(&instance);
-            if support == Support::UnknownType {
-                let (resource, name) = (provider.resource(), &instance.instance_type);
-                let message = format!("The node gets no {resource}: its limit on the instance type {name} is unknown");
-                self.warn(facts, Cause::new("UnsupportedInstanceType", message));
-            }
-            support == Support::Yes
+            let name = &instance.instance_type;
+            let why = match provider.supports(&instance) {
+                Support::Yes => return true,
+                Support::No => return false,
+                Support::UnsupportedType => format!("the instance type {name} does not support it"),
+                Support::UnknownType => format!("its limit on the instance type {name} is unknown"),
+            };
+            let message = format!("The node gets no {}: {why}", provider.resource());
+            self.warn(snapshot, Cause::new("UnsupportedInstanceType", message));
+            false
         });
-        let node = self.describe(facts, instance, network).await?;
-        providers.initialise(&node).await.map_err(StepError::Initialise)?;
-        self.publish(Active { node, providers, network: network.clone() });
-        self.reconcile_at = Instant::now() + self.cadence.restart();
+        let node = self.describe(snapshot, instance, network).await?;
+        providers.initialise(&node).await.map_err(NodeError::Initialise)?;
+        *self.entry.reconcile_at.lock() = Some(Instant::now() + self.resync.reset());
+        self.publish(InitialisedNode { node, providers, network: network.clone() });
         Ok(())
     }
 
     async fn update(
         &self,
-        facts: &NodeFacts,
-        active: &Active,
+        snapshot: &NodeSnapshot,
+        current: &InitialisedNode,
         network: &Option<CustomNetwork>,
-    ) -> Result<(), StepError> {
-        if active.network == *network && active.node.reference == facts.reference {
+    ) -> Result<(), NodeError> {
+        if current.network == *network && current.node.reference == snapshot.reference {
             return Ok(());
         }
-        let node = self.describe(facts, active.node.instance.clone(), network).await?;
-        let _guard = self.slot.exclude_pods().await;
-        active.providers.update(&node).await.map_err(StepError::Update)?;
-        self.publish(Active { node, providers: active.providers.clone(), network: network.clone() });
+        let node = self.describe(snapshot, current.node.instance.clone(), network).await?;
+        let _guard = self.entry.exclude_pods().await;
+        current.providers.update(&node).await.map_err(NodeError::Update)?;
+        self.publish(InitialisedNode { node, providers: current.providers.clone(), network: network.clone() });
         Ok(())
     }
 
     async fn describe(
         &self,
-        facts: &NodeFacts,
-        instance: super::InstanceDetails,
+        snapshot: &NodeSnapshot,
+        instance: InstanceDetails,
         network: &Option<CustomNetwork>,
-    ) -> Result<ManagedNode, StepError> {
-        let subnet = network.as_ref().map_or(&instance.subnet, |custom| &custom.subnet);
-        let subnet = self.context.instances.subnet(subnet).await.map_err(StepError::LookUp)?;
+    ) -> Result<ManagedNode, NodeError> {
+        let subnet = network.as_ref().map(|custom| &custom.subnet).or(instance.subnet.as_ref());
+        let subnet = match self.context.instances.as_ref().zip(subnet) {
+            Some((source, id)) => Some(source.subnet(id).await.map_err(NodeError::LookUp)?),
+            None => None,
+        };
         let mut node = ManagedNode::new(&self.name, instance, subnet);
-        (node.reference, node.pods) = (facts.reference.clone(), self.context.pods.clone());
+        (node.reference, node.pods) = (snapshot.reference.clone(), self.context.pods.clone());
         if let Some(custom) = network.as_ref().filter(|custom| !custom.groups.is_empty()) {
             node.groups.clone_from(&custom.groups);
         }
         Ok(node)
     }
 
-    fn publish(&self, active: Active) {
-        *self.slot.active.lock() = Some(Arc::new(active));
+    fn publish(&self, initialised: InitialisedNode) {
+        *self.entry.initialised.lock() = Some(Arc::new(initialised));
         self.context.pods.retry_on(&self.name);
     }
 
     async fn stop_serving(&mut self) {
-        let _guard = self.slot.exclude_pods().await;
-        self.leaving = self.slot.active.lock().take().or(self.leaving.take());
+        let _guard = self.entry.exclude_pods().await;
+        self.stopping = self.entry.initialised.lock().take().or(self.stopping.take());
     }
 
-    async fn deinitialise(&mut self) -> Result<(), StepError> {
-        if let Some(leaving) = &self.leaving {
-            leaving.providers.deinitialise(&leaving.node).await.map_err(StepError::Deinitialise)?;
+    async fn deinitialise(&mut self) -> Result<(), NodeError> {
+        if let Some(stopping) = &self.stopping {
+            stopping.providers.deinitialise(&stopping.node).await.map_err(NodeError::Deinitialise)?;
         }
-        self.leaving = None;
+        self.stopping = None;
         Ok(())
     }
 
-    async fn reconcile(&mut self, active: &Active) {
-        let found = active.providers.reconcile(&active.node).await;
+    async fn reconcile_if_due(&mut self) {
+        let Some(current) = self.entry.initialised() else { return };
+        if self.entry.reconcile_at.lock().take_if(|time| *time <= Instant::now()).is_none() {
+            return;
+        }
+        let found = current.providers.reconcile(&current.node).await;
         match &found {
             Ok(Reconciled::Lost) => self.stop_serving().await,
             Ok(_) => {}
             Err(error) => tracing::warn!(node = self.name, %error, "cannot reconcile the node"),
         }
-        let pause = if matches!(found, Ok(Reconciled::Clean)) { self.cadence.relax() } else { self.cadence.restart() };
-        self.reconcile_at = Instant::now() + pause;
+        let pause = if matches!(found, Ok(Reconciled::Clean)) { self.resync.increase() } else { self.resync.reset() };
+        // A time that was set through the handle in the meantime is kept.
+        self.entry.reconcile_at.lock().get_or_insert(Instant::now() + pause);
     }
 
     /// Sets the capacity of a ready node, and withdraws it from one that has stopped being managed.
-    async fn advertise(&mut self, Wish { facts, role, .. }: &Wish) -> Result<(), StepError> {
+    async fn advertise(&mut self, snapshot: &NodeSnapshot, is_unmanaged: bool) -> Result<(), NodeError> {
         let mut changes = Map::new();
-        let active = self.slot.active();
-        if let Some(active) = active.as_ref().filter(|_| facts.is_ready) {
-            for provider in &active.providers.list {
-                let capacity = provider.capacity(&active.node).to_string();
-                if facts.capacity.get(provider.resource()) != Some(&capacity) {
+        if let Some(current) = self.entry.initialised().filter(|_| snapshot.is_ready) {
+            for provider in &current.providers.list {
+                let capacity = provider.capacity(&current.node).to_string();
+                if snapshot.capacity.get(provider.resource()) != Some(&capacity) {
                     changes.insert(provider.resource().to_owned(), capacity.into());
                 }
             }
             self.has_advertised = true;
-        } else if *role == Role::Unmanaged && self.has_advertised {
+        } else if is_unmanaged && self.has_advertised {
             changes.extend(self.context.providers.resources().into_iter().map(|name| (name.to_owned(), Value::Null)));
         }
         if !changes.is_empty() {
             let status = json!({ "capacity": changes, "allocatable": changes });
-            let patch = Patch::Merge(json!({ "metadata": { "uid": facts.reference.uid }, "status": status }));
+            let patch = Patch::Merge(json!({ "metadata": { "uid": snapshot.reference.uid }, "status": status }));
             let (nodes, params) = (Api::<Node>::all(self.context.client.clone()), PatchParams::default());
-            let sent = self.context.lane.send(|| nodes.patch_status(&self.name, &params, &patch)).await;
-            sent.map_err(StepError::Advertise)?;
+            let sent = self.context.writes.send(|| nodes.patch_status(&self.name, &params, &patch)).await;
+            sent.map_err(|error| NodeError::Advertise(error.into()))?;
         }
-        self.has_advertised &= *role != Role::Unmanaged;
+        self.has_advertised &= !is_unmanaged;
         Ok(())
     }
 
-    async fn create_cni_node(&self, facts: &NodeFacts) -> Result<(), StepError> {
-        let mut object = CniNode::new(&self.name, CniNodeSpec::default());
-        object.metadata.owner_references = Some(vec![OwnerReference {
-            api_version: "v1".to_owned(),
-            kind: "Node".to_owned(),
-            name: self.name.clone(),
-            uid: facts.reference.uid.clone().unwrap_or_default(),
-            controller: Some(true),
-            block_owner_deletion: None,
-        }]);
-        let (api, params) = (Api::<CniNode>::all(self.context.client.clone()), PostParams::default());
-        match self.context.lane.send(|| api.create(&params, &object)).await {
-            Err(error) if error.code() != Some(409) => Err(StepError::CniNode(error)),
-            _ => Ok(()),
-        }
-    }
-
-    fn warn(&self, facts: &NodeFacts, cause: Cause) {
-        self.context.recorder.record(facts.reference.clone(), EventKind::Warning, cause);
+    fn warn(&self, snapshot: &NodeSnapshot, cause: Cause) {
+        self.context.recorder.record(snapshot.reference.clone(), EventKind::Warning, cause);
     }
 }

@@ -10,11 +10,15 @@ use crate::{BoxError, SecurityGroupId};
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
 #[async_trait]
 pub trait GroupLookup: Send + Sync {
-    /// Every group of the pods' VPC. A listing that breaks off is an error.
+    /// Every group of the pods' VPC.
+    ///
+    /// # Errors
+    ///
+    /// If the listing fails or breaks off.
     async fn list_groups(&self) -> Result<Vec<SecurityGroup>, BoxError>;
 }
 
-/// A security group, as far as policies care.
+/// What policies read of a security group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SecurityGroup {
@@ -27,7 +31,7 @@ pub struct SecurityGroup {
 }
 
 impl SecurityGroup {
-    /// Puts the three together.
+    /// A group with this id, name and tags.
     pub fn new(id: SecurityGroupId, name: impl Into<String>, tags: BTreeMap<String, String>) -> Self {
         Self { id, name: name.into(), tags }
     }

@@ -5,6 +5,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// On a policy: more groups, by group name, with commas between the names.
+pub const NAMES_ANNOTATION: &str = "solopod.io/security-group-names";
+/// On a policy: more groups, namely all that have every tag of this JSON object.
+pub const TAGS_ANNOTATION: &str = "solopod.io/security-group-tags";
+
 /// Which pods get which security groups.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(

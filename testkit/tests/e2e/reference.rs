@@ -135,7 +135,7 @@ fn the_annotations_page_is_current() {
     let sections: [(&str, &[&str]); 3] = [
         ("On pods of virtual nodes", &["compute/src/class/annotations.rs", "compute/src/pods/wind_up.rs"]),
         ("On pods of ordinary nodes", &["eni/src/lib.rs", "eni/src/webhooks/mod.rs"]),
-        ("On SecurityGroupPolicy objects", &["provider-core/src/policy/mod.rs"]),
+        ("On SecurityGroupPolicy objects", &["provider-core/src/policy/resource.rs"]),
     ];
     let mut page =
         "# Annotations\n\nA pod may choose an image, subnet, groups, profile, key pair or a type outside its \

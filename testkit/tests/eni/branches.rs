@@ -105,7 +105,7 @@ async fn a_branch_holds_its_slot_while_it_cools_down_but_a_failed_one_goes_at_on
 }
 
 #[tokio::test]
-async fn branches_are_deleted_after_a_refused_annotation_and_kept_after_a_doubtful_one() {
+async fn branches_are_deleted_after_a_refused_annotation_and_kept_after_an_unconfirmed_one() {
     let world = World::new().await;
     let _running = world.start();
     world.add_node("a").await;

@@ -95,7 +95,7 @@ async fn a_pod_list_that_breaks_off_at_page_two_deletes_nothing() {
 
     world.faults.break_pod_lists.store(true, SeqCst);
     let running = world.start();
-    // The pauses between these add up to many cool-downs and sweeps.
+    // The pauses between these add up to many cool-downs and garbage collections.
     world.until("broken lists", async || world.faults.broken_pod_lists.load(SeqCst), |count| *count >= 6).await;
     assert!(!running.handle.nodes().is_synced());
     assert_eq!(world.ec2.call_count("DeleteNetworkInterface") + world.ec2.call_count("DisassociateTrunkInterface"), 0);

@@ -19,10 +19,10 @@ async fn a_full_batch_fits_in_one_call_and_leaves_out_what_has_ended() {
 }
 
 #[tokio::test]
-async fn the_trial_of_a_listing_asks_for_one_page() {
+async fn the_dry_run_of_a_listing_asks_for_one_page() {
     let simulator = Simulator::default();
-    let findings =
+    let results =
         DryRunChecks::new(&simulator.client(), "test").interfaces(&account::SUBNETS[0].parse().unwrap()).await;
-    assert_eq!(findings[0].verdict, CheckStatus::Passed);
+    assert_eq!(results[0].verdict, CheckStatus::Passed);
     assert!(simulator.calls()[0].params.contains_key("MaxResults"));
 }

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use eni::POD_ENI_RESOURCE;
+use eni::vpc_cni::{CniNode, EniConfig};
 use kube::Api;
 use kube::api::Patch;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::registry::Registry;
 use provider_core::HumanDuration;
-use provider_core::node::{CniNode, EniConfig};
 use serde_json::{Value, json};
-use testkit::ec2::{InterfaceSeed, Subnet, account};
+use testkit::ec2::{Fault, InterfaceSeed, Subnet, account};
 use tokio::net::TcpListener;
+use tokio::time::Instant;
 
 use crate::world::World;
 
@@ -36,7 +37,7 @@ async fn capacity_is_advertised_once_the_node_is_ready_and_again_after_a_reset()
 }
 
 #[tokio::test]
-async fn a_node_changes_sides_with_its_cni_node_and_its_pods_keep_their_branches() {
+async fn a_node_is_managed_as_its_cni_node_says_and_its_pods_keep_their_branches() {
     let mut world = World::new().await;
     world.settings.reconcile_interval = HumanDuration(Duration::from_millis(300));
     let _running = world.start();
@@ -67,7 +68,7 @@ async fn a_node_changes_sides_with_its_cni_node_and_its_pods_keep_their_branches
 async fn a_node_that_cannot_have_a_trunk_says_why_and_holds_up_no_other() {
     let mut world = World::new().await;
     world.settings.branch_limits.insert("g4dn.12xlarge".into(), 5);
-    world.add_node_with("unknown", "g5.12xlarge", json!({})).await;
+    world.add_node_with("xen", "m4.large", json!({})).await;
     world.add_node_with("burstable", "t3.large", json!({})).await;
     world.add_node_with("malformed", "m5.large", json!({"spec": {"providerID": "aws:///i-1"}})).await;
     world.add_node_with("extended", "g4dn.12xlarge", json!({})).await;
@@ -76,7 +77,13 @@ async fn a_node_that_cannot_have_a_trunk_says_why_and_holds_up_no_other() {
         world.ec2.add_interface(InterfaceSeed::new(account::SUBNETS[0]).attached_to(&crowded.id, index)).unwrap();
     }
     let _running = world.start();
-    assert!(world.event("unknown", "UnsupportedInstanceType").await.contains("g5.12xlarge"));
+    for (node, instance_type) in [("burstable", "t3.large"), ("xen", "m4.large")] {
+        let event = world.event(node, "UnsupportedInstanceType").await;
+        assert!(
+            event.starts_with("Warning") && event.ends_with(&format!("{instance_type} does not support it")),
+            "{event}"
+        );
+    }
     assert!(world.event("malformed", "InvalidProviderID").await.contains("needs two"));
     assert!(world.event("crowded", "TrunkENICreationFailed").await.contains("AttachmentLimitExceeded"));
     world.await_capacity("extended", json!("5")).await;
@@ -182,4 +189,62 @@ async fn the_state_is_served_over_http_and_counted() {
     let labels = r#"{resource="vpc.amazonaws.com/pod-eni",operation="initialise"}"#;
     assert!(text.contains(&format!("resource_operation_duration_seconds_count{labels} 1")), "{text}");
     running.handle.nodes().health().unwrap();
+}
+
+#[tokio::test]
+async fn a_trunk_that_is_found_attached_is_reported_and_has_its_types_limit() {
+    let world = World::new().await;
+    let instance = world.add_node_with("a", "g5.12xlarge", json!({})).await;
+    let seed = InterfaceSeed::new(account::SUBNETS[0]).tag(eni::branch::INSTANCE_TAG, &instance.id);
+    let trunk = world.ec2.add_interface(seed.trunk().attached_to(&instance.id, 2)).unwrap();
+    let _running = world.start();
+    assert_eq!(world.event("a", "NodeTrunkInitiated").await, format!("Normal: The trunk {} is attached", trunk.id));
+    world.await_capacity("a", json!("107")).await;
+    assert_eq!(world.ec2.call_count("CreateNetworkInterface"), 0);
+}
+
+#[tokio::test]
+async fn creating_a_branch_and_annotating_its_pod_are_timed_apart() {
+    let world = World::new().await;
+    let running = world.start();
+    world.add_node("a").await;
+    world.ec2.inject(Fault::slow_reply(Duration::from_secs(1)).on("AssociateTrunkInterface").times(1));
+    world.add_pod("web", "a", 2).await;
+    let mut registry = Registry::default();
+    running.handle.register_metrics(&mut registry);
+    let read = |series: &str, operation: &str| {
+        let mut text = String::new();
+        encode(&mut text, &registry).unwrap();
+        let labels = format!(r#"{{resource="{POD_ENI_RESOURCE}",operation="{operation}"}} "#);
+        let prefix = format!("resource_operation_duration_seconds_{series}{labels}");
+        text.lines().find_map(|line| line.strip_prefix(&prefix)?.parse::<f64>().ok())
+    };
+    world.until("the allocation", async || read("count", "allocate"), Option::is_some).await;
+    assert_eq!([read("count", "create"), read("count", "annotate")], [Some(2.0), Some(1.0)]);
+    let [create, annotate, allocate] = ["create", "annotate", "allocate"].map(|it| read("sum", it).unwrap());
+    assert!(create >= 1.0 && create + annotate <= allocate, "{create} + {annotate} of {allocate}");
+}
+
+#[tokio::test]
+async fn the_handle_tells_unknown_unmanaged_and_ready_nodes_apart_and_moves_a_reconciliation() {
+    let world = World::new().await;
+    let running = world.start();
+    let managed = world.add_node("a").await;
+    let unmanaged =
+        world.add_node_with("b", "m5.large", labels(json!({"vpc.amazonaws.com/has-trunk-attached": null}))).await;
+    let nodes = running.handle.nodes();
+    let state = |short: &str| nodes.node_state(&world.node_name(short));
+    world.await_capacity("a", json!("9")).await;
+    let (a, b) = (state("a").unwrap(), world.until("node b", async || state("b"), Option::is_some).await.unwrap());
+    assert!(state("c").is_none());
+    assert_eq!((a.is_managed, a.is_ready(), a.is_nitro()), (true, true, Some(true)));
+    assert_eq!((b.is_managed, b.is_ready(), b.is_nitro(), b.next_reconciliation), (false, false, None, None));
+    assert_eq!([a.instance_id, b.instance_id], [managed.id, unmanaged.id].map(|id| id.parse().ok()));
+
+    let (first, listings) = (a.next_reconciliation.unwrap(), world.ec2.call_count("DescribeNetworkInterfaces"));
+    assert!(first > Instant::now() + Duration::from_mins(50));
+    assert!(!nodes.set_next_reconciliation(&world.node_name("b"), Instant::now()));
+    assert!(nodes.set_next_reconciliation(&world.node_name("a"), Instant::now()));
+    world.until("a reconciliation", async || state("a").unwrap().next_reconciliation, |next| *next > Some(first)).await;
+    assert!(world.ec2.call_count("DescribeNetworkInterfaces") > listings);
 }

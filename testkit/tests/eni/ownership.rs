@@ -56,7 +56,7 @@ async fn a_malformed_or_forged_annotation_costs_no_pod_its_branch() {
 }
 
 #[tokio::test]
-async fn the_sweep_removes_our_leaks_on_a_vanished_node_and_nothing_else() {
+async fn garbage_collection_removes_our_leaks_on_a_vanished_node_and_nothing_else() {
     let world = World::new().await;
     let running = world.start();
     world.add_node("a").await;

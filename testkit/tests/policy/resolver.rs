@@ -56,7 +56,7 @@ async fn groups_are_chosen_by_name_and_tag_with_no_call_per_pod() {
 }
 
 #[tokio::test]
-async fn a_malformed_policy_gets_an_event_and_holds_its_pods_until_mended() {
+async fn a_malformed_policy_gets_an_event_and_holds_its_pods_until_fixed() {
     let rig = Rig::shared().await;
     rig.give("web").await;
     let event = rig.warning("web").await;

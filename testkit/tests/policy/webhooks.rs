@@ -45,7 +45,7 @@ async fn serve(rig: &mut Rig) -> AbortHandle {
 /// The interface request that a pod would have once created.
 async fn admit(rig: &Rig, patch: Value) -> Result<Value, String> {
     let dry_run = PostParams { dry_run: true, ..Default::default() };
-    let pod = rig.api::<Pod>().create(&dry_run, &rig.pod("trial", patch)).await.map_err(|error| error.to_string())?;
+    let pod = rig.api::<Pod>().create(&dry_run, &rig.pod("dry-run", patch)).await.map_err(|error| error.to_string())?;
     Ok(json!(pod)["spec"]["containers"][0]["resources"]["requests"][POD_ENI_RESOURCE].clone())
 }
 
@@ -130,7 +130,7 @@ async fn with_the_webhooks_down_forgeries_are_still_refused() {
 }
 
 #[tokio::test]
-async fn a_pod_that_slipped_past_on_an_ordinary_node_is_reported() {
+async fn a_selected_pod_without_a_request_on_an_ordinary_node_is_reported() {
     let mut rig = Rig::shared().await;
     for (name, labels) in [("ordinary", json!({})), ("virtual", json!({ "type": "virtual-kubelet" }))] {
         let node: Node = serde_json::from_value(json!({ "metadata": { "name": name, "labels": labels } })).unwrap();
@@ -141,23 +141,23 @@ async fn a_pod_that_slipped_past_on_an_ordinary_node_is_reported() {
         ("on-virtual", json!({ "spec": { "nodeName": "virtual" } })),
         ("unrelated", json!({ "spec": { "nodeName": "ordinary" }, "metadata": { "labels": null } })),
         ("served", json!({ "spec": { "nodeName": "ordinary", "containers": asks } })),
-        ("slipped", json!({ "spec": { "nodeName": "ordinary" } })),
+        ("unserved", json!({ "spec": { "nodeName": "ordinary" } })),
     ] {
         rig.api::<Pod>().create(&PostParams::default(), &rig.pod(name, patch)).await.unwrap();
     }
-    let (slipped, mut registry) = (MissingBranchAudit::new(rig.policies.clone()), Registry::default());
-    slipped.register_metrics(&mut registry);
+    let (audit, mut registry) = (MissingBranchAudit::new(rig.policies.clone()), Registry::default());
+    audit.register_metrics(&mut registry);
     let (client, recorder) = (rig.client.clone(), rig.recorder.clone());
-    rig.tasks.spawn(async move { match slipped.run(client, &recorder).await {} });
+    rig.tasks.spawn(async move { match audit.run(client, &recorder).await {} });
     let shows = |count: u8| {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
         text.contains(&format!("\npods_missing_security_groups {count}\n"))
     };
     rig.give(GROUP_WEB).await;
-    assert_eq!(rig.warning("slipped").await.reason.as_deref(), Some("SecurityGroupsNotApplied"));
+    assert_eq!(rig.warning("unserved").await.reason.as_deref(), Some("SecurityGroupsNotApplied"));
     assert!(shows(1));
-    rig.api::<Pod>().delete("slipped", &DeleteParams::default().grace_period(0)).await.unwrap();
+    rig.api::<Pod>().delete("unserved", &DeleteParams::default().grace_period(0)).await.unwrap();
     eventually("the gauge to fall", async || shows(0).then_some(())).await;
     assert_eq!(rig.api::<Event>().list(&ListParams::default()).await.unwrap().items.len(), 1);
 }

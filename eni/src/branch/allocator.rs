@@ -1,34 +1,48 @@
 //! Giving a pod its branches, and keeping their groups current.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{Patch, PatchParams};
-use kube::{Api, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use provider_core::cloud::CloudError;
-use provider_core::events::{self, EventKind};
-use provider_core::node::{ManagedNode, ResourceError};
+use provider_core::events::{self, Cause, EventKind, Recorder};
+use provider_core::node::{ManagedNode, OperationMetrics, ResourceError};
 use provider_core::pod::is_terminal;
-use provider_core::{EniId, PodUid, SecurityGroupId, error_chain, without_revoked};
+use provider_core::{EniId, GroupSource, PodUid, SecurityGroupId, error_chain, without_revoked};
 use serde_json::json;
 use tokio::time::{Instant, timeout};
 
-use super::annotation::{self, Entry};
-use super::ledger::{Branch, Reservation};
-use super::provider::BranchProvider;
-use super::repeat::{creation_token, is_busy, is_unseen, persist, token};
-use super::tags::Place;
-use crate::POD_ENI_ANNOTATION;
-use crate::ec2::{Interface, InterfaceSpec};
+use super::annotation::{self, BranchEntry};
+use super::delete_queue::DeleteQueue;
+use super::retry::{creation_token, is_busy, is_eni_not_found, retry_while, token};
+use super::tags::{Owner, TrunkVlan};
+use super::trunk::subnet_of;
+use super::trunk_cache::TrunkCache;
+use super::trunk_state::{Branch, Reservation, TrunkState};
+use crate::ec2::{Interface, InterfaceApi, InterfaceSpec};
+use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 /// A kubelet writes a new pod's status a few times while its branches are made.
 const MAX_CONFLICTS: u32 = 5;
 const ALLOCATION_FAILED: &str = "BranchAllocationFailed";
 
+pub(super) struct Allocator {
+    pub(super) client: Client,
+    pub(super) ec2: Arc<dyn InterfaceApi>,
+    pub(super) groups: Arc<dyn GroupSource>,
+    pub(super) recorder: Recorder,
+    pub(super) owner: Owner,
+    pub(super) operations: OperationMetrics,
+    pub(super) trunks: Arc<TrunkCache>,
+    pub(super) deletions: Arc<DeleteQueue>,
+}
+
 /// The work on one pod.
 struct Allocation<'a> {
-    provider: &'a BranchProvider,
+    allocator: &'a Allocator,
     node: &'a ManagedNode,
     pod: &'a Pod,
     uid: PodUid,
@@ -37,11 +51,11 @@ struct Allocation<'a> {
     to_undo: Vec<EniId>,
 }
 
-impl BranchProvider {
-    pub(super) async fn serve_pod(&self, node: &ManagedNode, pod: &Pod, count: usize) -> Result<(), ResourceError> {
+impl Allocator {
+    pub(super) async fn sync_pod(&self, node: &ManagedNode, pod: &Pod, count: usize) -> Result<(), ResourceError> {
         let uid = PodUid::of(pod).map_err(ResourceError::other)?;
         let mut work =
-            Allocation { provider: self, node, pod, uid, reference: events::reference(pod), to_undo: Vec::new() };
+            Allocation { allocator: self, node, pod, uid, reference: events::reference(pod), to_undo: Vec::new() };
         match annotation::read(pod) {
             None if pod.metadata.deletion_timestamp.is_some() => Ok(()),
             None => Box::pin(work.allocate(count)).await,
@@ -51,8 +65,8 @@ impl BranchProvider {
                         format!("The annotation {POD_ENI_ANNOTATION} is malformed, and is left alone: {error}");
                     work.warn("InvalidBranchENIAnnotation", message);
                 }
-                self.ledger(node, |ledger| ledger.observe_pod(&work.uid, pod))?;
-                work.follow_policies().await
+                work.trunk(|trunk| trunk.observe_pod(&work.uid, pod))?;
+                work.sync_groups().await
             }
         }
     }
@@ -60,20 +74,22 @@ impl BranchProvider {
 
 impl Allocation<'_> {
     async fn allocate(&mut self, count: usize) -> Result<(), ResourceError> {
-        let (provider, node) = (self.provider, self.node);
+        let (allocator, node) = (self.allocator, self.node);
         let Some(current) = self.read_if_waiting().await? else { return Ok(()) };
         let (version, groups) = (current.resource_version().unwrap_or_default(), self.choose_groups(&current).await?);
-        let unusable = provider.ledger(node, |ledger| ledger.doom_unusable(&self.uid, provider.end_of_cool_down()))?;
-        provider.queue_deletions(node, &unusable);
-        let Some(reservation) = provider.ledger(node, |ledger| ledger.reserve(&self.uid, count))? else {
+        let unusable = self.trunk(|trunk| trunk.release_unusable(&self.uid, Instant::now()))?;
+        allocator.deletions.add(node, &unusable);
+        let Some(reservation) = self.trunk(|trunk| trunk.reserve(&self.uid, count))? else {
             self.warn(
                 ALLOCATION_FAILED,
                 "The node's trunk is full; the pod waits for a branch to be deleted".to_owned(),
             );
             return Err(ResourceError::Full);
         };
-        let result = match self.make_branches(&reservation, &groups).await {
-            Ok(entries) => self.annotate(&entries, version).await,
+        let result = match self.create_branches(&reservation, &groups).await {
+            Ok(entries) => {
+                allocator.operations.measure(POD_ENI_RESOURCE, "annotate", self.annotate(&entries, version)).await
+            }
             Err(error) => {
                 self.warn(
                     ALLOCATION_FAILED,
@@ -82,15 +98,14 @@ impl Allocation<'_> {
                 Err(error)
             }
         };
-        let has_dead_token = matches!(&result, Err(ResourceError::Cloud(error)) if is_unseen(error));
-        provider.ledger(node, |ledger| {
-            ledger.unreserve(&reservation);
-            ledger.doom(&self.to_undo, Instant::now());
-            if has_dead_token || !self.to_undo.is_empty() {
-                ledger.spend_tokens(&self.uid);
+        let has_used_token = matches!(&result, Err(ResourceError::Cloud(error)) if is_eni_not_found(error));
+        self.trunk(|trunk| {
+            trunk.unreserve(&reservation, &self.to_undo, Instant::now());
+            if has_used_token || !self.to_undo.is_empty() {
+                trunk.rotate_tokens(&self.uid);
             }
         })?;
-        self.to_undo.drain(..).for_each(|id| provider.deletions.add_first((node.instance.id.clone(), id)));
+        allocator.deletions.add_first(node, &self.to_undo);
         result
     }
 
@@ -102,9 +117,9 @@ impl Allocation<'_> {
         Ok(found.filter(|pod| pod.metadata.uid == self.pod.metadata.uid && is_waiting(pod)))
     }
 
-    /// `current` has its phase, which the cached pod lacks and by which the source knows that it is about to start.
+    /// Takes the pod as just read: the cached one has no phase, which tells the source that it is about to start.
     async fn choose_groups(&self, current: &Pod) -> Result<Vec<SecurityGroupId>, ResourceError> {
-        let groups = self.provider.groups.groups_for(current).await.map_err(|error| {
+        let groups = self.allocator.groups.groups_for(current).await.map_err(|error| {
             self.warn(ALLOCATION_FAILED, format!("Cannot tell the pod's security groups: {}", error_chain(&*error)));
             ResourceError::Other(error)
         })?;
@@ -118,13 +133,12 @@ impl Allocation<'_> {
         Ok(groups)
     }
 
-    async fn make_branches(
+    async fn create_branches(
         &mut self,
         reservation: &Reservation,
         groups: &[SecurityGroupId],
-    ) -> Result<Vec<Entry>, ResourceError> {
-        let (provider, node) = (self.provider, self.node);
-        let mut entries = Vec::new();
+    ) -> Result<Vec<BranchEntry>, ResourceError> {
+        let (operations, mut entries) = (&self.allocator.operations, Vec::new());
         for branch in &reservation.adopted {
             let connected = async {
                 self.set_groups(branch, groups).await?;
@@ -133,45 +147,56 @@ impl Allocation<'_> {
             match connected.await {
                 Ok(entry) => entries.push(entry),
                 Err(error) => {
-                    let is_hopeless = matches!(&error, ResourceError::Cloud(error) if !error.class.is_transient());
-                    self.to_undo.extend(is_hopeless.then(|| branch.interface.id.clone()));
+                    let is_permanent = matches!(&error, ResourceError::Cloud(error) if !error.class.is_transient());
+                    self.to_undo.extend(is_permanent.then(|| branch.interface.id.clone()));
                     return Err(error);
                 }
             }
         }
         for &vlan in &reservation.vlans {
-            let place = Place { trunk: reservation.trunk.clone(), vlan };
-            let spec = InterfaceSpec {
-                is_trunk: false,
-                subnet: node.subnet.id.clone(),
-                groups: groups.to_vec(),
-                has_ipv6: node.subnet.ipv6.is_some(),
-                tags: provider.owner.branch_tags(&node.instance.id, &place, &self.uid),
-            };
-            let interface =
-                provider.ec2.create(&spec, &creation_token(&spec, &reservation.attempt.to_string())).await?;
-            let branch = Branch { changed_at: Some(Instant::now()), ..Branch::new(interface, place, self.uid.clone()) };
-            self.to_undo.push(branch.interface.id.clone());
-            provider.ledger(node, |ledger| ledger.branches.insert(branch.interface.id.clone(), branch.clone()))?;
-            entries.push(self.connect(&branch).await?);
+            let trunk_vlan = TrunkVlan { trunk: reservation.trunk.clone(), vlan };
+            let created = self.create(trunk_vlan, groups, reservation.attempt);
+            entries.push(operations.measure(POD_ENI_RESOURCE, "create", created).await?);
         }
         Ok(entries)
     }
 
-    async fn connect(&self, branch: &Branch) -> Result<Entry, ResourceError> {
+    async fn create(
+        &mut self,
+        trunk_vlan: TrunkVlan,
+        groups: &[SecurityGroupId],
+        attempt: u32,
+    ) -> Result<BranchEntry, ResourceError> {
+        let subnet = subnet_of(self.node)?;
+        let spec = InterfaceSpec {
+            is_trunk: false,
+            subnet: subnet.id.clone(),
+            groups: groups.to_vec(),
+            has_ipv6: subnet.ipv6.is_some(),
+            tags: self.allocator.owner.branch_tags(&self.node.instance.id, &trunk_vlan, &self.uid),
+        };
+        let interface = self.allocator.ec2.create(&spec, &creation_token(&spec, &attempt.to_string())).await?;
+        self.to_undo.push(interface.id.clone());
+        let branch = self.trunk(|trunk| trunk.add_branch(interface, trunk_vlan, self.uid.clone(), Instant::now()))?;
+        self.connect(&branch).await
+    }
+
+    async fn connect(&self, branch: &Branch) -> Result<BranchEntry, ResourceError> {
         let association = match &branch.association {
             Some(known) => known.clone(),
             None => self.associate(branch).await?,
         };
-        self.amend(branch, |known| known.association = Some(association.clone()))?;
-        Ok(Entry::new(&branch.interface, branch.place.vlan, &self.node.subnet, association))
+        self.trunk(|trunk| trunk.record_association(&branch.interface.id, &association))?;
+        Ok(BranchEntry::new(&branch.interface, branch.trunk_vlan.vlan, subnet_of(self.node)?, association))
     }
 
-    async fn associate(&self, Branch { interface, place, .. }: &Branch) -> Result<String, CloudError> {
-        let (ec2, token) = (&self.provider.ec2, token(&["associate", interface.id.as_str()]));
-        persist(is_unseen, || ec2.permit_attaching(interface)).await?;
-        let is_too_new = |error: &CloudError| is_unseen(error) && !error.message.contains(place.trunk.as_str());
-        match persist(is_too_new, || ec2.associate(&interface.id, &place.trunk, place.vlan, &token)).await {
+    async fn associate(&self, Branch { interface, trunk_vlan, .. }: &Branch) -> Result<String, CloudError> {
+        let (ec2, token) = (&self.allocator.ec2, token(&["associate", interface.id.as_str()]));
+        retry_while(is_eni_not_found, || ec2.permit_attaching(interface)).await?;
+        let is_too_new =
+            |error: &CloudError| is_eni_not_found(error) && !error.message.contains(trunk_vlan.trunk.as_str());
+        match retry_while(is_too_new, || ec2.associate(&interface.id, &trunk_vlan.trunk, trunk_vlan.vlan, &token)).await
+        {
             // It was associated so long ago that EC2 has forgotten the token.
             Err(error) if is_busy(&error) => ec2.association_of(&interface.id, None).await?.ok_or(error),
             result => result,
@@ -179,7 +204,7 @@ impl Allocation<'_> {
     }
 
     /// The VPC CNI reads the annotation once, so one that was written since `version` must not be replaced.
-    async fn annotate(&mut self, entries: &[Entry], mut version: String) -> Result<(), ResourceError> {
+    async fn annotate(&mut self, entries: &[BranchEntry], mut version: String) -> Result<(), ResourceError> {
         let text = serde_json::to_string(entries).map_err(ResourceError::other)?;
         let (api, name, mut conflicts) = (self.api(), self.pod.name_any(), 0);
         let answer = loop {
@@ -199,7 +224,7 @@ impl Allocation<'_> {
                 Some(newer) => version = newer.resource_version().unwrap_or_default(),
             }
         };
-        // Short of a clear refusal the annotation may stand, and the pod may be using its branches.
+        // Unless the patch was clearly refused it may have been applied, and the pod may be using its branches.
         if !matches!(&answer, Ok(Err(kube::Error::Api(status))) if status.code < 500) {
             self.to_undo.clear();
         }
@@ -213,12 +238,12 @@ impl Allocation<'_> {
         result.map(drop)
     }
 
-    /// What is no longer granted comes off, even if what should replace it cannot go on.
-    async fn follow_policies(&self) -> Result<(), ResourceError> {
+    /// Groups that are no longer granted are removed, even if the new ones cannot be set.
+    async fn sync_groups(&self) -> Result<(), ResourceError> {
         if self.held()?.is_empty() {
             return Ok(());
         }
-        let source = &self.provider.groups;
+        let source = &self.allocator.groups;
         let (granted, error) = match source.groups_for(self.pod).await {
             Ok(groups) => {
                 let groups = if groups.is_empty() { self.node.groups.clone() } else { groups };
@@ -243,7 +268,7 @@ impl Allocation<'_> {
     }
 
     fn held(&self) -> Result<Vec<Branch>, ResourceError> {
-        self.provider.ledger(self.node, |ledger| ledger.held_by(&self.uid).cloned().collect())
+        self.trunk(|trunk| trunk.held_by(&self.uid).cloned().collect())
     }
 
     /// Gives each branch the groups that `wanted` chooses for its present ones.
@@ -266,35 +291,29 @@ impl Allocation<'_> {
         if branch.interface.groups == groups {
             return Ok(());
         }
-        let record = |groups: &[SecurityGroupId]| {
-            self.amend(branch, |known| {
-                (known.interface.groups, known.changed_at) = (groups.to_vec(), Some(Instant::now()))
-            })
-        };
-        // If the call goes unanswered, nobody knows the groups until another succeeds.
-        record(&[])?;
-        match self.provider.ec2.set_groups(&branch.interface.id, groups).await {
-            Ok(()) => record(groups),
+        let id = &branch.interface.id;
+        // If the call goes unanswered, the groups are unknown until another succeeds.
+        self.trunk(|trunk| trunk.record_groups(id, &[], Instant::now()))?;
+        match self.allocator.ec2.set_groups(id, groups).await {
+            Ok(()) => self.trunk(|trunk| trunk.record_groups(id, groups, Instant::now())),
             Err(error) if error.class.is_transient() => Err(error.into()),
-            Err(error) => self
-                .amend(branch, |known| *known = Branch { delete_at: known.delete_at, ..branch.clone() })
-                .and(Err(error.into())),
+            Err(error) => self.trunk(|trunk| trunk.roll_back(branch)).and(Err(error.into())),
         }
     }
 
-    fn amend(&self, branch: &Branch, change: impl FnOnce(&mut Branch)) -> Result<(), ResourceError> {
-        self.provider.ledger(self.node, |ledger| ledger.branches.get_mut(&branch.interface.id).map(change)).map(drop)
+    fn trunk<T>(&self, work: impl FnOnce(&mut TrunkState) -> T) -> Result<T, ResourceError> {
+        self.allocator.trunks.with(self.node, work)
     }
 
     fn api(&self) -> Api<Pod> {
-        Api::namespaced(self.provider.client.clone(), &self.pod.namespace().unwrap_or_default())
+        Api::namespaced(self.allocator.client.clone(), &self.pod.namespace().unwrap_or_default())
     }
 
     fn note(&self, reason: &str, message: String) {
-        self.provider.record(&self.reference, EventKind::Normal, reason, message);
+        self.allocator.recorder.record(self.reference.clone(), EventKind::Normal, Cause::new(reason, message));
     }
 
     fn warn(&self, reason: &str, message: String) {
-        self.provider.record(&self.reference, EventKind::Warning, reason, message);
+        self.allocator.recorder.record(self.reference.clone(), EventKind::Warning, Cause::new(reason, message));
     }
 }

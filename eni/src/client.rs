@@ -1,4 +1,4 @@
-//! SDK calls through a gate.
+//! The SDK client, with the rate limits and retries of a `Gate`.
 
 use std::error::Error;
 
@@ -13,19 +13,19 @@ use provider_core::cloud::{CloudError, Gate, ValidXml, all_pages, filter_values}
 pub(crate) const PAGE_SIZE: i32 = 1000;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Calls {
+pub(crate) struct GatedClient {
     client: Client,
     gate: Gate,
 }
 
-impl Calls {
+impl GatedClient {
     /// Switches off the SDK's own retries, which would bypass the gate.
     pub fn new(client: &Client, gate: Gate) -> Self {
         let config = client.config().to_builder().retry_config(RetryConfig::disabled()).interceptor(ValidXml);
         Self { client: Client::from_conf(config.build()), gate }
     }
 
-    pub fn client(&self) -> &Client {
+    pub fn sdk(&self) -> &Client {
         &self.client
     }
 

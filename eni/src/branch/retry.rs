@@ -24,15 +24,18 @@ pub(super) fn creation_token(spec: &InterfaceSpec, attempt: &str) -> String {
     token(&parts)
 }
 
-/// Repeats a call for a while, as long as it fails in a way that `passes`.
-pub(super) async fn persist<T, F>(passes: impl Fn(&CloudError) -> bool, call: impl Fn() -> F) -> Result<T, CloudError>
+/// Repeats a call for a while, as long as it fails in a way that `is_retryable`.
+pub(super) async fn retry_while<T, F>(
+    is_retryable: impl Fn(&CloudError) -> bool,
+    call: impl Fn() -> F,
+) -> Result<T, CloudError>
 where
     F: Future<Output = Result<T, CloudError>>,
 {
     let mut pauses = PAUSES;
     for _ in 1..TRIES {
         match call().await {
-            Err(error) if passes(&error) => pauses.wait().await,
+            Err(error) if is_retryable(&error) => pauses.wait().await,
             result => return result,
         }
     }
@@ -40,7 +43,7 @@ where
 }
 
 /// How EC2 answers about an interface that is gone, and about one too new to be seen.
-pub(super) fn is_unseen(error: &CloudError) -> bool {
+pub(super) fn is_eni_not_found(error: &CloudError) -> bool {
     error.code == "InvalidNetworkInterfaceID.NotFound"
 }
 
@@ -48,7 +51,7 @@ pub(super) fn is_busy(error: &CloudError) -> bool {
     error.class == ErrorClass::Busy
 }
 
-pub(super) fn gone_is_done(result: Result<(), CloudError>) -> Result<(), CloudError> {
+pub(super) fn ignore_not_found(result: Result<(), CloudError>) -> Result<(), CloudError> {
     result.or_else(|error| if error.class == ErrorClass::NotFound { Ok(()) } else { Err(error) })
 }
 
@@ -61,17 +64,17 @@ pub(super) async fn delete_branch(
     if let Some(association) = association {
         disassociate(ec2, association).await?;
     }
-    match gone_is_done(ec2.delete(id).await) {
+    match ignore_not_found(ec2.delete(id).await) {
         Err(error) if is_busy(&error) && association.is_none() => {
             disassociate(ec2, &ec2.association_of(id, None).await?.ok_or(error)?).await?;
-            gone_is_done(ec2.delete(id).await)
+            ignore_not_found(ec2.delete(id).await)
         }
         result => result,
     }
 }
 
 async fn disassociate(ec2: &dyn InterfaceApi, association: &str) -> Result<(), CloudError> {
-    gone_is_done(ec2.disassociate(association, &token(&["disassociate", association])).await)
+    ignore_not_found(ec2.disassociate(association, &token(&["disassociate", association])).await)
 }
 
 #[cfg(test)]

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{ApiResource, DynamicObject, ObjectMeta};
-use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 
-use super::rule::{Labels, Problem, Rule};
-use super::{MAX_GROUPS, PolicySettings, SecurityGroup, SecurityGroupPolicy};
+use super::lookup::SecurityGroup;
+use super::resource::SecurityGroupPolicy;
+use super::rule::{Labels, MAX_GROUPS, PolicyError, Rule};
+use super::settings::PolicySettings;
 use crate::SecurityGroupId;
+use crate::watch::Change;
 
 /// A namespace and a name.
 type Key = (String, String);
@@ -24,36 +26,34 @@ pub(super) enum Undecided {
     #[error("the groups of SecurityGroupPolicy {0} are being looked up")]
     LookingUp(String),
     #[error("SecurityGroupPolicy {0} selects the pod and cannot be applied: {1}")]
-    Broken(String, Problem),
+    Broken(String, PolicyError),
     #[error("the policies that select the pod give {0} groups together, and an interface takes at most {MAX_GROUPS}")]
     TooMany(usize),
 }
 
 impl Undecided {
-    /// Whether news that settles it is probably on its way.
-    pub fn is_passing(&self) -> bool {
+    /// Whether a watch or a look-up will probably settle it soon.
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::NotListed | Self::NoAccount(_) | Self::LookingUp(_))
     }
 }
 
-struct Entry {
+struct StoredPolicy {
     reference: ObjectReference,
     rule: Rule,
     /// The resource version at which it got that rule.
     version: Option<u128>,
     /// None until a listing of groups settles it.
-    groups: Option<Result<BTreeSet<SecurityGroupId>, Problem>>,
+    groups: Option<Result<BTreeSet<SecurityGroupId>, PolicyError>>,
 }
 
-/// Each method that takes news returns whether an answer may have changed.
+/// Each method that changes it returns whether an answer may have changed.
 #[derive(Default)]
-pub(super) struct Book {
+pub(super) struct PolicyStore {
     settings: PolicySettings,
-    policies: Option<BTreeMap<Key, Entry>>,
-    relisted_policies: Vec<DynamicObject>,
+    policies: Option<BTreeMap<Key, StoredPolicy>>,
     accounts: BTreeMap<Key, Labels>,
     has_listed_accounts: bool,
-    relisted_accounts: BTreeMap<Key, Labels>,
     listed_groups: Option<Vec<SecurityGroup>>,
     /// Counts the policies that have come with a name or tag to look up.
     requests: u64,
@@ -67,12 +67,16 @@ fn version(text: &Option<String>) -> Option<u128> {
     text.as_ref()?.parse().ok()
 }
 
+pub(super) fn account_labels(account: impl Resource) -> (Key, Labels) {
+    (key(account.meta()), account.labels().clone())
+}
+
 pub(super) fn account_of(pod: &Pod) -> &str {
     let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref());
     account.filter(|name| !name.is_empty()).unwrap_or("default")
 }
 
-impl Book {
+impl PolicyStore {
     pub fn new(settings: PolicySettings) -> Self {
         Self { policies: (!settings.enabled).then(BTreeMap::new), settings, ..Self::default() }
     }
@@ -85,20 +89,15 @@ impl Book {
         self.policies.is_some()
     }
 
-    pub fn policy_event(&mut self, event: Event<DynamicObject>) -> bool {
-        match event {
-            Event::Init => self.relisted_policies.clear(),
-            Event::InitApply(policy) => self.relisted_policies.push(policy),
-            Event::InitDone => {
-                let listed = std::mem::take(&mut self.relisted_policies);
-                return self.replace_policies(&listed);
+    pub fn apply_policies(&mut self, change: Change<DynamicObject>) -> bool {
+        match change {
+            Change::Listed(all) => self.replace_policies(&all),
+            Change::Applied(policy) => self.insert(&policy),
+            Change::Deleted(policy) => {
+                self.policies.as_mut().and_then(|all| all.remove(&key(&policy.metadata))).is_some()
             }
-            Event::Apply(policy) => return self.insert(&policy),
-            Event::Delete(policy) => {
-                return self.policies.as_mut().and_then(|all| all.remove(&key(&policy.metadata))).is_some();
-            }
+            Change::Failed(_) => false,
         }
-        false
     }
 
     pub fn replace_policies(&mut self, listed: &[DynamicObject]) -> bool {
@@ -124,32 +123,23 @@ impl Book {
         // The group may be newer than the listing, so only the next one can say that it is missing.
         let groups = Some(groups).filter(|groups| groups.is_ok() || rule.problem.is_some() || !rule.needs_lookup());
         self.requests += u64::from(rule.needs_lookup());
-        policies.insert(key, Entry { reference, rule, version: version(&policy.metadata.resource_version), groups });
+        policies
+            .insert(key, StoredPolicy { reference, rule, version: version(&policy.metadata.resource_version), groups });
         true
     }
 
-    pub fn account_event(&mut self, event: Event<impl Resource>) -> bool {
-        self.has_listed_accounts |= matches!(event, Event::InitDone);
-        let (key, changed) = match event {
-            Event::Init => {
-                self.relisted_accounts.clear();
-                return false;
+    pub fn apply_accounts(&mut self, change: Change<(Key, Labels)>) -> bool {
+        match change {
+            Change::Listed(all) => {
+                self.has_listed_accounts = true;
+                std::mem::replace(&mut self.accounts, all.into_iter().collect()) != self.accounts
             }
-            Event::InitApply(account) => {
-                self.relisted_accounts.insert(key(account.meta()), account.labels().clone());
-                return false;
+            Change::Applied((key, labels)) => {
+                self.accounts.insert(key.clone(), labels.clone()) != Some(labels) && self.selects_by_account(&key.0)
             }
-            Event::InitDone => {
-                let old = std::mem::replace(&mut self.accounts, std::mem::take(&mut self.relisted_accounts));
-                return old != self.accounts;
-            }
-            Event::Apply(account) => {
-                let old = self.accounts.insert(key(account.meta()), account.labels().clone());
-                (key(account.meta()), old.as_ref() != Some(account.labels()))
-            }
-            Event::Delete(account) => (key(account.meta()), self.accounts.remove(&key(account.meta())).is_some()),
-        };
-        changed && self.selects_by_account(&key.0)
+            Change::Deleted((key, _)) => self.accounts.remove(&key).is_some() && self.selects_by_account(&key.0),
+            Change::Failed(_) => false,
+        }
     }
 
     pub fn selects_by_account(&self, namespace: &str) -> bool {
@@ -163,7 +153,7 @@ impl Book {
     /// Whether it knows a namespace's policies as they were `listed` at `listed_at`, or as they were later.
     pub fn has_caught_up(&self, namespace: &str, listed: &[DynamicObject], listed_at: &Option<String>) -> bool {
         let mut rules: BTreeMap<_, _> = listed.iter().map(|policy| (policy.name_any(), Rule::read(policy))).collect();
-        let is_current = |(name, entry): (&str, &Entry)| {
+        let is_current = |(name, entry): (&str, &StoredPolicy)| {
             rules.remove(name).is_some_and(|rule| rule == entry.rule)
                 || entry.version.zip(version(listed_at)).is_some_and(|(known, listed)| known > listed)
         };
@@ -191,7 +181,7 @@ impl Book {
             let groups = match &listed {
                 Ok(listed) => resolve(&self.settings, namespace, &entry.rule, listed),
                 Err(_) if entry.groups.is_some() => continue,
-                Err(error) => Err(Problem::Lookup(error.clone())),
+                Err(error) => Err(PolicyError::Lookup(error.clone())),
             };
             let is_too_early = groups.is_err() && entry.groups.is_none() && request != self.requests;
             if !is_too_early && entry.groups.as_ref() != Some(&groups) {
@@ -234,17 +224,17 @@ impl Book {
         // An account that has been deleted grants nothing.
         let is_deleted = |it: &Result<_, _>| self.has_listed_accounts && matches!(it, Err(Undecided::NoAccount(_)));
         for selecting in self.selecting(pod).filter(|it| !is_deleted(it)) {
-            let (_, Entry { rule, groups, .. }) = selecting.ok()?;
+            let (_, StoredPolicy { rule, groups, .. }) = selecting.ok()?;
             let is_looked_up = groups.is_some() && self.listed_groups.is_some();
             if rule.needs_lookup() && !is_looked_up {
                 return None;
             }
-            granted.extend(rule.choice.resolve(self.listed_groups.as_deref().unwrap_or_default()).0);
+            granted.extend(rule.group_selector.resolve(self.listed_groups.as_deref().unwrap_or_default()).0);
         }
         Some(granted.into_iter().filter(|group| self.settings.allows(namespace, group)).collect())
     }
 
-    pub fn problems(&self) -> impl Iterator<Item = (&ObjectReference, &Problem)> {
+    pub fn problems(&self) -> impl Iterator<Item = (&ObjectReference, &PolicyError)> {
         self.entries().filter_map(|entry| Some((&entry.reference, entry.groups.as_ref()?.as_ref().err()?)))
     }
 
@@ -252,22 +242,22 @@ impl Book {
         self.entries().count()
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
+    fn entries(&self) -> impl Iterator<Item = &StoredPolicy> {
         self.policies.iter().flat_map(BTreeMap::values)
     }
 
-    fn policies_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a str, &'a Entry)> {
+    fn policies_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a str, &'a StoredPolicy)> {
         let from = self.policies.iter().flat_map(|all| all.range((namespace.to_owned(), String::new())..));
         from.take_while(move |(key, _)| key.0 == namespace).map(|(key, entry)| (key.1.as_str(), entry))
     }
 
     /// The policies that select `pod`, and the reasons why others might.
-    fn selecting<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Result<(&'a str, &'a Entry), Undecided>> {
+    fn selecting<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Result<(&'a str, &'a StoredPolicy), Undecided>> {
         let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
         let account = account_of(pod);
-        let account_labels = self.accounts.get(&(namespace.to_owned(), account.to_owned()));
+        let labels = self.accounts.get(&(namespace.to_owned(), account.to_owned()));
         let selecting = self.policies_in(namespace).filter_map(move |(name, entry)| {
-            match entry.rule.selects(pod.labels(), account_labels) {
+            match entry.rule.selects(pod.labels(), labels) {
                 Some(selects) => selects.then_some(Ok((name, entry))),
                 None => Some(Err(Undecided::NoAccount(account.to_owned()))),
             }
@@ -281,8 +271,8 @@ fn resolve(
     namespace: &str,
     rule: &Rule,
     listed: &[SecurityGroup],
-) -> Result<BTreeSet<SecurityGroupId>, Problem> {
-    let (groups, unresolved) = rule.choice.resolve(listed);
-    let refused = groups.iter().find(|group| !settings.allows(namespace, group)).cloned().map(Problem::NotAllowed);
+) -> Result<BTreeSet<SecurityGroupId>, PolicyError> {
+    let (groups, unresolved) = rule.group_selector.resolve(listed);
+    let refused = groups.iter().find(|group| !settings.allows(namespace, group)).cloned().map(PolicyError::NotAllowed);
     rule.problem.clone().or(unresolved).or(refused).map_or(Ok(groups), Err)
 }

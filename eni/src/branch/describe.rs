@@ -15,20 +15,20 @@ use crate::ec2::{Instance, InstanceType, Interface, InterfaceApi};
 const MAX_FILTER_VALUES: usize = 200;
 const MAX_TYPES: usize = 100;
 const PAUSE: Duration = Duration::from_millis(100);
-/// Nobody waits for a search for leaks, so many nodes can share each call.
-const ROUTINE_PAUSE: Duration = Duration::from_secs(2);
+/// No pod waits for a reconciliation, so many nodes can share each call.
+const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) struct Directory {
+pub(super) struct DescribeBatcher {
     ec2: Arc<dyn InterfaceApi>,
     instances: Batcher<InstanceId, Instance>,
     types: Batcher<String, InstanceType>,
     subnets: Batcher<SubnetId, Subnet>,
     interfaces: Batcher<InstanceId, Vec<Interface>>,
-    routine_interfaces: Batcher<InstanceId, Vec<Interface>>,
+    background_interfaces: Batcher<InstanceId, Vec<Interface>>,
     interfaces_by_id: Batcher<EniId, Interface>,
 }
 
-impl Directory {
+impl DescribeBatcher {
     pub(super) fn new(ec2: Arc<dyn InterfaceApi>) -> Self {
         Self {
             ec2,
@@ -36,7 +36,7 @@ impl Directory {
             types: Batcher::new("DescribeInstanceTypes", MAX_TYPES, PAUSE),
             subnets: Batcher::new("DescribeSubnets", MAX_FILTER_VALUES, PAUSE),
             interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
-            routine_interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, ROUTINE_PAUSE),
+            background_interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, BACKGROUND_PAUSE),
             interfaces_by_id: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
         }
     }
@@ -48,7 +48,7 @@ impl Directory {
             self.types.run(|names| async move { Ok(by(ec2.instance_types(&names).await?, |it| &it.name)) }),
             self.subnets.run(|ids| async move { Ok(by(ec2.subnets(&ids).await?, |it| &it.id)) }),
             self.interfaces.run(|ids| self.list_interfaces(ids)),
-            self.routine_interfaces.run(|ids| self.list_interfaces(ids)),
+            self.background_interfaces.run(|ids| self.list_interfaces(ids)),
             self.interfaces_by_id.run(|ids| async move { Ok(by(ec2.interfaces(&ids).await?, |it| &it.id)) }),
         );
     }
@@ -69,9 +69,9 @@ impl Directory {
         Ok(self.interfaces.request(id.clone()).await?.unwrap_or_default())
     }
 
-    /// The same, more slowly and cheaply.
-    pub(super) async fn routine_interfaces(&self, id: &InstanceId) -> Result<Vec<Interface>, CloudError> {
-        Ok(self.routine_interfaces.request(id.clone()).await?.unwrap_or_default())
+    /// The same, after a longer wait for other requests to share the call.
+    pub(super) async fn background_interfaces(&self, id: &InstanceId) -> Result<Vec<Interface>, CloudError> {
+        Ok(self.background_interfaces.request(id.clone()).await?.unwrap_or_default())
     }
 
     /// Those of these interfaces that exist, whatever their tags.
@@ -101,7 +101,7 @@ fn missing(action: &'static str, code: &str, name: &str) -> CloudError {
 }
 
 #[async_trait]
-impl InstanceSource for Directory {
+impl InstanceSource for DescribeBatcher {
     async fn instance(&self, id: &InstanceId) -> Result<InstanceDetails, ResourceError> {
         let Instance { id, instance_type, platform, subnet, groups, device_indexes, .. } =
             self.require_instance(id).await?;

@@ -43,6 +43,10 @@ pub enum ProviderIdError {
 
 impl ProviderId {
     /// The provider id of `node`.
+    ///
+    /// # Errors
+    ///
+    /// If it is absent or malformed.
     pub fn of(node: &Node) -> Result<Self, ProviderIdError> {
         node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default().parse()
     }
