@@ -83,5 +83,6 @@ pub use self::{
     tasks::work_queue::{Action, WorkQueue},
     types::check_result::{CheckResult, CheckStatus},
     types::node_condition::ready_condition,
+    types::provider_id::{ProviderId, ProviderIdError},
     watch::{Change, Watch, field_selector, watch_config},
 };

@@ -40,7 +40,7 @@ pub trait Agent: Send + Sync {
     /// Begins the graceful stop.
     async fn stop(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError>;
 
-    /// The current status and each later one. The stream fails soon after the agent falls silent.
+    /// The current status and each later one. The stream fails soon after the agent stops answering.
     async fn watch_status(&self) -> Result<Replies<v1::PodStatus>, AgentError>;
 
     /// Sends Service changes until the stream or the connection ends.

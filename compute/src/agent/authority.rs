@@ -154,9 +154,9 @@ mod tests {
 
     #[test]
     fn an_agent_gets_its_own_name_whatever_it_asks_for() {
-        let mut wish = CertificateParams::new([CONTROLLER_NAME.to_owned()]).unwrap();
-        wish.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        let request = wish.serialize_request(&KeyPair::generate().unwrap()).unwrap();
+        let mut asked = CertificateParams::new([CONTROLLER_NAME.to_owned()]).unwrap();
+        asked.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        let request = asked.serialize_request(&KeyPair::generate().unwrap()).unwrap();
 
         let id = "i-0abc".parse().unwrap();
         let der = Authority::generate().unwrap().certify_agent(&id, request.der(), Duration::from_secs(60)).unwrap();

@@ -1,4 +1,4 @@
-//! Staying in touch with one pod's agent, and judging its silence.
+//! Keeps the connection to one pod's agent, and decides when its instance is lost.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use super::unreachable::{GaugeGuard, Unreachable};
 use crate::agent::AgentError;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
-/// A silent agent's instance is looked up at once, and then at most this seldom.
+/// An unreachable agent's instance is looked up at once, and then at most this seldom.
 const LONGEST_LOOKUP_GAP: Duration = Duration::from_secs(20);
 /// EC2 being down must not keep us from an agent that has come back.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
-/// A conversation that breaks sooner does not reset the back-off.
+/// A session that breaks sooner does not reset the back-off.
 const STEADY: Duration = Duration::from_secs(5);
 
 /// Why a pod has lost its instance.
@@ -106,7 +106,7 @@ impl AgentConnection {
                 announced: false,
                 gauge: None,
             });
-            // Such an agent is not silent: it answers, and its pod may be well. It is never given up.
+            // Such an agent is not unreachable: it answers, and its pod may be well. It is never given up.
             if matches!(error, AgentError::UnknownAuthority) {
                 outage.gauge = None;
                 outage.unreachable.reset_alone(now);

@@ -1,4 +1,4 @@
-//! What all pods' tasks have in common.
+//! What all pods' workers share.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Where one pod's task meets the kubelet's calls.
+//! One pod, as its worker and the kubelet's calls share it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -82,7 +82,7 @@ impl PodEntry {
         self.was_adopted_finished
     }
 
-    /// Waits until `pick` makes something of the desired state.
+    /// Waits until `pick` returns something for the desired state.
     pub async fn when<T>(&self, mut pick: impl FnMut(&DesiredState) -> Option<T>) -> T {
         let mut updates = self.desired.subscribe();
         loop {

@@ -20,11 +20,11 @@ use crate::untrusted::nanos;
 
 const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_secs(10);
-/// An agent is heard this often, after a burst; it merges what it could not send.
+/// A status is read this often, after a burst; it merges what it could not send.
 const STATUS_GAP: Duration = Duration::from_millis(200);
 const STATUS_BURST: u32 = 50;
 
-/// Why a conversation is over.
+/// Why a session has ended.
 pub(super) enum Disconnect {
     Broken(AgentError),
     /// EC2 is taking the instance back, and a pod that will move has stopped.

@@ -1,4 +1,4 @@
-//! Telling one dead instance from a fault of our own.
+//! Tells one dead instance from an outage on the controller's side.
 
 use std::time::Duration;
 
@@ -28,10 +28,10 @@ impl Drop for GaugeGuard {
     }
 }
 
-/// One spell of one agent's silence.
+/// One period in which an agent cannot be reached.
 pub(super) struct Unreachable {
     began: Instant,
-    /// Since when it has been silent while the others were not.
+    /// Since when it has been unreachable while the others were not.
     alone_since: Instant,
     was_shared: bool,
 }
@@ -50,7 +50,7 @@ impl Unreachable {
         self.alone_since = now;
     }
 
-    /// For how long the silence has been this agent's own fault. `unreachable` includes it.
+    /// For how long this agent alone has been unreachable. `unreachable` includes it.
     pub fn length_alone(&mut self, now: Instant, unreachable: i64, answering: i64) -> Duration {
         let all = unreachable + answering;
         let widespread = (unreachable >= 2 && unreachable * 2 >= all) || (unreachable >= 5 && unreachable * 10 >= all);
@@ -67,7 +67,7 @@ impl Unreachable {
 mod tests {
     use super::*;
 
-    /// The minutes alone after one reading of (silent, answering) a minute.
+    /// The minutes alone after one reading of (unreachable, answering) a minute.
     fn minutes_alone(readings: &[(i64, i64)]) -> u64 {
         let start = Instant::now();
         let mut outage = Unreachable::beginning(start);
@@ -79,13 +79,13 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_silence_counts() {
+    fn a_lone_outage_counts() {
         assert_eq!(minutes_alone(&[(1, 0), (1, 0)]), 2);
         assert_eq!(minutes_alone(&[(2, 20), (5, 100)]), 2);
     }
 
     #[test]
-    fn a_shared_silence_does_not() {
+    fn a_shared_outage_does_not() {
         assert_eq!(minutes_alone(&[(2, 0), (2, 2)]), 0);
         assert_eq!(minutes_alone(&[(30, 70)]), 0);
         assert_eq!(minutes_alone(&[(3, 0), (1, 0), (1, 0)]), 0);

@@ -89,8 +89,8 @@ impl CleanupArgs {
             return Ok(());
         }
         let leader = async { target::leader(&self.target.client().await?, settings).await };
-        let doubt = "nothing was removed, as a leader may be active (--cluster-is-gone says that none can be)";
-        match leader.await.context(doubt)? {
+        let refusal = "nothing was removed, as a leader may be active (--cluster-is-gone says that none can be)";
+        match leader.await.context(refusal)? {
             Some(leader) => bail!("nothing was removed, as {leader} is the active leader; uninstall or stop it first"),
             None => Ok(()),
         }

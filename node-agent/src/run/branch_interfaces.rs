@@ -11,8 +11,8 @@ use provider_core::node::NodeManagerHandle;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::Leader;
 use super::health::Starting;
+use super::leader::Leader;
 
 /// Returns only with an error.
 pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
@@ -28,12 +28,12 @@ pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
         settings.clone(),
     );
     let handle = controller.handle();
-    leader.duty.register_metrics(|registry| {
+    leader.term_health.register_metrics(|registry| {
         handle.register_metrics(registry);
         gate.register_metrics(registry.sub_registry_with_prefix("branch"));
     });
     let nodes = handle.nodes().clone();
-    leader.duty.add_health_check(move || Ok(handle.nodes().health()?));
+    leader.term_health.add_health_check(move || Ok(handle.nodes().health()?));
 
     let mut tasks = JoinSet::new();
     tasks.spawn(controller.run());

@@ -25,7 +25,7 @@ const PREFIX: &str = "solopod";
 /// The Lease is renewed on another thread than the one that works, and must not hide that the work has stopped.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 
-/// The replica's state: standing by, or on duty.
+/// The replica's state: standing by, or leading.
 #[derive(Clone)]
 pub struct Health {
     term: Arc<Mutex<Option<Arc<Term>>>>,
@@ -44,7 +44,7 @@ struct Term {
 type Check = Box<dyn Fn() -> Result<()> + Send>;
 
 /// Shows the replica as the leader for as long as it lives.
-pub struct Duty {
+pub struct LeaderTerm {
     health: Health,
     term: Arc<Term>,
 }
@@ -80,22 +80,22 @@ impl Health {
         }
     }
 
-    pub fn begin_duty(&self) -> Duty {
+    pub fn begin_term(&self) -> LeaderTerm {
         let term = Arc::new(Term {
             registry: Mutex::new(self.registry(true)),
             starting_jobs: AtomicUsize::new(0),
             checks: Mutex::default(),
         });
         *self.term.lock() = Some(term.clone());
-        Duty { health: self.clone(), term }
+        LeaderTerm { health: self.clone(), term }
     }
 
     pub async fn serve(self, listener: std::net::TcpListener) -> Result<()> {
         listener.set_nonblocking(true)?;
         let routes = Router::new()
             .route("/healthz", get(async |State(health): State<Self>| health.check().map(|()| "ok").map_err(unhealthy)))
-            .route("/readyz", get(async |State(health): State<Self>| verdict(health.is_ready())))
-            .route("/leader", get(async |State(health): State<Self>| verdict(health.has_started().unwrap_or(false))))
+            .route("/readyz", get(async |State(health): State<Self>| reply(health.is_ready())))
+            .route("/leader", get(async |State(health): State<Self>| reply(health.has_started().unwrap_or(false))))
             .route("/metrics", get(async |State(health): State<Self>| health.metrics()));
         Ok(axum::serve(TcpListener::from_std(listener)?, routes.with_state(self)).await?)
     }
@@ -143,11 +143,11 @@ fn unhealthy(error: anyhow::Error) -> (StatusCode, String) {
     (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"))
 }
 
-fn verdict(holds: bool) -> (StatusCode, &'static str) {
+fn reply(holds: bool) -> (StatusCode, &'static str) {
     if holds { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "no") }
 }
 
-impl Duty {
+impl LeaderTerm {
     pub fn job(&self) -> Starting {
         self.term.starting_jobs.fetch_add(1, Ordering::Relaxed);
         Starting(self.term.clone())
@@ -157,12 +157,12 @@ impl Duty {
         self.term.checks.lock().push(Box::new(check));
     }
 
-    pub fn register_metrics(&self, register: impl FnOnce(&mut Registry)) {
-        register(&mut self.term.registry.lock());
+    pub fn register_metrics<T>(&self, register: impl FnOnce(&mut Registry) -> T) -> T {
+        register(&mut self.term.registry.lock())
     }
 }
 
-impl Drop for Duty {
+impl Drop for LeaderTerm {
     fn drop(&mut self) {
         *self.health.term.lock() = None;
     }

@@ -3,6 +3,7 @@
 mod branch_interfaces;
 mod health;
 mod heartbeats;
+mod leader;
 mod log_archive;
 mod node_identity;
 mod policies;
@@ -18,12 +19,13 @@ use futures::future::{OptionFuture, join};
 use provider_core::Clock;
 use provider_core::cloud::Gate;
 use provider_core::events::Recorder;
-use provider_core::leader::{Fence, LeaderElection};
+use provider_core::leader::LeaderElection;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::health::{Duty, Health};
+use self::health::Health;
 use self::heartbeats::Heartbeats;
+use self::leader::Leader;
 use self::log_archive::SharedArchive;
 use self::policies::PolicyService;
 use crate::connect::{self, InstallationArgs};
@@ -45,29 +47,6 @@ pub struct RunArgs {
     address: Option<IpAddr>,
     #[command(flatten)]
     log: LogArgs,
-}
-
-/// What the jobs of one term of leadership work with. The clients change nothing once the term has lapsed.
-struct Leader<'a> {
-    settings: &'a Settings,
-    kube: kube::Client,
-    aws: &'a SdkConfig,
-    ec2: aws_sdk_ec2::Client,
-    fence: Fence,
-    duty: Duty,
-    recorder: Recorder,
-    gate: &'a Gate,
-    policies: &'a PolicyService,
-    archive: &'a SharedArchive,
-    heartbeats: &'a Heartbeats,
-}
-
-impl Leader<'_> {
-    fn heartbeat_client(&self) -> kube::Client {
-        // A client's queue is served by the runtime in which it is made.
-        let _entered = self.heartbeats.handle.enter();
-        self.fence.guard(self.heartbeats.client.clone())
-    }
 }
 
 /// What outlasts a term.
@@ -141,11 +120,22 @@ async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replic
         tracing::info!("leading");
         let work = async {
             loop {
-                let (fence, duty) = (term.fence(), health.begin_duty());
+                let (fence, term_health) = (term.fence(), health.begin_term());
                 let (kube, ec2) = (fence.guard(client.clone()), compute::ec2::fenced_client(aws, fence.clone()));
                 let recorder = Recorder::new(kube.clone(), "solopod", Clock::default());
-                let leader =
-                    Leader { settings, kube, aws, ec2, fence, duty, recorder, gate, policies, archive, heartbeats };
+                let leader = Leader {
+                    settings,
+                    kube,
+                    aws,
+                    ec2,
+                    fence,
+                    term_health,
+                    recorder,
+                    gate,
+                    policies,
+                    archive,
+                    heartbeats,
+                };
                 lead_and_report(leader).await?;
             }
         };
@@ -164,19 +154,26 @@ async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replic
 }
 
 async fn lead_and_report(leader: Leader<'_>) -> Result<()> {
-    leader.duty.register_metrics(|registry| leader.recorder.register_metrics(registry));
+    leader.term_health.register_metrics(|registry| leader.recorder.register_metrics(registry));
+    let report = leader
+        .term_health
+        .register_metrics(|registry| leader.policies.report(&leader.kube, &leader.recorder, registry));
     tokio::select! {
         outcome = lead(&leader) => outcome,
-        (never, ()) = join(leader.policies.report(&leader), leader.recorder.run()) => match never {},
+        (never, ()) = join(report, leader.recorder.run()) => match never {},
     }
 }
 
 /// Runs the jobs, until they must start afresh or one fails.
 async fn lead(leader: &Leader<'_>) -> Result<()> {
     // Even with no node in the settings, one that has left them may still have pods.
-    let virtual_nodes = Box::pin(virtual_nodes::run(leader, leader.duty.job()));
-    let branches =
-        leader.settings.security_groups.branches.enabled.then(|| branch_interfaces::run(leader, leader.duty.job()));
+    let virtual_nodes = Box::pin(virtual_nodes::run(leader, leader.term_health.job()));
+    let branches = leader
+        .settings
+        .security_groups
+        .branches
+        .enabled
+        .then(|| branch_interfaces::run(leader, leader.term_health.job()));
     tokio::select! {
         outcome = virtual_nodes => outcome,
         Some(outcome) = OptionFuture::from(branches) => outcome,

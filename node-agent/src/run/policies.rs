@@ -8,14 +8,15 @@ use aws_config::SdkConfig;
 use eni::webhooks::{MissingBranchAudit, Webhooks};
 use eni::{Ec2GroupLookup, Vpc};
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use prometheus_client::registry::Registry;
 use provider_core::GroupSource;
 use provider_core::cloud::Gate;
+use provider_core::events::Recorder;
 use provider_core::policy::Policies;
 use provider_core::tls::ServingCertificate;
 use tokio::net::TcpListener;
 
-use super::Leader;
 use crate::settings::{Settings, WebhookSettings};
 
 #[derive(Clone)]
@@ -67,17 +68,20 @@ impl PolicyService {
     }
 
     /// The leader's part: events and gauges.
-    pub async fn report(&self, leader: &Leader<'_>) -> Infallible {
-        let recorder = &leader.recorder;
-        leader.duty.register_metrics(|registry| self.policies.register_metrics(registry));
-        let slipped = async {
-            if self.is_enabled && self.webhooks.is_some() {
-                let slipped = MissingBranchAudit::new(self.policies.clone());
-                leader.duty.register_metrics(|registry| slipped.register_metrics(registry));
-                slipped.run(leader.kube.clone(), recorder).await;
-            }
-        };
-        tokio::join!(self.policies.report(recorder), slipped).0
+    pub fn report<'a>(
+        &'a self,
+        kube: &'a kube::Client,
+        recorder: &'a Recorder,
+        registry: &mut Registry,
+    ) -> impl Future<Output = Infallible> + use<'a> {
+        self.policies.register_metrics(registry);
+        let audit =
+            (self.is_enabled && self.webhooks.is_some()).then(|| MissingBranchAudit::new(self.policies.clone()));
+        audit.iter().for_each(|audit| audit.register_metrics(registry));
+        async move {
+            let audit = OptionFuture::from(audit.as_ref().map(|audit| Box::pin(audit.run(kube.clone(), recorder))));
+            tokio::join!(self.policies.report(recorder), audit).0
+        }
     }
 }
 

@@ -17,8 +17,8 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::Leader;
 use super::health::Starting;
+use super::leader::Leader;
 use crate::connect;
 use crate::settings::ca_secret;
 
@@ -94,7 +94,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         kubelet = kubelet.zone(&node.name, fleet.zone_of(&node)).node(node);
     }
     let handle = kubelet.handle();
-    leader.duty.register_metrics(|registry| {
+    leader.term_health.register_metrics(|registry| {
         fleet.register_metrics(registry);
         pods.register_metrics(registry);
         handle.register_metrics(registry);

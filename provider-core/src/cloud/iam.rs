@@ -1,4 +1,4 @@
-//! IAM permissions: writing them down, and judging a trial of one.
+//! IAM permissions: writing them down, and checking one with a dry run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -147,9 +147,9 @@ mod tests {
 
     #[test]
     fn a_dry_run_is_judged_by_its_code() {
-        let judged = |code| check_dry_run::<()>("it", &Err(CloudError::new("Act", code, "")), "mend the class");
-        assert_eq!(judged("DryRunOperation").verdict, CheckStatus::Passed);
-        assert!(judged("UnauthorizedOperation").remedy.unwrap().starts_with("allow ec2:Act;"));
-        assert_eq!(judged("InvalidKeyPair.NotFound").remedy.unwrap(), "mend the class");
+        let checked = |code| check_dry_run::<()>("it", &Err(CloudError::new("Act", code, "")), "mend the class");
+        assert_eq!(checked("DryRunOperation").verdict, CheckStatus::Passed);
+        assert!(checked("UnauthorizedOperation").remedy.unwrap().starts_with("allow ec2:Act;"));
+        assert_eq!(checked("InvalidKeyPair.NotFound").remedy.unwrap(), "mend the class");
     }
 }

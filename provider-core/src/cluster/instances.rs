@@ -3,8 +3,8 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use crate::node::{ProviderId, ProviderIdError};
 use crate::{InstanceId, error_chain};
+use crate::{ProviderId, ProviderIdError};
 
 /// Nodes whose provider ids name no EC2 instance.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -5,5 +5,6 @@ pub(crate) mod clock;
 pub(crate) mod human_duration;
 pub(crate) mod ids;
 pub(crate) mod node_condition;
+pub(crate) mod provider_id;
 pub(crate) mod quantity;
 pub(crate) mod virtual_node;

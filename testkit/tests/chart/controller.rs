@@ -5,7 +5,7 @@ use serde_json::json;
 use testkit::sandbox::aws_environment;
 use testkit::tools;
 
-use crate::helm::{NAME, NODE, PATIENCE, Release, list, text};
+use crate::helm::{NAME, NODE, Release, TIMEOUT, list, text};
 
 /// Where the controller runs, and how it reaches the API server and EC2 from there.
 pub struct Place {
@@ -76,6 +76,6 @@ async fn kubeconfig(release: &Release, account: &str, place: &Place) -> String {
 
 pub async fn node_ready(release: &Release) {
     let node = format!("node/{NODE}");
-    release.kubectl(&["wait", "--for=create", &node, PATIENCE]).await;
-    release.kubectl(&["wait", "--for=condition=Ready", &node, PATIENCE]).await;
+    release.kubectl(&["wait", "--for=create", &node, TIMEOUT]).await;
+    release.kubectl(&["wait", "--for=condition=Ready", &node, TIMEOUT]).await;
 }

@@ -11,7 +11,7 @@ pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../node-agent/char
 pub const NAMESPACE: &str = "platform";
 pub const NAME: &str = "pods";
 pub const NODE: &str = "from-chart";
-pub const PATIENCE: &str = "--timeout=180s";
+pub const TIMEOUT: &str = "--timeout=180s";
 
 /// The release [`NAME`] in [`NAMESPACE`].
 pub struct Release {

@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
 
 use crate::controller::{self, Place};
-use crate::helm::{NAME, NAMESPACE, NODE, PATIENCE, Release, list, text, values};
+use crate::helm::{NAME, NAMESPACE, NODE, Release, TIMEOUT, list, text, values};
 
 fn pod(name: &str, command: &str) -> Value {
     json!({
@@ -108,7 +108,7 @@ async fn run_a_pod(release: &Release) {
     let file = release.write("pod.json", &pod.to_string());
     let within = async |arguments: &[&str]| release.kubectl(&[arguments, &["--namespace=default"]].concat()).await;
     within(&["create", "--filename", &file]).await;
-    within(&["wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/resolver", PATIENCE]).await;
+    within(&["wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/resolver", TIMEOUT]).await;
     let log = within(&["logs", "resolver"]).await;
     assert!(log.contains("10.96.0.1\n"), "{log}");
 }

@@ -39,7 +39,7 @@ pub fn names<K: Resource>(objects: Vec<Arc<K>>) -> Vec<String> {
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     assert!(
-        testkit::poll(PATIENCE, async || holds().await.then_some(())).await.is_some(),
+        testkit::poll(TIMEOUT, async || holds().await.then_some(())).await.is_some(),
         "gave up waiting until {what}"
     );
 }

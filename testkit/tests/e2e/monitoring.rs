@@ -85,12 +85,11 @@ async fn a_pods_start_shows_in_metrics_and_traces() {
     ];
     let is_complete =
         |text: &String| expected.iter().all(|it| text.contains(it)) && !text.contains("events_sent_total 0");
-    let text = match testkit::poll(crate::harness::PATIENCE, async || Some(scrape(&cluster).await).filter(is_complete))
-        .await
-    {
-        Some(text) => text,
-        None => panic!("one of {expected:#?} is missing from:\n{}", scrape(&cluster).await),
-    };
+    let text =
+        match testkit::poll(crate::harness::TIMEOUT, async || Some(scrape(&cluster).await).filter(is_complete)).await {
+            Some(text) => text,
+            None => panic!("one of {expected:#?} is missing from:\n{}", scrape(&cluster).await),
+        };
     promtool(&["check", "metrics"], &text);
 
     let served: BTreeSet<_> = text.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();

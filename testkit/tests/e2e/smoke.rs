@@ -182,7 +182,7 @@ async fn a_lost_launch_reply_leaks_nothing() {
     let pod = space.start("patient", spec(IDLE)).await;
 
     assert!(cluster.call_counts().await.unwrap()["RunInstances"] > 1);
-    assert_eq!(cluster.audit(crate::harness::PATIENCE).await.unwrap(), []);
+    assert_eq!(cluster.audit(crate::harness::TIMEOUT).await.unwrap(), []);
     let live: Vec<_> = cluster.launched().await.into_iter().filter(|it| it.state.is_live()).map(|it| it.id).collect();
     assert_eq!(live, [instance(&pod)]);
     cluster.finish().await;

@@ -134,7 +134,7 @@ async fn no_process_survives_a_sigkill_and_the_next_start_removes_the_rest() {
 
     let all_gone =
         async || (!processes.iter().any(|process| status(*process).is_some_and(|it| it.0 != 'Z'))).then_some(());
-    testkit::poll(crate::harness::PATIENCE, all_gone).await.expect("a process survived");
+    testkit::poll(crate::harness::TIMEOUT, all_gone).await.expect("a process survived");
     drop(turn);
     assert_eq!(finish(Command::new(SANDBOX).args(["run", "true"]).env("TMPDIR", temporary.path())).await.code, 0);
     assert_eq!((dir.exists(), cgroups_of(&dir)), (false, vec![]));

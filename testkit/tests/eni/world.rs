@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use eni::branch::{BranchController, BranchHandle, BranchSettings, Installation, Owner};
 use eni::ec2::SdkEc2;
+use eni::vpc_cni::{CniNode, EniConfig};
 use eni::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -15,7 +16,6 @@ use kube::runtime::wait::{await_condition, conditions};
 use kube::{Api, Client, CustomResourceExt, ResourceExt};
 use provider_core::cloud::Gate;
 use provider_core::events::Recorder;
-use provider_core::node::{CniNode, EniConfig};
 use provider_core::{BoxError, Clock, GroupSource, HumanDuration, SecurityGroupId};
 use serde_json::{Value, json};
 use testkit::control_plane::ControlPlane;
@@ -27,7 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::relay::{self, Faults};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Gives every pod the same groups.
 pub struct Groups(watch::Sender<()>, parking_lot::Mutex<Vec<SecurityGroupId>>);
@@ -247,16 +247,14 @@ impl World {
     }
 
     pub async fn until<T: Debug>(&self, what: &str, mut look: impl AsyncFnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
-        let start = tokio::time::Instant::now();
-        loop {
-            let seen = look().await;
-            if holds(&seen) {
-                return seen;
-            }
-            let failed = || self.ec2.calls().into_iter().filter_map(|call| Some((call.action, call.error?))).take(20);
-            assert!(start.elapsed() < PATIENCE, "gave up on {what}: {seen:?}; {:?}", failed().collect::<Vec<_>>());
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        let mut last = None;
+        let found = testkit::poll(TIMEOUT, async || {
+            last = Some(look().await);
+            last.take_if(|seen| holds(seen))
+        });
+        let found = found.await;
+        let failed = self.ec2.calls().into_iter().filter_map(|call| Some((call.action, call.error?))).take(20);
+        found.unwrap_or_else(|| panic!("gave up on {what}: {last:?}; {:?}", failed.collect::<Vec<_>>()))
     }
 }
 

@@ -97,7 +97,7 @@ impl Rig {
                 changes.changed().await.unwrap();
             }
         };
-        tokio::time::timeout(PATIENCE, wait).await.unwrap_or_else(|_| panic!("the pod never got {groups:?}"));
+        tokio::time::timeout(TIMEOUT, wait).await.unwrap_or_else(|_| panic!("the pod never got {groups:?}"));
     }
 
     pub async fn warning(&self, object: &str) -> Event {
@@ -106,20 +106,12 @@ impl Rig {
     }
 }
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn web() -> Value {
     json!({ "matchLabels": { "app": "web" } })
 }
 
-pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
-    let tries = async {
-        loop {
-            match look().await {
-                Some(found) => return found,
-                None => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-        }
-    };
-    tokio::time::timeout(PATIENCE, tries).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+pub async fn eventually<T>(what: &str, look: impl AsyncFnMut() -> Option<T>) -> T {
+    testkit::poll(TIMEOUT, look).await.unwrap_or_else(|| panic!("gave up waiting for {what}"))
 }

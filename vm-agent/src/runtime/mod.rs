@@ -12,6 +12,7 @@ mod monitor;
 mod os;
 mod plan;
 mod process;
+mod request;
 mod run;
 mod runc;
 mod runs;

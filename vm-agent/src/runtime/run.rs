@@ -13,6 +13,7 @@ use vm_agent_proto::v1::SessionStart;
 use super::api::{Error, Exit, Run, RunId, Session, Signal, Usage};
 use super::backend::Backend;
 use super::files::{RunFiles, StartRecord};
+use super::request::request;
 use super::session;
 use super::wire::{self, Frame, Message};
 use crate::blocking::blocking;
@@ -41,20 +42,6 @@ impl MonitoredRun {
 
     fn check_running(&self) -> Result<(), Error> {
         if self.exit.borrow().is_some() { Err(Error::NotRunning) } else { Ok(()) }
-    }
-}
-
-/// Sends a request to the monitor. `None` if there is no monitor.
-pub(super) async fn request(files: &RunFiles, request: Message) -> io::Result<Option<UnixStream>> {
-    let send = async {
-        let (socket, _dir) = files.socket()?;
-        let mut stream = UnixStream::connect(socket).await?;
-        wire::write(&mut stream, request).await?;
-        Ok::<_, io::Error>(stream)
-    };
-    match send.await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
-        sent => sent.map(Some),
     }
 }
 

@@ -19,7 +19,6 @@ use vm_agent_proto::v1::session_output::Output;
 
 use super::api::{Error, Session};
 use super::files::RunFiles;
-use super::run;
 use super::stdio::{Streams, resize};
 use super::wire::{self, Frame, Message};
 use crate::async_file;
@@ -41,7 +40,7 @@ pub(super) async fn open(files: &RunFiles, start: SessionStart) -> Result<Sessio
     } else {
         Message::Attach { stdin: start.stdin }
     };
-    let stream = run::request(files, request).await.map_err(Error::io("reach the container's monitor"))?;
+    let stream = super::request::request(files, request).await.map_err(Error::io("reach the container's monitor"))?;
     let mut stream = stream.ok_or(Error::NotRunning)?;
     let mut descriptors = Vec::new();
     if is_exec {

@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1;
 
-use super::GrpcClient;
 use super::channel::{self, Client, classify, quick, replies};
+use super::client::GrpcClient;
 use super::transport::Traffic;
 use crate::agent::bootstrap::renewal_time;
 use crate::agent::{Agent, AgentError, Replies};
@@ -29,22 +29,22 @@ pub(super) struct GrpcAgent {
 }
 
 struct Peer {
-    shared: Arc<GrpcClient>,
+    grpc: Arc<GrpcClient>,
     id: InstanceId,
     address: SocketAddr,
     certified_until: watch::Sender<Option<Timestamp>>,
 }
 
 impl GrpcAgent {
-    pub fn new(shared: Arc<GrpcClient>, id: InstanceId, address: SocketAddr) -> Self {
-        let peer = Arc::new(Peer { shared, id, address, certified_until: watch::Sender::new(None) });
+    pub fn new(grpc: Arc<GrpcClient>, id: InstanceId, address: SocketAddr) -> Self {
+        let peer = Arc::new(Peer { grpc, id, address, certified_until: watch::Sender::new(None) });
         let renewal = AbortOnDropHandle::new(tokio::spawn(peer.clone().keep_certified()));
         Self { control: peer.client(Traffic::Control), peer, _renewal: renewal }
     }
 
     /// The client for calls that change the agent.
     fn fenced(&self) -> Result<Client, AgentError> {
-        self.peer.shared.check_fence().map(|()| self.control.clone())
+        self.peer.grpc.check_fence().map(|()| self.control.clone())
     }
 
     /// A connection for one stream, so that a slow reader holds up nothing else.
@@ -59,7 +59,7 @@ impl Peer {
         channel::lazy(traffic, move || {
             let peer = peer.clone();
             async move {
-                let dialled = peer.shared.dialler.dial(&peer.id, peer.address).await.map_err(channel::cause)?;
+                let dialled = peer.grpc.dialler.dial(&peer.id, peer.address).await.map_err(channel::cause)?;
                 let refusal = |why: &str| BoxError::from(format!("the agent at {} {why} {}", peer.address, peer.id));
                 let end = dialled.certified_until.ok_or_else(|| refusal("has no certificate for"))?;
                 peer.certified_until.send_replace(Some(end));
@@ -75,13 +75,13 @@ impl Peer {
     async fn keep_certified(self: Arc<Self>) {
         let (mut seen, mut backoff) = (self.certified_until.subscribe(), RENEWAL_RETRY);
         loop {
-            let lifetime = self.shared.settings.certificate_lifetime;
+            let lifetime = self.grpc.settings.certificate_lifetime;
             let due = seen.borrow_and_update().map_or(Timestamp::MAX, |end| renewal_time(end, lifetime));
             if tokio::time::timeout(Clock::default().until(due), seen.changed()).await.is_ok() {
                 continue;
             }
             // Boxed, or thousands of these idle tasks would each be the size of an bootstrap.
-            match self.shared.bootstrap(&self.id, self.address).boxed().await {
+            match self.grpc.bootstrap(&self.id, self.address).boxed().await {
                 Ok((_, end)) => {
                     self.certified_until.send_replace(Some(end));
                     backoff = RENEWAL_RETRY;
@@ -101,7 +101,7 @@ impl Agent for GrpcAgent {
         let mut images = Vec::new();
         for reference in references {
             let mut image = v1::Image { reference, ..v1::Image::default() };
-            if let Some(ecr) = &self.peer.shared.settings.ecr {
+            if let Some(ecr) = &self.peer.grpc.settings.ecr {
                 image.resolved = ecr.resolve(&image.reference).await;
             }
             images.push(image);

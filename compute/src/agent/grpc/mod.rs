@@ -1,6 +1,7 @@
 //! [`Agents`] over gRPC and mutual TLS.
 
 mod channel;
+mod client;
 mod handle;
 mod transport;
 
@@ -9,34 +10,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use provider_core::{Clock, InstanceId, error_chain};
+use provider_core::InstanceId;
 use vm_agent_proto::v1;
 
-use self::channel::quick;
+pub use self::client::GrpcAgentsBuilder;
+use self::client::GrpcClient;
 use self::handle::GrpcAgent;
-use super::bootstrap::{BootstrapAction, Bootstrapped, PeerCertificate, decide};
 use super::dial::Dialler;
 use super::{Agent, AgentError, Agents, Authority, AuthorityError, EcrImages};
 
 /// Reaches agents over the network.
 #[derive(Clone)]
 pub struct GrpcAgents(Arc<GrpcClient>);
-
-/// Settings for [`GrpcAgents`].
-pub struct GrpcAgentsBuilder {
-    authority: Authority,
-    certificate_lifetime: Duration,
-    ecr: Option<Arc<EcrImages>>,
-    may_act: Box<dyn Fn() -> bool + Send + Sync>,
-}
-
-struct GrpcClient {
-    settings: GrpcAgentsBuilder,
-    dialler: Dialler,
-    bootstrapped: Mutex<Bootstrapped>,
-}
 
 impl GrpcAgents {
     /// Begins with certificates that last 30 days. `authority` is the one that new instances trust.
@@ -92,47 +78,5 @@ impl Agents for GrpcAgents {
 
     fn agent(&self, id: &InstanceId, address: SocketAddr) -> Arc<dyn Agent> {
         Arc::new(GrpcAgent::new(self.0.clone(), id.clone(), address))
-    }
-}
-
-impl GrpcClient {
-    /// Returns what the agent says of itself, and when its certificate now runs out.
-    async fn bootstrap(
-        &self,
-        id: &InstanceId,
-        address: SocketAddr,
-    ) -> Result<(v1::Description, Timestamp), AgentError> {
-        let (clock, lifetime) = (Clock::default(), self.settings.certificate_lifetime);
-        let dialled = self.dialler.dial(id, address).await?;
-        let mut client = channel::over(dialled.stream);
-        let description = quick(client.describe(v1::Empty {})).await?;
-        let peer = PeerCertificate {
-            remaining: dialled.certified_until.map(|end| clock.until(end)),
-            bootstrapped_before: self.bootstrapped.lock().contains(id),
-        };
-        let remaining = match decide(id, &description, &peer, lifetime) {
-            BootstrapAction::Refuse(why) => return Err(AgentError::Unreachable(why.into())),
-            BootstrapAction::OtherRevision => return Err(AgentError::OtherRevision(description.protocol_revision)),
-            BootstrapAction::Current => peer.remaining.unwrap_or_default(),
-            BootstrapAction::Certify => {
-                let request = quick(client.get_signing_request(v1::Empty {})).await?;
-                let certificate = dialled.authority.certify_agent(id, &request.der, lifetime).map_err(|error| {
-                    AgentError::Failed(format!("the agent's signing request is no good: {}", error_chain(&error)))
-                })?;
-                self.check_fence()?;
-                quick(client.install_certificate(v1::Certificate { der: certificate.to_vec().into() })).await?;
-                lifetime
-            }
-        };
-        self.bootstrapped.lock().insert(id);
-        Ok((description, clock.now().checked_add(remaining).unwrap_or(Timestamp::MAX)))
-    }
-
-    fn check_fence(&self) -> Result<(), AgentError> {
-        if (self.settings.may_act)() {
-            Ok(())
-        } else {
-            Err(AgentError::Unreachable("this replica no longer leads".into()))
-        }
     }
 }

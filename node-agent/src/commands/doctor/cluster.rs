@@ -11,20 +11,20 @@ use crate::settings::Settings;
 
 const SEE_LOG: &str = "install Solopod; if it is installed, its log says what it waits for";
 
-pub async fn reach(target: &TargetArgs, findings: &mut Vec<CheckResult>) -> Option<Client> {
+pub async fn reach(target: &TargetArgs, results: &mut Vec<CheckResult>) -> Option<Client> {
     let reached = async {
         let client = target.client().await?;
         anyhow::Ok((client.apiserver_version().await?.git_version, client))
     };
     match reached.await {
         Ok((version, client)) => {
-            findings.push(CheckResult::passed("cluster", format!("Kubernetes {version}")));
+            results.push(CheckResult::passed("cluster", format!("Kubernetes {version}")));
             Some(client)
         }
         Err(error) => {
             let remedy = "make `kubectl version` work here, or name a kubeconfig with --kubeconfig";
-            findings.push(CheckResult::failed("cluster", error_chain(&*error), remedy));
-            findings.push(CheckResult::skipped("RBAC, leader and classes", "the cluster cannot be reached"));
+            results.push(CheckResult::failed("cluster", error_chain(&*error), remedy));
+            results.push(CheckResult::skipped("RBAC, leader and classes", "the cluster cannot be reached"));
             None
         }
     }
@@ -51,12 +51,12 @@ pub async fn running(client: &Client, settings: &Settings) -> Vec<CheckResult> {
     all
 }
 
-pub async fn classes(client: &Client, settings: &Settings, findings: &mut Vec<CheckResult>) -> Classes {
+pub async fn classes(client: &Client, settings: &Settings, results: &mut Vec<CheckResult>) -> Classes {
     if settings.nodes.is_empty() {
         return Classes::new();
     }
     let (listed, default) = (KubeCluster::new(client.clone()).list_classes().await, &settings.default_class);
-    findings.push(match &listed {
+    results.push(match &listed {
         Ok(classes) if classes.contains_key(default) => CheckResult::passed("default class", default),
         Ok(classes) => {
             // Pods may all name another class.

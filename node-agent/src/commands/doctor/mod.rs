@@ -33,9 +33,9 @@ pub struct DoctorArgs {
 }
 
 pub async fn run(args: DoctorArgs) -> Result<ExitCode> {
-    let findings = examine(&args).await;
-    args.output.print(&findings, |findings| report(findings))?;
-    let has_failed = findings.iter().any(|finding| finding.verdict == CheckStatus::Failed);
+    let results = examine(&args).await;
+    args.output.print(&results, |results| report(results))?;
+    let has_failed = results.iter().any(|result| result.verdict == CheckStatus::Failed);
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
@@ -64,20 +64,20 @@ async fn examine(args: &DoctorArgs) -> Vec<CheckResult> {
     all
 }
 
-fn report(findings: &[CheckResult]) -> Result<String> {
+fn report(results: &[CheckResult]) -> Result<String> {
     let word = |verdict| match verdict {
         CheckStatus::Passed => "ok",
         CheckStatus::Skipped => "skipped",
         CheckStatus::Warning => "warning",
         CheckStatus::Failed => "FAILED",
     };
-    let rows = findings.iter().flat_map(|CheckResult { subject, verdict, detail, remedy, .. }| {
-        let mend = remedy.as_ref().map(|remedy| [String::new(), String::new(), format!("To mend: {remedy}")]);
-        [[word(*verdict).to_owned(), subject.clone(), detail.clone()]].into_iter().chain(mend)
+    let rows = results.iter().flat_map(|CheckResult { subject, verdict, detail, remedy, .. }| {
+        let fix = remedy.as_ref().map(|remedy| [String::new(), String::new(), format!("To mend: {remedy}")]);
+        [[word(*verdict).to_owned(), subject.clone(), detail.clone()]].into_iter().chain(fix)
     });
     let [passed, skipped, warning, failed] =
         [CheckStatus::Passed, CheckStatus::Skipped, CheckStatus::Warning, CheckStatus::Failed]
-            .map(|verdict| findings.iter().filter(|finding| finding.verdict == verdict).count());
+            .map(|verdict| results.iter().filter(|result| result.verdict == verdict).count());
     let lines = table(["RESULT", "CHECK", "DETAIL"], rows)?;
     Ok(format!("{lines}\nok: {passed}, skipped: {skipped}, warnings: {warning}, failed: {failed}\n"))
 }

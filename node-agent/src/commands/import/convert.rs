@@ -21,7 +21,7 @@ const REASONS: [(&str, &str); 8] = [
     ("vmconfig.initdata", "it is input for the old agent; a class's userData takes a boot script"),
     ("bootstrapagent.initdata", "it is input for the old agent; a class's userData takes a boot script"),
     ("bootstrapagent.s3", "it names the old agent; put vm-agent in the image, or name it in agent.downloads"),
-    ("healthconfig.unhealthymaxcount", "pods.giveUpAfter says when a silent instance is given up"),
+    ("healthconfig.unhealthymaxcount", "pods.giveUpAfter says when an unreachable instance is given up"),
     ("vkvmagentconnectionconfig.", "Solopod keeps and retries its connections to agents by itself"),
     ("", "there is no such key in aws-virtual-kubelet, as far as Solopod knows"),
 ];

@@ -8,7 +8,7 @@ use compute::tags;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use provider_core::pod::{is_terminal, recorded_containers, recorded_placement};
+use provider_core::pod::{is_terminal, node_name, recorded_containers, recorded_placement};
 use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode};
 use serde::Serialize;
 
@@ -142,7 +142,7 @@ impl Report {
         let taken: BTreeSet<_> = sources.pods.iter().filter_map(recorded_placement).collect();
         let nodes = sources.nodes.iter().map(|(node, registered)| {
             let name = node.name.clone();
-            let pods = sources.pods.iter().filter(|pod| node_of(pod) == Some(&name) && !is_terminal(pod)).count();
+            let pods = sources.pods.iter().filter(|pod| node_name(pod) == name && !is_terminal(pod)).count();
             NodeRow {
                 name,
                 os: node.os,
@@ -192,8 +192,7 @@ fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
 }
 
 pub fn is_ready(node: &Node) -> bool {
-    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    provider_core::ready_condition(node).is_some()
 }
 
 /// A toleration of every taint says nothing about where a pod is meant to go.
@@ -202,10 +201,6 @@ pub fn wants_a_virtual_node(pod: &Pod) -> bool {
         spec.node_selector.as_ref().and_then(|labels| labels.get("type")).is_some_and(|it| it == "virtual-kubelet")
             || spec.tolerations.iter().flatten().any(|it| it.key.as_deref() == Some("virtual-kubelet.io/provider"))
     })
-}
-
-fn node_of(pod: &Pod) -> Option<&String> {
-    pod.spec.as_ref()?.node_name.as_ref()
 }
 
 fn class_row(name: &str, class: &Result<InstanceClass, String>, settings: &Settings) -> ClassRow {
@@ -255,7 +250,7 @@ fn pod_row(pod: &Pod, settings: &Settings, instances: &BTreeMap<&str, &Instance>
     PodRow {
         namespace: pod.namespace().unwrap_or_default(),
         name: pod.name_any(),
-        node: node_of(pod).cloned(),
+        node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
         class: class.unwrap_or(&settings.default_class).to_owned(),
         phase: phase.to_owned(),
         health: id.and_then(|_| health(pod)),

@@ -9,7 +9,7 @@ use testkit::sandbox::{AgentSignal, Fault};
 
 use super::{assert_undisturbed, steady};
 use crate::harness::pods::{condition, spec};
-use crate::harness::{Cluster, PATIENCE, TestNamespace};
+use crate::harness::{Cluster, TIMEOUT, TestNamespace};
 
 async fn node(space: &TestNamespace) -> Value {
     json!(Api::<Node>::all(space.client.clone()).get("solopod").await.unwrap())
@@ -67,6 +67,6 @@ async fn a_leader_that_wakes_without_its_lease_does_nothing() {
     assert_undisturbed(&space, &old).await;
     assert_undisturbed(&space, &new).await;
     assert_eq!(cluster.launched().await.len(), 2);
-    assert_eq!(cluster.audit(PATIENCE).await.unwrap(), []);
+    assert_eq!(cluster.audit(TIMEOUT).await.unwrap(), []);
     cluster.finish().await;
 }

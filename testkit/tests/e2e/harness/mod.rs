@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 
 pub const SANDBOX: &str = env!("CARGO_BIN_EXE_sandbox");
 /// How long anything may take on a heavily loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The shared sandbox, which winds up by itself when the tests end.
 async fn shared() -> Sandbox {

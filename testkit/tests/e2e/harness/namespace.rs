@@ -9,7 +9,7 @@ use testkit::sandbox::{Output, Sandbox};
 use testkit::{control_plane, tools};
 use tokio::io::AsyncWriteExt;
 
-use super::{PATIENCE, pods};
+use super::{TIMEOUT, pods};
 
 /// A namespace of a test's own. When a wait or a command fails, it shows the pods, their events and the agents' logs.
 pub struct TestNamespace {
@@ -63,7 +63,7 @@ impl TestNamespace {
         let only = watcher::Config::default().fields(&format!("metadata.name={name}"));
         let versions = watcher(self.api(api_version, kind), only).default_backoff().applied_objects();
         let passing = versions.flat_map(|seen| stream::iter(seen.ok().map(|it| json!(it)).filter(&test)));
-        match tokio::time::timeout(PATIENCE, std::pin::pin!(passing).next()).await {
+        match tokio::time::timeout(TIMEOUT, std::pin::pin!(passing).next()).await {
             Ok(Some(object)) => object,
             _ => self.fail(&format!("{kind} {name} did not {what}")).await,
         }
@@ -71,7 +71,7 @@ impl TestNamespace {
 
     /// Tries `look` until it finds something, for what cannot be watched.
     pub async fn eventually<T>(&self, what: &str, look: impl AsyncFnMut() -> Option<T>) -> T {
-        match testkit::poll(PATIENCE, look).await {
+        match testkit::poll(TIMEOUT, look).await {
             Some(found) => found,
             None => self.fail(&format!("gave up waiting for {what}")).await,
         }
@@ -152,7 +152,7 @@ impl TestNamespace {
         let mut child = self.command(arguments).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
         let run = async { tokio::join!(async move { stdin.write_all(input).await }, child.wait_with_output()).1 };
-        match tokio::time::timeout(PATIENCE, run).await {
+        match tokio::time::timeout(TIMEOUT, run).await {
             Ok(output) => output.unwrap().into(),
             Err(_) => self.fail(&format!("kubectl {arguments:?} did not end")).await,
         }

@@ -12,9 +12,9 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::harness::pods::{IDLE, container, spec, with};
-use crate::harness::{PATIENCE, TestNamespace};
+use crate::harness::{TIMEOUT, TestNamespace};
 
-/// Seconds that outlast [`PATIENCE`]: a test that ends proves that nothing waited for them.
+/// Seconds that outlast [`TIMEOUT`]: a test that ends proves that nothing waited for them.
 pub const AGES: u64 = 3000;
 
 /// A container that runs `script`, with more fields.
@@ -151,7 +151,7 @@ impl TestNamespace {
 }
 
 pub async fn in_time<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, work).await.expect("gave up waiting")
+    tokio::time::timeout(TIMEOUT, work).await.expect("gave up waiting")
 }
 
 /// A kubectl that is still running.

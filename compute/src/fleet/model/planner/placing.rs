@@ -131,7 +131,7 @@ impl Planner<'_> {
             return (0, None);
         }
         let Some(failure) = self.snapshot.unavailable.boot_failure(spec_hash) else { return (count, None) };
-        // One instance at a time tries a shape that has failed to boot.
+        // One instance at a time tries a launch spec that has failed to boot.
         let allowed =
             u32::from(failure.allows_try(self.snapshot.now) && !self.booting.contains_key(spec_hash)).min(count);
         (allowed, (allowed < count).then(|| failure.cause.clone()))

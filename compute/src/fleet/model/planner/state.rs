@@ -36,7 +36,7 @@ pub struct Planner<'a> {
     pub snapshot: Snapshot<'a>,
     /// What has not been given a use yet.
     pub supply: Vec<Supply<'a>>,
-    /// By shape, the instances that are booting or being launched.
+    /// By launch spec, the instances that are booting or being launched.
     pub booting: BTreeMap<String, u32>,
     /// By class, the hosts that are on their way and that nothing counts on yet.
     pub coming_hosts: BTreeMap<String, u32>,
