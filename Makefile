@@ -47,6 +47,8 @@ soak:
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy -p provider-core -p features --no-default-features --locked -- -D warnings
+	cargo clippy -p testkit -p features --no-default-features --tests --locked -- -D warnings
 
 build:
 	cargo build --workspace --locked

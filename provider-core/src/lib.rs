@@ -31,6 +31,9 @@
 //! [`cluster`], [`kubelet`], [`node`] and [`policy`] are default features; without them it has no web server.
 //! The feature `mock` adds `mockall` mocks of the traits. Whole programs are in the crate's `examples` directory.
 
+// The shared helpers serve all features, so with fewer some go unused.
+#![cfg_attr(not(all(feature = "cluster", feature = "kubelet", feature = "node", feature = "policy")), allow(dead_code))]
+
 pub mod cloud;
 #[cfg(feature = "cluster")]
 pub mod cluster;

@@ -7,12 +7,16 @@ mod batcher;
 mod bucket;
 mod error;
 mod gate;
+#[doc(hidden)]
 pub mod iam;
 mod listing;
 mod valid_xml;
 
+#[doc(hidden)]
 pub use backoff::Backoff;
+#[doc(hidden)]
 pub use batcher::Batcher;
+#[doc(hidden)]
 pub use bucket::TokenBucket;
 pub use error::{CloudError, ErrorClass};
 pub use gate::Gate;

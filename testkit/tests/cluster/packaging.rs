@@ -43,3 +43,18 @@ async fn the_mocks_stand_in_for_their_traits_in_another_crate() {
     let installation = eni::branch::Installation::new(Arc::new(ec2), eni::branch::Owner::new("east", "solopod"));
     assert!(installation.interfaces().await.unwrap().is_empty());
 }
+
+#[test]
+fn without_default_features_neither_a_web_server_nor_the_ec2_sdk_is_built() {
+    for (package, heavy) in [("provider-core", "axum"), ("compute", "aws-sdk-ec2"), ("testkit", "aws-sdk-ec2")] {
+        let builds_it = |flags: &[&str]| {
+            let mut cargo = std::process::Command::new(env!("CARGO"));
+            let edges = if package == "testkit" { "--edges=normal,dev" } else { "--edges=normal" };
+            let tree = cargo.args(["tree", "--frozen", "--prefix=none", edges, "--package", package]).args(flags);
+            let tree = tree.output().unwrap();
+            assert!(tree.status.success(), "{}", String::from_utf8_lossy(&tree.stderr));
+            String::from_utf8_lossy(&tree.stdout).lines().any(|line| line.split(' ').next() == Some(heavy))
+        };
+        assert_eq!((builds_it(&[]), builds_it(&["--no-default-features"])), (true, false), "{package}");
+    }
+}

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use testkit::ec2::account::{GROUP_AGENT, IMAGE_X86_64, SUBNETS};
 use testkit::ec2::{Instance, InstanceState, Settings, Simulator};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1::Description;
 

@@ -1,6 +1,6 @@
 //! The agent's handle on a run, which talks to the run's monitor.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
