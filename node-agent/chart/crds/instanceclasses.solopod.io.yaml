@@ -410,7 +410,7 @@ spec:
                       type: integer
                     message:
                       default: ""
-                      description: What is wrong, and how to mend it.
+                      description: What is wrong, and how to fix it.
                       type: string
                     pending:
                       default: 0

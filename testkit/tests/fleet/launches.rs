@@ -109,9 +109,10 @@ async fn a_thousand_pods_share_few_calls_and_then_cost_only_a_listing() {
     sleep(2 * MINUTE).await;
     assert!(rig.live().iter().all(|instance| instance.tags.contains_key(tags::POD_UID)));
     let before = rig.ec2.calls().len();
-    sleep(2 * MINUTE).await;
+    sleep(20 * MINUTE).await;
     let idle: Vec<_> = rig.ec2.calls().split_off(before).into_iter().map(|call| call.action).collect();
-    assert!(idle.len() <= 4 && idle.iter().all(|action| action.starts_with("Describe")), "{idle:?}");
+    // With jitter, at most 13 listings by tag and 4 by client token, of two pages each, and 10 of the hosts.
+    assert!(idle.len() <= 44 && idle.iter().all(|action| action.starts_with("Describe")), "{idle:?}");
 
     futures::future::join_all((0..1000).map(async |n| rig.delete(&format!("p{n}")).await)).await;
     assert!(rig.live().is_empty() && rig.ec2.call_count("TerminateInstances") <= 5);
