@@ -210,12 +210,12 @@ impl ResolvedClass {
         let candidates = named.map_or(self.types.as_slice(), std::slice::from_ref);
         let fitting = candidates.iter().filter(|candidate| requests.fit(candidate, self.spec.overhead)).collect();
         self.requirements(self.launch_spec_for(&asked), fitting, asked.subnet).ok_or_else(|| {
-            let (what, environment) = match named {
+            let (what, setting) = match named {
                 Some(named) => (format!("{} does not have", named.name), annotations::INSTANCE_TYPE),
                 None => (format!("no type of InstanceClass {class} has"), "its spec.instanceTypes"),
             };
             let message =
-                format!("{what} {requests} on top of the system's overhead; change {environment} or the requests");
+                format!("{what} {requests} on top of the system's overhead; change {setting} or the requests");
             Cause::new("NoInstanceTypeFits", message)
         })
     }

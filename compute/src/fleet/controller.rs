@@ -75,6 +75,11 @@ impl Controller {
         (self.apply(&mut owned, plan), std::mem::take(&mut owned.due))
     }
 
+    /// No plan depends on this, and each pool member reports it twice a minute.
+    pub fn agent_answered(&self) {
+        self.lock().model.agent_answered();
+    }
+
     /// Changes when a waiting pod should think again about what it needs.
     pub fn watch_all_pods(&self) -> watch::Receiver<()> {
         self.all_pods.subscribe()

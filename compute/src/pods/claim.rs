@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, PodEvent};
-use provider_core::{Instance, error_chain};
+use provider_core::{Instance, Presence, error_chain};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::entry::PodEntry;
@@ -20,14 +20,24 @@ pub(super) async fn claim(entry: &PodEntry, instance: &Instance) -> bool {
     let (parts, id) = (&entry.context.parts, &instance.id);
     let address = (instance.ip, instance.agent_port.unwrap_or(parts.agent_port)).into();
     let (began, mut backoff) = (Instant::now(), RETRY);
+    let booting = Cause::new("Provisioning", format!("waiting for the agent of instance {id}"));
+    entry.edit_report(|report| report.waiting = Some(booting));
     let error = loop {
         let claim = async {
             parts.agents.bootstrap(id, address).await?;
             parts.agents.agent(id, address).claim(&entry.uid).await
         };
         match timeout(TRY_LIMIT, claim).await.unwrap_or_else(|late| Err(AgentError::Unreachable(late.into()))) {
-            Ok(()) => return true,
-            Err(AgentError::Unreachable(_)) if began.elapsed() < parts.settings.give_up_after.0 => backoff.wait().await,
+            Ok(()) => {
+                entry.edit_report(|report| report.waiting = None);
+                return true;
+            }
+            Err(AgentError::Unreachable(_)) if began.elapsed() < parts.settings.give_up_after.0 => {
+                if let Ok(Presence::Ended(how)) = entry.find_instance(id, true).await {
+                    break how;
+                }
+                backoff.wait().await;
+            }
             Err(error) => break error_chain(&error),
         }
     };

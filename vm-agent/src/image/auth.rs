@@ -13,12 +13,7 @@ pub(super) enum Challenge {
 impl Challenge {
     /// The header's first challenge that has a known scheme and, for a token, a realm that is a URL.
     pub(super) fn parse(header: &str, repository: &str) -> Option<Self> {
-        // The grammar wants a URL in quotes, which a careless server leaves out.
-        let quote = |part: &str| match part.split_once('=').filter(|_| !header.contains('"')) {
-            Some((name, value)) => format!("{name}=\"{}\"", value.trim()),
-            None => part.to_owned(),
-        };
-        let header = header.trim().split(',').map(quote).collect::<Vec<_>>().join(",");
+        let header = normalize(header);
         ChallengeParser::new(&header).map_while(Result::ok).find_map(|challenge| Self::new(&challenge, repository))
     }
 
@@ -37,6 +32,22 @@ impl Challenge {
     }
 }
 
+/// Some servers leave a URL or a scope unquoted, or add spaces, and the grammar allows neither.
+fn normalize(header: &str) -> String {
+    let (mut quoted, mut escaped) = (false, false);
+    let parts = header.split(move |c| {
+        quoted ^= c == '"' && !escaped;
+        escaped = quoted && c == '\\' && !escaped;
+        c == ',' && !quoted
+    });
+    let normal = |part: &str| {
+        let Some((name, value)) = part.split_once('=') else { return part.trim().to_owned() };
+        let (name, value) = (Vec::from_iter(name.split_whitespace()).join(" "), value.trim());
+        if value.starts_with('"') { format!("{name}={value}") } else { format!("{name}=\"{value}\"") }
+    };
+    parts.map(normal).collect::<Vec<_>>().join(",")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -51,6 +62,11 @@ mod tests {
                 r#"Bearer realm="https://a.test/t?x=1", Service="s,\"1", scope="aws repository:app:pull""#,
                 bearer("https://a.test/t?x=1&service=s%2C%221&scope=aws&scope=repository%3Aapp%3Apull"),
             ),
+            (
+                r#"Bearer  realm=https://a.test/t,service="s",scope=repository:app:pull"#,
+                bearer("https://a.test/t?service=s&scope=repository%3Aapp%3Apull"),
+            ),
+            (r#"Basic realm=My Registry, charset="UTF-8""#, Some(Challenge::Basic)),
             (r#"Bearer service="s""#, None),
             ("Negotiate", None),
             (r#"Negotiate, Basic realm="r""#, Some(Challenge::Basic)),

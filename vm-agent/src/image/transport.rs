@@ -129,7 +129,7 @@ pub(super) async fn read(mut response: Response, what: &'static str, limit: u64)
     tokio::time::timeout(DOCUMENT_TIMEOUT, reading).await.map_err(late)?
 }
 
-/// KeyedMutex a refusal into an error that carries the registry's own words.
+/// Turns a refusal into an error that carries the registry's own words.
 pub(super) async fn successful(response: Response) -> Result<Response, PullError> {
     #[derive(Deserialize)]
     struct Body {

@@ -132,12 +132,12 @@ impl Model {
 
     pub fn claim_failed(&mut self, ticket: Ticket, id: &InstanceId, spec_hash: &str, why: &str) {
         let Some((uid, since)) = self.pending.all.get(&ticket).map(|it| (it.pod.clone(), it.since)) else { return };
+        self.terminate(id, Trigger::Abandoned(&uid, "it did not accept the pod"));
         // A pool member may have died while it waited, but one that fails straight after its boot has a bad launch spec.
-        if self.instances.get(id).is_some_and(|instance| instance.known_since >= since) {
+        if self.instances.get(id).is_some_and(|instance| instance.is_terminating() && instance.known_since >= since) {
             self.count_boot_failure(id, &format!("did not accept the pod ({why})"), StateReason::Other);
             self.unavailable.failed_at_claim(spec_hash);
         }
-        self.terminate(id, Trigger::Abandoned(&uid, "it did not accept the pod"));
     }
 
     /// The instance and what it is, in words; `None` if it has ended meanwhile.

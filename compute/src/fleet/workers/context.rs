@@ -44,7 +44,7 @@ impl Context {
         self.bootstrap_pacer.wait().await;
         let description = timeout(BOOTSTRAP_TIME_LIMIT, self.agents.bootstrap(id, address)).await;
         let description = description.map_err(|_| AgentError::Unreachable("no answer in time".into()))??;
-        self.controller.update(Model::agent_answered);
+        self.controller.agent_answered();
         Ok(description)
     }
 

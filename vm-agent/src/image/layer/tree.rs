@@ -1,4 +1,4 @@
-//! KeyedMutex an archive's entries into files.
+//! Turns an archive's entries into files.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

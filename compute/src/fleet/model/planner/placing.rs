@@ -246,12 +246,12 @@ impl Planner<'_> {
         let allocation = offerings.iter().find_map(|offering| {
             let (instance_type, zone) =
                 (offering.instance_type.clone(), self.snapshot.zones.get(&offering.subnet)?.clone());
-            let key = self
+            let cause = self
                 .snapshot
                 .unavailable
                 .get(&Unavailable::InsufficientHostCapacity(instance_type.clone(), zone.clone()));
-            refusal = refusal.or(key);
-            key.is_none().then(|| Allocation { launch_spec: requirements.launch_spec.clone(), instance_type, zone })
+            refusal = refusal.or(cause);
+            cause.is_none().then(|| Allocation { launch_spec: requirements.launch_spec.clone(), instance_type, zone })
         });
         let more = if allocation.is_some() { more } else { 0 };
         self.plan.steps.extend(allocation.into_iter().cycle().take(more as usize).map(Step::Allocate));
@@ -270,8 +270,8 @@ impl Planner<'_> {
             ))
         } else {
             PodEvent::warning(refusal.cloned().unwrap_or_else(|| {
-                let environment = format!("spec.dedicatedHosts.maxAllocated of InstanceClass {class}");
-                Cause::new("NoFreeHost", format!("no dedicated host is free; allocate one, or raise {environment}"))
+                let setting = format!("spec.dedicatedHosts.maxAllocated of InstanceClass {class}");
+                Cause::new("NoFreeHost", format!("no dedicated host is free; allocate one, or raise {setting}"))
             }))
         }
     }
