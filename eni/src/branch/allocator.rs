@@ -1,27 +1,25 @@
 //! Giving a pod its branches, and keeping their groups current.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, ResourceExt};
 use provider_core::cloud::CloudError;
-use provider_core::events::{self, Cause, EventKind, Recorder};
-use provider_core::node::{ManagedNode, OperationMetrics, ResourceError};
+use provider_core::events::{self, Cause, EventKind};
+use provider_core::node::{ManagedNode, ResourceError};
 use provider_core::pod::is_terminal;
-use provider_core::{EniId, GroupSource, PodUid, SecurityGroupId, error_chain, without_revoked};
+use provider_core::{EniId, PodUid, SecurityGroupId, error_chain, without_revoked};
 use serde_json::json;
 use tokio::time::{Instant, timeout};
 
 use super::annotation::{self, BranchEntry};
-use super::delete_queue::DeleteQueue;
+use super::context::Context;
 use super::retry::{creation_token, is_busy, is_eni_not_found, retry_while, token};
-use super::tags::{Owner, TrunkVlan};
+use super::tags::TrunkVlan;
 use super::trunk::subnet_of;
-use super::trunk_cache::TrunkCache;
 use super::trunk_state::{Branch, Reservation, TrunkState};
-use crate::ec2::{Interface, InterfaceApi, InterfaceSpec};
+use crate::ec2::{Interface, InterfaceSpec};
 use crate::{POD_ENI_ANNOTATION, POD_ENI_RESOURCE};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
@@ -29,66 +27,52 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 const MAX_CONFLICTS: u32 = 5;
 const ALLOCATION_FAILED: &str = "BranchAllocationFailed";
 
-pub(super) struct Allocator {
-    pub(super) client: Client,
-    pub(super) ec2: Arc<dyn InterfaceApi>,
-    pub(super) groups: Arc<dyn GroupSource>,
-    pub(super) recorder: Recorder,
-    pub(super) owner: Owner,
-    pub(super) operations: OperationMetrics,
-    pub(super) trunks: Arc<TrunkCache>,
-    pub(super) deletions: Arc<DeleteQueue>,
-}
-
 /// The work on one pod.
 struct Allocation<'a> {
-    allocator: &'a Allocator,
+    context: &'a Context,
     node: &'a ManagedNode,
     pod: &'a Pod,
     uid: PodUid,
-    reference: ObjectReference,
     /// The branches to delete if the allocation fails.
     to_undo: Vec<EniId>,
 }
 
-impl Allocator {
-    pub(super) async fn sync_pod(&self, node: &ManagedNode, pod: &Pod, count: usize) -> Result<(), ResourceError> {
-        let uid = PodUid::of(pod).map_err(ResourceError::other)?;
-        let mut work =
-            Allocation { allocator: self, node, pod, uid, reference: events::reference(pod), to_undo: Vec::new() };
-        match annotation::read(pod) {
-            None if pod.metadata.deletion_timestamp.is_some() => Ok(()),
-            None => Box::pin(work.allocate(count)).await,
-            Some(entries) => {
-                if let Err(error) = entries {
-                    let message =
-                        format!("The annotation {POD_ENI_ANNOTATION} is malformed, and is left alone: {error}");
-                    work.warn("InvalidBranchENIAnnotation", message);
-                }
-                work.trunk(|trunk| trunk.observe_pod(&work.uid, pod))?;
-                work.sync_groups().await
+pub(super) async fn sync_pod(
+    context: &Context,
+    node: &ManagedNode,
+    pod: &Pod,
+    count: usize,
+) -> Result<(), ResourceError> {
+    let uid = PodUid::of(pod).map_err(ResourceError::other)?;
+    let mut work = Allocation { context, node, pod, uid, to_undo: Vec::new() };
+    match annotation::read(pod) {
+        None if pod.metadata.deletion_timestamp.is_some() => Ok(()),
+        None => Box::pin(work.allocate(count)).await,
+        Some(entries) => {
+            if let Err(error) = entries {
+                let message = format!("The annotation {POD_ENI_ANNOTATION} is malformed, and is left alone: {error}");
+                work.warn("InvalidBranchENIAnnotation", message);
             }
+            work.trunk(|trunk| trunk.observe_pod(&work.uid, pod))?;
+            work.sync_groups().await
         }
     }
 }
 
 impl Allocation<'_> {
     async fn allocate(&mut self, count: usize) -> Result<(), ResourceError> {
-        let (allocator, node) = (self.allocator, self.node);
+        let (context, node) = (self.context, self.node);
         let Some(current) = self.read_if_waiting().await? else { return Ok(()) };
         let (version, groups) = (current.resource_version().unwrap_or_default(), self.choose_groups(&current).await?);
         let unusable = self.trunk(|trunk| trunk.release_unusable(&self.uid, Instant::now()))?;
-        allocator.deletions.add(node, &unusable);
+        context.queue_deletion(node, &unusable);
         let Some(reservation) = self.trunk(|trunk| trunk.reserve(&self.uid, count))? else {
-            self.warn(
-                ALLOCATION_FAILED,
-                "The node's trunk is full; the pod waits for a branch to be deleted".to_owned(),
-            );
+            self.warn(ALLOCATION_FAILED, "The node's trunk is full; the pod waits for a branch to be deleted");
             return Err(ResourceError::Full);
         };
         let result = match self.create_branches(&reservation, &groups).await {
             Ok(entries) => {
-                allocator.operations.measure(POD_ENI_RESOURCE, "annotate", self.annotate(&entries, version)).await
+                context.operations.measure(POD_ENI_RESOURCE, "annotate", self.annotate(&entries, version)).await
             }
             Err(error) => {
                 self.warn(
@@ -105,7 +89,7 @@ impl Allocation<'_> {
                 trunk.rotate_tokens(&self.uid);
             }
         })?;
-        allocator.deletions.add_first(node, &self.to_undo);
+        self.to_undo.iter().for_each(|id| context.deletions.add_first((node.instance.id.clone(), id.clone())));
         result
     }
 
@@ -119,7 +103,7 @@ impl Allocation<'_> {
 
     /// Takes the pod as just read: the cached one has no phase, which tells the source that it is about to start.
     async fn choose_groups(&self, current: &Pod) -> Result<Vec<SecurityGroupId>, ResourceError> {
-        let groups = self.allocator.groups.groups_for(current).await.map_err(|error| {
+        let groups = self.context.groups.groups_for(current).await.map_err(|error| {
             self.warn(ALLOCATION_FAILED, format!("Cannot tell the pod's security groups: {}", error_chain(&*error)));
             ResourceError::Other(error)
         })?;
@@ -138,7 +122,7 @@ impl Allocation<'_> {
         reservation: &Reservation,
         groups: &[SecurityGroupId],
     ) -> Result<Vec<BranchEntry>, ResourceError> {
-        let (operations, mut entries) = (&self.allocator.operations, Vec::new());
+        let (operations, mut entries) = (&self.context.operations, Vec::new());
         for branch in &reservation.adopted {
             let connected = async {
                 self.set_groups(branch, groups).await?;
@@ -173,9 +157,9 @@ impl Allocation<'_> {
             subnet: subnet.id.clone(),
             groups: groups.to_vec(),
             has_ipv6: subnet.ipv6.is_some(),
-            tags: self.allocator.owner.branch_tags(&self.node.instance.id, &trunk_vlan, &self.uid),
+            tags: self.context.owner.branch_tags(&self.node.instance.id, &trunk_vlan, &self.uid),
         };
-        let interface = self.allocator.ec2.create(&spec, &creation_token(&spec, &attempt.to_string())).await?;
+        let interface = self.context.ec2.create(&spec, &creation_token(&spec, &attempt.to_string())).await?;
         self.to_undo.push(interface.id.clone());
         let branch = self.trunk(|trunk| trunk.add_branch(interface, trunk_vlan, self.uid.clone(), Instant::now()))?;
         self.connect(&branch).await
@@ -191,7 +175,7 @@ impl Allocation<'_> {
     }
 
     async fn associate(&self, Branch { interface, trunk_vlan, .. }: &Branch) -> Result<String, CloudError> {
-        let (ec2, token) = (&self.allocator.ec2, token(&["associate", interface.id.as_str()]));
+        let (ec2, token) = (&self.context.ec2, token(&["associate", interface.id.as_str()]));
         retry_while(is_eni_not_found, || ec2.permit_attaching(interface)).await?;
         let is_too_new =
             |error: &CloudError| is_eni_not_found(error) && !error.message.contains(trunk_vlan.trunk.as_str());
@@ -243,7 +227,7 @@ impl Allocation<'_> {
         if self.held()?.is_empty() {
             return Ok(());
         }
-        let source = &self.allocator.groups;
+        let source = &self.context.groups;
         let (granted, error) = match source.groups_for(self.pod).await {
             Ok(groups) => {
                 let groups = if groups.is_empty() { self.node.groups.clone() } else { groups };
@@ -294,7 +278,7 @@ impl Allocation<'_> {
         let id = &branch.interface.id;
         // If the call goes unanswered, the groups are unknown until another succeeds.
         self.trunk(|trunk| trunk.record_groups(id, &[], Instant::now()))?;
-        match self.allocator.ec2.set_groups(id, groups).await {
+        match self.context.ec2.set_groups(id, groups).await {
             Ok(()) => self.trunk(|trunk| trunk.record_groups(id, groups, Instant::now())),
             Err(error) if error.class.is_transient() => Err(error.into()),
             Err(error) => self.trunk(|trunk| trunk.roll_back(branch)).and(Err(error.into())),
@@ -302,18 +286,18 @@ impl Allocation<'_> {
     }
 
     fn trunk<T>(&self, work: impl FnOnce(&mut TrunkState) -> T) -> Result<T, ResourceError> {
-        self.allocator.trunks.with(self.node, work)
+        self.context.trunks.with(self.node, work)
     }
 
     fn api(&self) -> Api<Pod> {
-        Api::namespaced(self.allocator.client.clone(), &self.pod.namespace().unwrap_or_default())
+        Api::namespaced(self.context.client.clone(), &self.pod.namespace().unwrap_or_default())
     }
 
-    fn note(&self, reason: &str, message: String) {
-        self.allocator.recorder.record(self.reference.clone(), EventKind::Normal, Cause::new(reason, message));
+    fn note(&self, reason: &str, message: impl Into<String>) {
+        self.context.recorder.record(events::reference(self.pod), EventKind::Normal, Cause::new(reason, message));
     }
 
-    fn warn(&self, reason: &str, message: String) {
-        self.allocator.recorder.record(self.reference.clone(), EventKind::Warning, Cause::new(reason, message));
+    fn warn(&self, reason: &str, message: impl Into<String>) {
+        self.context.recorder.record(events::reference(self.pod), EventKind::Warning, Cause::new(reason, message));
     }
 }

@@ -10,18 +10,14 @@ use provider_core::events::Recorder;
 use provider_core::node::{NodeManager, NodeManagerHandle, RequestingPods, ResourceProvider};
 use provider_core::{Clock, GroupSource, WorkQueue};
 
-use super::allocator::Allocator;
-use super::delete_queue::DeleteQueue;
+use super::context::Context;
 use super::describe::DescribeBatcher;
-use super::installation::Installation;
 use super::limits::BranchLimits;
-use super::orphans::OrphanCollector;
 use super::provider::BranchProvider;
-use super::reconcile::Reconciler;
 use super::settings::BranchSettings;
 use super::tags::Owner;
-use super::trunk::TrunkAttacher;
 use super::trunk_cache::TrunkCache;
+use super::{delete_queue, orphans};
 use crate::ec2::InterfaceApi;
 use crate::vpc_cni::VpcCniSelector;
 
@@ -32,7 +28,6 @@ use crate::vpc_cni::VpcCniSelector;
 pub struct BranchController {
     manager: NodeManager,
     provider: Arc<BranchProvider>,
-    orphans: OrphanCollector,
 }
 
 /// Reads a [`BranchController`]'s state while it runs.
@@ -53,54 +48,27 @@ impl BranchController {
         owner: Owner,
         settings: BranchSettings,
     ) -> Self {
-        let (describe, trunks) = (Arc::new(DescribeBatcher::new(ec2.clone())), Arc::<TrunkCache>::default());
+        let describe = Arc::new(DescribeBatcher::new(ec2.clone()));
         let manager = NodeManager::new(client.clone(), describe.clone(), recorder.clone(), settings.manager());
         let manager = manager.node_selector(VpcCniSelector::new(client.clone()));
-        let (operations, leaks) = (manager.handle().operations(), Counter::default());
-        let deletions = Arc::new(DeleteQueue {
-            ec2: ec2.clone(),
-            trunks: trunks.clone(),
-            operations: operations.clone(),
-            poll_interval: settings.reconcile_interval.0,
-            queue: WorkQueue::default(),
-            depth: Gauge::default(),
-        });
-        let orphans = OrphanCollector {
-            installation: Installation::new(ec2.clone(), owner.clone()),
-            trunks: trunks.clone(),
-            operations: operations.clone(),
-            leaks: leaks.clone(),
-            cool_down: settings.cool_down.0,
-            interval: settings.sweep_interval.0,
-        };
-        let common = (ec2, recorder, owner);
-        let (ec2, recorder, owner) = common.clone();
-        let attacher = TrunkAttacher { ec2, describe: describe.clone(), recorder, owner, clock };
-        let (ec2, recorder, owner) = common.clone();
-        let reconciler = Reconciler {
-            ec2,
-            describe: describe.clone(),
-            recorder,
-            owner,
-            trunks: trunks.clone(),
-            deletions: deletions.clone(),
-            leaks,
-        };
-        let (ec2, recorder, owner) = common;
-        let allocator = Allocator {
+        let limits = BranchLimits::new(&settings.branch_limits);
+        let context = Context {
             client,
             ec2,
+            describe,
             groups,
             recorder,
+            clock,
             owner,
-            operations,
-            trunks: trunks.clone(),
-            deletions: deletions.clone(),
+            settings,
+            trunks: TrunkCache::default(),
+            deletions: WorkQueue::default(),
+            deletion_depth: Gauge::default(),
+            operations: manager.handle().operations(),
+            leaks: Counter::default(),
         };
-        let limits = BranchLimits::new(&settings.branch_limits);
-        let provider =
-            Arc::new(BranchProvider { settings, limits, describe, trunks, attacher, allocator, reconciler, deletions });
-        Self { manager: manager.provider(provider.clone()), provider, orphans }
+        let provider = Arc::new(BranchProvider { context, limits });
+        Self { manager: manager.provider(provider.clone()), provider }
     }
 
     /// Adds a provider of another resource, which shares the watches and the look-ups of instances.
@@ -116,8 +84,8 @@ impl BranchController {
 
     /// Works until it is dropped.
     pub async fn run(self) {
-        let (nodes, provider) = (self.manager.handle(), &self.provider);
-        let mut policy_changes = provider.allocator.groups.changes();
+        let (nodes, context) = (self.manager.handle(), &self.provider.context);
+        let mut policy_changes = context.groups.changes();
         let background = async {
             let pods: RequestingPods = nodes.pods().await;
             let follow_policies = async {
@@ -125,9 +93,9 @@ impl BranchController {
                     pods.retry_all();
                 }
             };
-            tokio::join!(provider.deletions.run(&pods), self.orphans.run(&pods), follow_policies);
+            tokio::join!(delete_queue::run(context, &pods), orphans::run(context, &pods), follow_policies);
         };
-        tokio::join!(Box::pin(self.manager.run()), Box::pin(provider.describe.run()), Box::pin(background));
+        tokio::join!(Box::pin(self.manager.run()), Box::pin(context.describe.run()), Box::pin(background));
     }
 }
 
@@ -141,10 +109,10 @@ impl BranchHandle {
     pub fn register_metrics(&self, registry: &mut Registry) {
         self.nodes.register_metrics(registry);
         let help = "Trunk and branch interfaces that a reconciliation or garbage collection found leaked";
-        registry.register("leaked_interfaces", help, self.provider.reconciler.leaks.clone());
+        registry.register("leaked_interfaces", help, self.provider.context.leaks.clone());
         let help = "Branch interfaces that are cooling down or being deleted";
-        registry.register("branch_delete_queue_depth", help, self.provider.deletions.depth.clone());
+        registry.register("branch_delete_queue_depth", help, self.provider.context.deletion_depth.clone());
         let help = "Pods whose branch interface someone else has deleted";
-        registry.register("pods_missing_branch_interface", help, self.provider.trunks.missing_branches.clone());
+        registry.register("pods_missing_branch_interface", help, self.provider.context.trunks.missing_branches.clone());
     }
 }

@@ -4,6 +4,7 @@
 
 mod allocator;
 mod annotation;
+mod context;
 mod controller;
 mod delete_queue;
 mod describe;

@@ -89,6 +89,29 @@ impl Drift {
     }
 }
 
+/// What is known of a trunk's VLANs, apart from those of its branches.
+#[derive(Debug, Default)]
+struct Vlans {
+    /// Those of other controllers' branches.
+    foreign: BTreeSet<VlanId>,
+    /// Those that pods' annotations name, whether or not EC2 has shown their branches.
+    annotated: BTreeMap<PodUid, Vec<VlanId>>,
+    reserved: BTreeSet<VlanId>,
+    /// Those that have been used, in the order in which they were freed.
+    freed: Vec<VlanId>,
+}
+
+impl Vlans {
+    fn taken(&self) -> impl Iterator<Item = VlanId> {
+        self.foreign.iter().chain(&self.reserved).chain(self.annotated.values().flatten()).copied()
+    }
+
+    fn mark_freed(&mut self, vlan: VlanId) {
+        self.freed.retain(|other| *other != vlan);
+        self.freed.push(vlan);
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct TrunkState {
     node: ManagedNode,
@@ -100,13 +123,7 @@ pub(super) struct TrunkState {
     /// The pods whose branch has been deleted by someone else.
     missing_branch: BTreeSet<PodUid>,
     limit: usize,
-    /// The VLANs of other controllers' branches.
-    foreign: BTreeSet<VlanId>,
-    /// The VLANs that pods' annotations name, whether or not EC2 has shown their branches.
-    annotated: BTreeMap<PodUid, Vec<VlanId>>,
-    reserved: BTreeSet<VlanId>,
-    /// The VLANs that have been used, in the order in which they were freed.
-    freed: Vec<VlanId>,
+    vlans: Vlans,
     /// Recently deleted branches, which a listing may still show.
     deleted: VecDeque<(EniId, Instant)>,
     attempts: BTreeMap<PodUid, u32>,
@@ -114,23 +131,9 @@ pub(super) struct TrunkState {
 
 impl TrunkState {
     pub(super) fn new(node: ManagedNode, trunk: EniId, limit: u16, cool_down: Duration) -> Self {
-        let (branches, missing_branch, foreign, annotated, reserved, freed, deleted, attempts) = Default::default();
+        let (is_deinitialised, branches, missing_branch, vlans, deleted, attempts) = Default::default();
         let limit = limit.into();
-        Self {
-            node,
-            trunk,
-            cool_down,
-            is_deinitialised: false,
-            branches,
-            missing_branch,
-            limit,
-            foreign,
-            annotated,
-            reserved,
-            freed,
-            deleted,
-            attempts,
-        }
+        Self { node, trunk, cool_down, is_deinitialised, branches, missing_branch, limit, vlans, deleted, attempts }
     }
 
     pub(super) fn node(&self) -> &ManagedNode {
@@ -181,7 +184,7 @@ impl TrunkState {
     ///
     /// A node has one branch controller, so every branch that Solopod made on it is ours, under whatever name.
     pub(super) fn observe_listing(&mut self, listing: &[Interface], pods: &[Arc<Pod>], now: Instant) {
-        self.foreign.clear();
+        self.vlans.foreign.clear();
         self.deleted.retain(|(_, time)| now - *time < STALE_LISTING_LIMIT);
         let named = annotation::by_interface(pods);
         let is_live = |uid: &PodUid| pods.iter().any(|pod| pod.metadata.uid.as_deref() == Some(uid.as_str()));
@@ -202,7 +205,7 @@ impl TrunkState {
                     .entry(interface.id.clone())
                     .or_insert_with(|| Branch::new(interface.clone(), trunk_vlan, pod));
             } else if trunk_vlan.trunk == self.trunk && !self.branches.contains_key(&interface.id) {
-                self.foreign.insert(trunk_vlan.vlan);
+                self.vlans.foreign.insert(trunk_vlan.vlan);
             }
         }
     }
@@ -249,7 +252,7 @@ impl TrunkState {
         let mut entries = annotation::entries(pod);
         entries.truncate(RequestingPods::requested(pod, POD_ENI_RESOURCE) as usize);
         if !entries.is_empty() {
-            self.annotated.insert(uid.clone(), entries.iter().map(|entry| entry.vlan_id).collect());
+            self.vlans.annotated.insert(uid.clone(), entries.iter().map(|entry| entry.vlan_id).collect());
         }
         for entry in entries {
             if let Some(branch) = self.branches.get_mut(&entry.eni_id).filter(|branch| branch.pod == *uid) {
@@ -261,7 +264,7 @@ impl TrunkState {
     /// Records all the node's pods, and schedules the deletion of the branches that none of them needs.
     pub(super) fn observe_pods(&mut self, pods: &[Arc<Pod>], now: Instant) -> Vec<EniId> {
         let pods: BTreeMap<_, _> = pods.iter().filter_map(|pod| Some((PodUid::of(pod).ok()?, &**pod))).collect();
-        self.annotated.retain(|uid, _| pods.contains_key(uid));
+        self.vlans.annotated.retain(|uid, _| pods.contains_key(uid));
         self.attempts.retain(|uid, _| pods.contains_key(uid));
         pods.iter().for_each(|(uid, pod)| self.observe_pod(uid, pod));
         let is_needed = |branch: &Branch| pods.get(&branch.pod).is_some_and(|pod| self.needs(pod, branch));
@@ -281,7 +284,7 @@ impl TrunkState {
     pub(super) fn release(&mut self, pod: &PodUid, now: Instant) -> Vec<EniId> {
         self.attempts.remove(pod);
         self.missing_branch.remove(pod);
-        self.annotated.remove(pod).into_iter().flatten().for_each(|vlan| self.mark_freed(vlan));
+        self.vlans.annotated.remove(pod).into_iter().flatten().for_each(|vlan| self.vlans.mark_freed(vlan));
         let ids: Vec<_> = self.held_by(pod).map(|branch| branch.interface.id.clone()).collect();
         self.schedule_deletion(&ids, now + self.cool_down);
         ids
@@ -295,7 +298,7 @@ impl TrunkState {
 
     /// Releases the branches that earlier tries made for a waiting pod and that it cannot use, as they may fill the trunk.
     pub(super) fn release_unusable(&mut self, pod: &PodUid, now: Instant) -> Vec<EniId> {
-        self.annotated.remove(pod);
+        self.vlans.annotated.remove(pod);
         let ids: Vec<_> =
             self.held_by(pod).filter(|it| !self.is_usable(it)).map(|it| it.interface.id.clone()).collect();
         if !ids.is_empty() {
@@ -307,16 +310,16 @@ impl TrunkState {
 
     /// Finds room for all `count` branches of a pod, or for none.
     pub(super) fn reserve(&mut self, pod: &PodUid, count: usize) -> Option<Reservation> {
-        self.annotated.remove(pod);
+        self.vlans.annotated.remove(pod);
         let adopted: Vec<_> = self.held_by(pod).filter(|it| self.is_usable(it)).take(count).cloned().collect();
         let (used, missing) = (self.used(), count - adopted.len());
         if missing > self.limit.saturating_sub(used.len()) {
             return None;
         }
-        let never_used = VlanId::all().filter(|vlan| !self.freed.contains(vlan));
-        let free = never_used.chain(self.freed.iter().copied()).filter(|vlan| !used.contains(vlan));
+        let never_used = VlanId::all().filter(|vlan| !self.vlans.freed.contains(vlan));
+        let free = never_used.chain(self.vlans.freed.iter().copied()).filter(|vlan| !used.contains(vlan));
         let vlans: Vec<_> = free.take(missing).collect();
-        self.reserved.extend(&vlans);
+        self.vlans.reserved.extend(&vlans);
         let attempt = self.attempts.get(pod).copied().unwrap_or(0);
         Some(Reservation { trunk: self.trunk.clone(), adopted, vlans, attempt })
     }
@@ -356,7 +359,7 @@ impl TrunkState {
 
     /// Ends a reservation, whose VLANs stay in use if branches were added on them. The `failed` ones need no cool-down.
     pub(super) fn unreserve(&mut self, reservation: &Reservation, failed: &[EniId], now: Instant) {
-        self.reserved.retain(|vlan| !reservation.vlans.contains(vlan));
+        self.vlans.reserved.retain(|vlan| !reservation.vlans.contains(vlan));
         self.schedule_deletion(failed, now);
     }
 
@@ -389,7 +392,7 @@ impl TrunkState {
     /// Frees the VLAN and the slot of a branch that EC2 has deleted.
     pub(super) fn mark_deleted(&mut self, id: &EniId, now: Instant) {
         let Some(branch) = self.branches.remove(id) else { return };
-        self.mark_freed(branch.trunk_vlan.vlan);
+        self.vlans.mark_freed(branch.trunk_vlan.vlan);
         self.deleted.truncate(usize::from(VlanId::COUNT) - 1);
         self.deleted.push_front((branch.interface.id, now));
     }
@@ -409,7 +412,7 @@ impl TrunkState {
             "freeSlots": self.free_slots(),
             "held": held,
             "deleting": self.branches.len() - held,
-            "foreign": self.foreign.len(),
+            "foreign": self.vlans.foreign.len(),
         });
         if detail == Detail::Full {
             let describe = |it: &Branch| {
@@ -437,21 +440,12 @@ impl TrunkState {
         let vlan = branch.trunk_vlan.vlan;
         let shares_vlan = |other: &Branch| other.trunk_vlan.vlan == vlan && other.interface.id != branch.interface.id;
         branch.association.is_some()
-            || !(self.branches.values().any(shares_vlan) || self.vlans_without_branch().any(|it| it == vlan))
+            || !(self.branches.values().any(shares_vlan) || self.vlans.taken().any(|it| it == vlan))
     }
 
     /// Each VLAN in use takes one of the trunk's slots.
     fn used(&self) -> BTreeSet<VlanId> {
-        self.branches.values().map(|branch| branch.trunk_vlan.vlan).chain(self.vlans_without_branch()).collect()
-    }
-
-    fn vlans_without_branch(&self) -> impl Iterator<Item = VlanId> {
-        self.foreign.iter().chain(&self.reserved).chain(self.annotated.values().flatten()).copied()
-    }
-
-    fn mark_freed(&mut self, vlan: VlanId) {
-        self.freed.retain(|other| *other != vlan);
-        self.freed.push(vlan);
+        self.branches.values().map(|branch| branch.trunk_vlan.vlan).chain(self.vlans.taken()).collect()
     }
 }
 
