@@ -2,19 +2,16 @@
 
 use async_trait::async_trait;
 use aws_sdk_ec2::operation::describe_instances::DescribeInstancesOutput;
-use aws_sdk_ec2::operation::describe_security_groups::DescribeSecurityGroupsOutput;
-use aws_sdk_ec2::operation::describe_subnets::DescribeSubnetsOutput;
 use aws_sdk_ec2::types as sdk;
 use provider_core::cloud::{CloudError, Gate};
 use provider_core::policy::{GroupLookup, SecurityGroup};
 use provider_core::{BoxError, SubnetId};
 use tokio::sync::OnceCell;
 
-use crate::client::{GatedClient, PAGE_SIZE, filter};
+use crate::client::{GatedClient, PAGE_SIZE, filter, list};
+use crate::ec2::action::{DESCRIBE_INSTANCES, DESCRIBE_SUBNETS};
 
 const DESCRIBE_GROUPS: &str = "DescribeSecurityGroups";
-const DESCRIBE_SUBNETS: &str = "DescribeSubnets";
-const DESCRIBE_INSTANCES: &str = "DescribeInstances";
 
 /// How to tell the VPC whose groups count. Groups of other VPCs may have the same names and tags.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,14 +23,6 @@ pub enum Vpc {
     OfSubnets(Vec<SubnetId>),
     /// The one that holds the running instances tagged `kubernetes.io/cluster/` and this cluster name.
     OfCluster(String),
-}
-
-#[derive(Debug, thiserror::Error)]
-enum LookupError {
-    #[error(transparent)]
-    Cloud(#[from] CloudError),
-    #[error("{0} are in {1} VPCs, so the VPC must be named in the settings")]
-    Vpc(String, usize),
 }
 
 /// A [`GroupLookup`] on EC2.
@@ -53,17 +42,13 @@ impl Ec2GroupLookup {
         Self { ec2: GatedClient::new(client, gate), vpc, vpc_id: OnceCell::new() }
     }
 
-    async fn find_vpc(&self) -> Result<String, LookupError> {
-        let ec2 = self.ec2.sdk();
+    async fn find_vpc(&self) -> Result<String, BoxError> {
         let (what, mut ids): (_, Vec<_>) = match &self.vpc {
             Vpc::Id(id) => return Ok(id.clone()),
             Vpc::OfSubnets(subnets) => {
-                let call = ec2.describe_subnets().filters(filter("subnet-id", subnets));
-                let read = |page: DescribeSubnetsOutput| {
-                    (page.subnets.into_iter().flatten().filter_map(|subnet| subnet.vpc_id).collect(), page.next_token)
-                };
-                let ids = self.ec2.list(DESCRIBE_SUBNETS, |token| call.clone().set_next_token(token).send(), read);
-                ("the virtual nodes' subnets".to_owned(), ids.await?)
+                let call = self.ec2.sdk.describe_subnets().filters(filter("subnet-id", subnets));
+                let ids = list!(self.ec2, DESCRIBE_SUBNETS, call, subnets, |subnet| subnet.vpc_id.clone());
+                ("the virtual nodes' subnets".to_owned(), ids?)
             }
             Vpc::OfCluster(cluster) => {
                 let tag = format!("kubernetes.io/cluster/{cluster}");
@@ -72,13 +57,14 @@ impl Ec2GroupLookup {
         };
         ids.sort();
         ids.dedup();
-        <[String; 1]>::try_from(ids).map(|[id]| id).map_err(|ids| LookupError::Vpc(what, ids.len()))
+        let ambiguous = format!("{what} are in {} VPCs, so the VPC must be named in the settings", ids.len());
+        <[String; 1]>::try_from(ids).map(|[id]| id).map_err(|_| ambiguous.into())
     }
 
     /// Stops at the first page that is not empty.
     async fn vpcs_of_some_instances(&self, tag: &str) -> Result<Vec<String>, CloudError> {
         let filters = vec![filter("tag-key", [tag]), filter("instance-state-name", ["running"])];
-        let call = self.ec2.sdk().describe_instances().set_filters(Some(filters)).max_results(PAGE_SIZE);
+        let call = self.ec2.sdk.describe_instances().set_filters(Some(filters)).max_results(PAGE_SIZE);
         let read = |page: DescribeInstancesOutput| {
             let instances = page.reservations().iter().flat_map(sdk::Reservation::instances);
             let ids: Vec<_> = instances.filter_map(|instance| instance.vpc_id.clone()).collect();
@@ -93,15 +79,12 @@ impl Ec2GroupLookup {
 impl GroupLookup for Ec2GroupLookup {
     async fn list_groups(&self) -> Result<Vec<SecurityGroup>, BoxError> {
         let vpc = self.vpc_id.get_or_try_init(|| self.find_vpc()).await?;
-        let call = self.ec2.sdk().describe_security_groups().filters(filter("vpc-id", [vpc])).max_results(PAGE_SIZE);
-        let read = |page: DescribeSecurityGroupsOutput| {
-            (page.security_groups.into_iter().flatten().filter_map(group).collect(), page.next_token)
-        };
-        Ok(self.ec2.list(DESCRIBE_GROUPS, |token| call.clone().set_next_token(token).send(), read).await?)
+        let call = self.ec2.sdk.describe_security_groups().filters(filter("vpc-id", [vpc])).max_results(PAGE_SIZE);
+        Ok(list!(self.ec2, DESCRIBE_GROUPS, call, security_groups, group)?)
     }
 }
 
-fn group(group: sdk::SecurityGroup) -> Option<SecurityGroup> {
-    let tags = group.tags.into_iter().flatten().filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default())));
-    Some(SecurityGroup::new(group.group_id?.parse().ok()?, group.group_name?, tags.collect()))
+fn group(group: &sdk::SecurityGroup) -> Option<SecurityGroup> {
+    let tags = group.tags().iter().filter_map(|tag| Some((tag.key.clone()?, tag.value.clone().unwrap_or_default())));
+    Some(SecurityGroup::new(group.group_id()?.parse().ok()?, group.group_name()?, tags.collect()))
 }

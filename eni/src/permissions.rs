@@ -1,25 +1,19 @@
 //! What IAM must allow this crate's jobs, and dry runs that check it.
 
 use aws_sdk_ec2::Client;
-use aws_sdk_ec2::types::{InterfacePermissionType, ResourceType, Tag, TagSpecification};
+use aws_sdk_ec2::types::{AttributeBooleanValue, InterfacePermissionType};
 use provider_core::cloud::Gate;
 use provider_core::cloud::iam::{Arns, Statement, check_dry_run};
 use provider_core::{CheckResult, CheckStatus, SubnetId};
 
-use crate::client::{GatedClient, PAGE_SIZE};
+use crate::client::{GatedClient, PAGE_SIZE, sdk_tags};
+use crate::ec2::action::{
+    ASSOCIATE, ATTACH, CREATE, CREATE_TAGS, DELETE, DESCRIBE_INTERFACES, DETACH, DISASSOCIATE, MODIFY, PERMIT,
+};
 use crate::ec2::{ACTIONS, Interface};
 use crate::{CLUSTER_TAG, Ec2GroupLookup};
 
 const INTERFACE: &str = "network-interface";
-const ATTACH: &str = "AttachNetworkInterface";
-const CREATE: &str = "CreateNetworkInterface";
-const DELETE: &str = "DeleteNetworkInterface";
-const DESCRIBE: &str = "DescribeNetworkInterfaces";
-const DETACH: &str = "DetachNetworkInterface";
-const MODIFY: &str = "ModifyNetworkInterfaceAttribute";
-const PERMIT: &str = "CreateNetworkInterfacePermission";
-const ASSOCIATE: &str = "AssociateTrunkInterface";
-const DISASSOCIATE: &str = "DisassociateTrunkInterface";
 
 /// For choosing groups by name or tag.
 pub fn group_lookup() -> Statement {
@@ -30,10 +24,10 @@ pub fn group_lookup() -> Statement {
 pub fn interfaces(cluster: &str, arns: &Arns) -> Vec<Statement> {
     let ec2 = |name, action, kinds: &[&str]| Statement::allow(name, "ec2", &[action], arns.every(kinds));
     vec![
-        Statement::allow("DescribeInterfaces", "ec2", &[DESCRIBE], ["*"]),
+        Statement::allow("DescribeInterfaces", "ec2", &[DESCRIBE_INTERFACES], ["*"]),
         ec2("CreateInterfacesIn", CREATE, &["subnet", "security-group"]),
         ec2("CreateInterfaces", CREATE, &[INTERFACE]).when_tagging(CLUSTER_TAG, cluster),
-        ec2("TagNewInterfaces", "CreateTags", &[INTERFACE]).when_tagging(CLUSTER_TAG, cluster).when(
+        ec2("TagNewInterfaces", CREATE_TAGS, &[INTERFACE]).when_tagging(CLUSTER_TAG, cluster).when(
             "StringEquals",
             "ec2:CreateAction",
             &[CREATE],
@@ -49,7 +43,7 @@ pub fn branches(cluster: &str, arns: &Arns) -> Vec<Statement> {
         Statement::allow("DescribeForBranches", "ec2", &reads, ["*"]),
         Statement::allow("ChangeOurInterfaces", "ec2", &[ATTACH, DETACH, MODIFY, PERMIT], arns.every(&[INTERFACE]))
             .when_tagged(CLUSTER_TAG, cluster),
-        Statement::allow("TagOurInterfaces", "ec2", &["CreateTags"], arns.every(&[INTERFACE]))
+        Statement::allow("TagOurInterfaces", "ec2", &[CREATE_TAGS], arns.every(&[INTERFACE]))
             .when_tagged(CLUSTER_TAG, cluster),
         // EC2 also authorizes these actions on the node's instance and on the groups, which are not ours.
         Statement::allow("UseNodes", "ec2", &[ATTACH, DETACH, MODIFY], arns.every(&["instance", "security-group"])),
@@ -67,7 +61,7 @@ pub struct DryRunChecks {
 macro_rules! dry_run {
     ($ec2:expr, $action:expr, $call:expr) => {{
         let call = $call.dry_run(true);
-        let outcome = $ec2.send($action, || call.clone().send()).await;
+        let outcome = $ec2.gate.call_sdk($action, || call.clone().send()).await;
         check_dry_run(format!("ec2:{}", $action), &outcome, "change what EC2 names in the settings")
     }};
 }
@@ -80,23 +74,17 @@ impl DryRunChecks {
 
     /// Tries to list interfaces, and to make one in `subnet`.
     pub async fn interfaces(&self, subnet: &SubnetId) -> Vec<CheckResult> {
-        let (ec2, client) = (&self.ec2, self.ec2.sdk());
-        let tag = Tag::builder().key(CLUSTER_TAG).value(&self.cluster).build();
-        let tags = TagSpecification::builder().resource_type(ResourceType::NetworkInterface).tags(tag).build();
+        let (ec2, client) = (&self.ec2, &self.ec2.sdk);
         vec![
-            dry_run!(ec2, DESCRIBE, client.describe_network_interfaces().max_results(PAGE_SIZE)),
-            dry_run!(
-                ec2,
-                CREATE,
-                client.create_network_interface().subnet_id(subnet.as_str()).tag_specifications(tags)
-            ),
+            dry_run!(ec2, DESCRIBE_INTERFACES, client.describe_network_interfaces().max_results(PAGE_SIZE)),
+            dry_run!(ec2, CREATE, ec2.create_interface(subnet, &[], sdk_tags([(CLUSTER_TAG, &self.cluster)]))),
         ]
     }
 
     /// Tries what branches need. A policy that is limited by our tags can be tried only on one of `ours` that is
     /// attached, so a refusal without one proves nothing.
     pub async fn branches(&self, ours: &[Interface]) -> Vec<CheckResult> {
-        let (ec2, client) = (&self.ec2, self.ec2.sdk());
+        let (ec2, client) = (&self.ec2, &self.ec2.sdk);
         let trunk = ours.iter().find_map(|it| Some((it, it.attachment.as_ref()?)));
         let (id, account, instance, attachment) = match trunk {
             Some((it, (instance, attachment))) => (it.id.as_str(), &*it.account, instance.as_str(), &*attachment.id),
@@ -110,11 +98,7 @@ impl DryRunChecks {
         let mut all = vec![
             dry_run!(ec2, ATTACH, attach),
             dry_run!(ec2, PERMIT, permit.permission(InterfacePermissionType::InstanceAttach)),
-            dry_run!(
-                ec2,
-                MODIFY,
-                modify.source_dest_check(aws_sdk_ec2::types::AttributeBooleanValue::builder().value(true).build())
-            ),
+            dry_run!(ec2, MODIFY, modify.source_dest_check(AttributeBooleanValue::builder().value(true).build())),
             dry_run!(ec2, DETACH, client.detach_network_interface().attachment_id(attachment)),
             dry_run!(ec2, DELETE, client.delete_network_interface().network_interface_id(id)),
             dry_run!(ec2, ASSOCIATE, associate),

@@ -8,19 +8,9 @@ use super::types::{
     Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags,
 };
 
-macro_rules! actions {
-    ($($constant:ident = $name:literal,)*) => {
-        pub(crate) mod action {
-            $(pub const $constant: &str = $name;)*
-        }
-
-        /// Every EC2 action that `SdkEc2` calls. `AllocateHosts` and `ReleaseHosts` are only for classes that
-        /// allocate dedicated hosts. A launch with an instance profile also needs `iam:PassRole`.
-        pub const ACTIONS: &[&str] = &[$($name),*];
-    };
-}
-
-actions! {
+provider_core::actions! {
+    /// Every EC2 action that `SdkEc2` calls. `AllocateHosts` and `ReleaseHosts` are only for classes that
+    /// allocate dedicated hosts. A launch with an instance profile also needs `iam:PassRole`.
     ALLOCATE_HOSTS = "AllocateHosts",
     CREATE_TAGS = "CreateTags",
     DESCRIBE_GROUPS = "DescribeSecurityGroups",

@@ -17,7 +17,7 @@ use super::types::{
 /// [`Ec2`] on the AWS SDK.
 #[derive(Clone, Debug)]
 pub struct SdkEc2 {
-    client: aws_sdk_ec2::Client,
+    pub(crate) client: aws_sdk_ec2::Client,
 }
 
 impl SdkEc2 {
@@ -25,10 +25,6 @@ impl SdkEc2 {
     pub fn new(client: &aws_sdk_ec2::Client) -> Self {
         let config = client.config().to_builder().retry_config(RetryConfig::disabled()).interceptor(ValidXml);
         Self { client: aws_sdk_ec2::Client::from_conf(config.build()) }
-    }
-
-    pub(crate) fn client(&self) -> &aws_sdk_ec2::Client {
-        &self.client
     }
 
     pub(crate) fn launch_call(&self, request: &LaunchRequest) -> RunInstancesFluentBuilder {

@@ -10,7 +10,7 @@ use provider_core::node::{InstanceDetails, InstanceSource, ResourceError, Subnet
 use provider_core::{EniId, InstanceId, SubnetId};
 
 use super::tags;
-use crate::ec2::{Instance, InstanceType, Interface, InterfaceApi};
+use crate::ec2::{Instance, InstanceType, Interface, InterfaceApi, action};
 
 const MAX_FILTER_VALUES: usize = 200;
 const MAX_TYPES: usize = 100;
@@ -32,12 +32,12 @@ impl DescribeBatcher {
     pub(super) fn new(ec2: Arc<dyn InterfaceApi>) -> Self {
         Self {
             ec2,
-            instances: Batcher::new("DescribeInstances", MAX_FILTER_VALUES, PAUSE),
-            types: Batcher::new("DescribeInstanceTypes", MAX_TYPES, PAUSE),
-            subnets: Batcher::new("DescribeSubnets", MAX_FILTER_VALUES, PAUSE),
-            interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
-            background_interfaces: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, BACKGROUND_PAUSE),
-            interfaces_by_id: Batcher::new("DescribeNetworkInterfaces", MAX_FILTER_VALUES, PAUSE),
+            instances: Batcher::new(action::DESCRIBE_INSTANCES, MAX_FILTER_VALUES, PAUSE),
+            types: Batcher::new(action::DESCRIBE_TYPES, MAX_TYPES, PAUSE),
+            subnets: Batcher::new(action::DESCRIBE_SUBNETS, MAX_FILTER_VALUES, PAUSE),
+            interfaces: Batcher::new(action::DESCRIBE_INTERFACES, MAX_FILTER_VALUES, PAUSE),
+            background_interfaces: Batcher::new(action::DESCRIBE_INTERFACES, MAX_FILTER_VALUES, BACKGROUND_PAUSE),
+            interfaces_by_id: Batcher::new(action::DESCRIBE_INTERFACES, MAX_FILTER_VALUES, PAUSE),
         }
     }
 
@@ -61,7 +61,7 @@ impl DescribeBatcher {
     pub(super) async fn require_instance(&self, id: &InstanceId) -> Result<Instance, CloudError> {
         self.find_instance(id)
             .await?
-            .ok_or_else(|| missing("DescribeInstances", "InvalidInstanceID.NotFound", id.as_str()))
+            .ok_or_else(|| missing(action::DESCRIBE_INSTANCES, "InvalidInstanceID.NotFound", id.as_str()))
     }
 
     /// The interfaces that are tagged for an instance, by any controller.
@@ -106,7 +106,7 @@ impl InstanceSource for DescribeBatcher {
         let Instance { id, instance_type, platform, subnet, groups, device_indexes, .. } =
             self.require_instance(id).await?;
         let sized = self.types.request(instance_type.clone()).await?;
-        let sized = sized.ok_or_else(|| missing("DescribeInstanceTypes", "InvalidInstanceType", &instance_type))?;
+        let sized = sized.ok_or_else(|| missing(action::DESCRIBE_TYPES, "InvalidInstanceType", &instance_type))?;
         let mut details = InstanceDetails::new(id, instance_type, subnet);
         (details.platform, details.groups, details.device_indexes) = (platform, groups, device_indexes);
         (details.is_nitro, details.max_interfaces) = (sized.is_nitro, sized.max_interfaces);
@@ -115,6 +115,6 @@ impl InstanceSource for DescribeBatcher {
 
     async fn subnet(&self, id: &SubnetId) -> Result<Subnet, ResourceError> {
         let subnet = self.subnets.request(id.clone()).await?;
-        Ok(subnet.ok_or_else(|| missing("DescribeSubnets", "InvalidSubnetID.NotFound", id.as_str()))?)
+        Ok(subnet.ok_or_else(|| missing(action::DESCRIBE_SUBNETS, "InvalidSubnetID.NotFound", id.as_str()))?)
     }
 }

@@ -9,7 +9,7 @@ use super::retry::{creation_token, delete_branch, ignore_not_found, is_busy, is_
 use super::tags::Owner;
 use super::trunk;
 use crate::CLUSTER_TAG;
-use crate::ec2::{Interface, InterfaceApi, InterfaceSpec};
+use crate::ec2::{Interface, InterfaceApi, InterfaceSpec, action};
 
 /// Lists and removes the trunks and branches of one installation.
 pub struct Installation {
@@ -49,7 +49,7 @@ impl Installation {
         let id = &interface.id;
         if !self.owner.owns(interface) {
             let message = format!("{id} does not belong to this installation");
-            return Err(CloudError::new("DeleteNetworkInterface", "OperationNotPermitted", message));
+            return Err(CloudError::new(action::DELETE, "OperationNotPermitted", message));
         }
         match &interface.attachment {
             Some((_, attachment)) => {

@@ -7,19 +7,18 @@ use provider_core::{EniId, SubnetId};
 
 use super::context::Context;
 use super::retry::{creation_token, is_busy, is_eni_not_found, retry_while};
-use crate::ec2::{Attachment, Instance, Interface, InterfaceSpec};
+use crate::ec2::{Attachment, Instance, Interface, InterfaceSpec, action};
 
 /// A token stays the same for this many seconds. One that never changed would keep naming a deleted trunk.
 const TOKEN_PERIOD: i64 = 600;
 /// How many trunks one instance can be given in that time.
 const TOKENS_PER_PERIOD: u32 = 4;
-const ATTACH: &str = "AttachNetworkInterface";
 
 /// What to do about an error from making a trunk.
 pub(super) fn hint(error: &CloudError) -> &'static str {
     match (error.action, error.code.as_str()) {
         (_, "UnauthorizedOperation") => ". Grant the controller's role the policy that `node-agent iam-policy` prints",
-        ("CreateNetworkInterface", "InvalidParameterValue") => {
+        (action::CREATE, "InvalidParameterValue") => {
             ". The account is probably not enabled for trunking, which only AWS can change"
         }
         _ if error.class == ErrorClass::InstanceFull => ". Leave one of the instance's interface slots free for it",
@@ -84,8 +83,8 @@ impl TrunkSetUp<'_> {
     async fn attach_trunk(&self, instance: &Instance, unattached: Option<&Interface>) -> Result<EniId, CloudError> {
         // The VPC CNI takes the lowest free index.
         let index = (1..self.node.instance.max_interfaces).rev().find(|index| !instance.device_indexes.contains(index));
-        let index =
-            index.ok_or_else(|| CloudError::new(ATTACH, "AttachmentLimitExceeded", "no device index is free"))?;
+        let index = index
+            .ok_or_else(|| CloudError::new(action::ATTACH, "AttachmentLimitExceeded", "no device index is free"))?;
         let trunk = match unattached {
             Some(unattached) => unattached.clone(),
             None => self.create_trunk().await?,
@@ -118,7 +117,7 @@ impl TrunkSetUp<'_> {
 
     async fn attached_trunk(&self) -> Result<(EniId, Attachment), CloudError> {
         let trunk = self.context.describe.require_instance(&self.node.instance.id).await?.trunk;
-        let unfinished = || CloudError::new(ATTACH, "IncorrectState", "the attachment has not completed");
+        let unfinished = || CloudError::new(action::ATTACH, "IncorrectState", "the attachment has not completed");
         trunk.filter(|(_, attachment)| attachment.is_attached).ok_or_else(unfinished)
     }
 }

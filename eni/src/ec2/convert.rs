@@ -6,8 +6,12 @@ use provider_core::node::{Platform, Subnet};
 
 use super::{Attachment, Instance, InstanceType, Interface};
 
+pub(super) fn instances(reservation: &sdk::Reservation) -> impl Iterator<Item = Instance> {
+    reservation.instances().iter().filter_map(instance)
+}
+
 /// `None` if it has ended. A filter on the state would take up values that a full batch of ids needs.
-pub(super) fn instance(instance: &sdk::Instance) -> Option<Instance> {
+fn instance(instance: &sdk::Instance) -> Option<Instance> {
     if matches!(instance.state()?.name()?, sdk::InstanceStateName::ShuttingDown | sdk::InstanceStateName::Terminated) {
         return None;
     }

@@ -14,23 +14,23 @@ use provider_core::{EniId, InstanceId, SecurityGroupId, SubnetId};
 pub use self::sdk::SdkEc2;
 use crate::VlanId;
 
-/// Every action that [`SdkEc2`] calls, for an IAM policy.
-pub const ACTIONS: &[&str] = &[
-    "AssociateTrunkInterface",
-    "AttachNetworkInterface",
-    "CreateNetworkInterface",
-    "CreateNetworkInterfacePermission",
-    "CreateTags",
-    "DeleteNetworkInterface",
-    "DescribeInstanceTypes",
-    "DescribeInstances",
-    "DescribeNetworkInterfaces",
-    "DescribeSubnets",
-    "DescribeTrunkInterfaceAssociations",
-    "DetachNetworkInterface",
-    "DisassociateTrunkInterface",
-    "ModifyNetworkInterfaceAttribute",
-];
+provider_core::actions! {
+    /// Every action that [`SdkEc2`] calls, for an IAM policy.
+    ASSOCIATE = "AssociateTrunkInterface",
+    ATTACH = "AttachNetworkInterface",
+    CREATE = "CreateNetworkInterface",
+    PERMIT = "CreateNetworkInterfacePermission",
+    CREATE_TAGS = "CreateTags",
+    DELETE = "DeleteNetworkInterface",
+    DESCRIBE_TYPES = "DescribeInstanceTypes",
+    DESCRIBE_INSTANCES = "DescribeInstances",
+    DESCRIBE_INTERFACES = "DescribeNetworkInterfaces",
+    DESCRIBE_SUBNETS = "DescribeSubnets",
+    DESCRIBE_ASSOCIATIONS = "DescribeTrunkInterfaceAssociations",
+    DETACH = "DetachNetworkInterface",
+    DISASSOCIATE = "DisassociateTrunkInterface",
+    MODIFY = "ModifyNetworkInterfaceAttribute",
+}
 
 /// Tags by key.
 pub type Tags = BTreeMap<String, String>;

@@ -8,13 +8,13 @@ mod settings;
 use std::collections::BTreeMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use aws_sdk_ec2::operation::describe_network_interfaces::DescribeNetworkInterfacesOutput;
 use aws_sdk_ec2::types as sdk;
 use provider_core::EniId;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
 
 pub use self::settings::IdentitySettings;
-use crate::client::{GatedClient, PAGE_SIZE, filter};
+use crate::client::{GatedClient, PAGE_SIZE, filter, list, sdk_tags};
+use crate::ec2::action::{CREATE, CREATE_TAGS, DELETE, DESCRIBE_INTERFACES};
 use crate::{CLUSTER_TAG, VERSION_TAG};
 
 /// The tag, and the Node label, that holds the name which the settings give the node.
@@ -22,9 +22,6 @@ pub const IDENTITY_KEY: &str = "solopod.io/node-identity";
 
 const VERSION: &str = "1";
 
-const DESCRIBE: &str = "DescribeNetworkInterfaces";
-const CREATE: &str = "CreateNetworkInterface";
-const DELETE: &str = "DeleteNetworkInterface";
 /// How often an interface may be deleted and made again while EC2 remembers the tokens.
 const MAX_TOKENS: u32 = 32;
 
@@ -62,7 +59,7 @@ pub struct NodeIdentities {
 
 impl NodeIdentities {
     /// The EC2 actions that it may call. `CreateTags` is needed to tag on creation.
-    pub const ACTIONS: &[&str] = &[DESCRIBE, CREATE, DELETE, "CreateTags"];
+    pub const ACTIONS: &[&str] = &[DESCRIBE_INTERFACES, CREATE, DELETE, CREATE_TAGS];
 
     /// Makes no call yet.
     pub fn new(client: &aws_sdk_ec2::Client, gate: Gate, cluster: impl Into<String>) -> Self {
@@ -102,8 +99,8 @@ impl NodeIdentities {
     pub async fn remove(&self, node: &str) -> Result<Vec<EniId>, IdentityError> {
         let ids = self.list(node).await?;
         for id in &ids {
-            let call = self.ec2.sdk().delete_network_interface().network_interface_id(id.as_str());
-            match self.ec2.send(DELETE, || call.clone().send()).await {
+            let call = self.ec2.sdk.delete_network_interface().network_interface_id(id.as_str());
+            match self.ec2.gate.call_sdk(DELETE, || call.clone().send()).await {
                 Err(error) if error.class != ErrorClass::NotFound => return Err(error.into()),
                 _ => {}
             }
@@ -118,28 +115,19 @@ impl NodeIdentities {
     async fn describe(&self, node: &str) -> Result<Vec<sdk::NetworkInterface>, CloudError> {
         let filters = self.tags(node).into_iter().map(|(key, value)| filter(&format!("tag:{key}"), [value]));
         // In an account with many interfaces, EC2 fails an unpaged call that filters by tags alone.
-        let call = self.ec2.sdk().describe_network_interfaces().max_results(PAGE_SIZE);
+        let call = self.ec2.sdk.describe_network_interfaces().max_results(PAGE_SIZE);
         let call = call.set_filters(Some(filters.collect()));
-        let read =
-            |page: DescribeNetworkInterfacesOutput| (page.network_interfaces.unwrap_or_default(), page.next_token);
-        self.ec2.list(DESCRIBE, |token| call.clone().set_next_token(token).send(), read).await
+        list!(self.ec2, DESCRIBE_INTERFACES, call, network_interfaces, |interface| Some(interface.clone()))
     }
 
     async fn create(&self, node: &str, settings: &IdentitySettings) -> Result<sdk::NetworkInterface, IdentityError> {
-        let groups: Vec<_> = settings.security_groups.iter().map(ToString::to_string).collect();
-        let tags = self.tags(node).into_iter().map(|(key, value)| sdk::Tag::builder().key(key).value(value).build());
-        let tags = sdk::TagSpecification::builder()
-            .resource_type(sdk::ResourceType::NetworkInterface)
-            .set_tags(Some(tags.collect()));
-        let call = (self.ec2.sdk().create_network_interface())
-            .subnet_id(settings.subnet.as_str())
-            .set_groups(Some(groups.clone()).filter(|groups| !groups.is_empty()))
-            .description(format!("Solopod virtual node {node}"))
-            .tag_specifications(tags.build());
+        let groups = &settings.security_groups;
+        let call = self.ec2.create_interface(&settings.subnet, groups, sdk_tags(self.tags(node)));
+        let call = call.description(format!("Solopod virtual node {node}"));
         for round in 0..MAX_TOKENS {
             let seed = serde_json::json!([IDENTITY_KEY, self.cluster, node, settings.subnet, groups, round]);
             let call = call.clone().client_token(hex::encode(digest(&SHA256, seed.to_string().as_bytes())));
-            match self.ec2.send(CREATE, || call.clone().send()).await {
+            match self.ec2.gate.call_sdk(CREATE, || call.clone().send()).await {
                 Ok(reply) => return reply.network_interface.ok_or(IdentityError::Incomplete),
                 // This token's interface has been deleted.
                 Err(error) if error.code == "InvalidNetworkInterfaceID.NotFound" => {}

@@ -1,9 +1,12 @@
 //! What every EC2 call passes through.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_smithy_types::error::metadata::ProvideErrorMetadata;
+use futures::TryFutureExt;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -78,6 +81,18 @@ impl Gate {
             }
             backoff.wait().await;
         }
+    }
+
+    /// Like [`call`](Self::call), for a request of an AWS SDK.
+    ///
+    /// # Errors
+    /// If EC2 refuses, or the last try fails.
+    pub async fn call_sdk<T, E, F>(&self, action: &'static str, call: impl Fn() -> F) -> Result<T, CloudError>
+    where
+        E: ProvideErrorMetadata + Error + 'static,
+        F: Future<Output = Result<T, E>>,
+    {
+        self.call(action, || call().map_err(|error| CloudError::from_sdk(action, &error))).await
     }
 
     /// Makes one try, for which the caller has taken a token from the action's [`bucket`](Self::bucket).

@@ -7,6 +7,20 @@ use serde::Serialize;
 use super::{CloudError, ErrorClass};
 use crate::CheckResult;
 
+/// Declares a module `action` with a constant for each action, and `ACTIONS`, which lists them all for a policy.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! actions {
+    ($(#[$doc:meta])* $($constant:ident = $name:literal,)*) => {
+        pub(crate) mod action {
+            $(pub const $constant: &str = $name;)*
+        }
+
+        $(#[$doc])*
+        pub const ACTIONS: &[&str] = &[$($name),*];
+    };
+}
+
 /// Makes the ARNs of a region, in any account: a subnet or an image may be shared by another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Arns {

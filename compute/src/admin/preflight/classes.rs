@@ -66,8 +66,8 @@ impl Preflight {
     }
 
     async fn image(&self, id: &ImageId, node: &VirtualNode) -> CheckResult {
-        let call = || self.sdk.client().describe_images().image_ids(id.as_str()).send();
-        let image = match self.send(action::DESCRIBE_IMAGES, call).await {
+        let call = || self.sdk.client.describe_images().image_ids(id.as_str()).send();
+        let image = match self.ec2.gate.call_sdk(action::DESCRIBE_IMAGES, call).await {
             Ok(reply) => reply.images.unwrap_or_default().pop(),
             Err(error) if matches!(error.class, ErrorClass::NotFound | ErrorClass::Invalid) => None,
             refused => return check_dry_run(id, &refused, REPORT_IT),
@@ -114,7 +114,7 @@ impl Preflight {
                 if requirements.launch_spec.hosts.is_some() {
                     call = call.placement(aws_sdk_ec2::types::Placement::builder().tenancy("host".into()).build());
                 }
-                self.send(action::RUN_INSTANCES, || call.clone().send()).await
+                self.ec2.gate.call_sdk(action::RUN_INSTANCES, || call.clone().send()).await
             };
             let mut result =
                 check_dry_run(subject, &dry_run.await, "change what EC2 names, in the class or in the settings");

@@ -5,15 +5,12 @@ mod download;
 mod network;
 
 use std::collections::BTreeSet;
-use std::error::Error;
 use std::sync::Arc;
 
 use aws_config::SdkConfig;
-use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::Tag;
-use futures::TryFutureExt;
 use provider_core::cloud::iam::check_dry_run;
-use provider_core::cloud::{CloudError, ErrorClass, Gate};
+use provider_core::cloud::{ErrorClass, Gate};
 use provider_core::{CheckResult, CheckStatus};
 
 use crate::class::{Classes, InstanceClassSpec};
@@ -68,7 +65,7 @@ impl Preflight {
 
     /// A policy that is limited by our tags can be tried only on an instance that has them.
     async fn changes(&self, ours: Option<&Instance>, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
-        let client = self.sdk.client();
+        let (client, gate) = (&self.sdk.client, &self.ec2.gate);
         let id = ours.map_or("i-00000000000000000", |instance| instance.id.as_str());
         let interface = ours.and_then(|it| it.interface.as_ref()).map_or("eni-00000000000000000", |id| id.as_str());
         let groups = ours.map(|it| it.groups.iter().map(ToString::to_string).collect());
@@ -77,7 +74,7 @@ impl Preflight {
         macro_rules! dry_run {
             ($action:expr, $call:expr) => {{
                 let call = $call.dry_run(true);
-                check_dry_run(permission($action), &self.send($action, || call.clone().send()).await, REPORT_IT)
+                check_dry_run(permission($action), &gate.call_sdk($action, || call.clone().send()).await, REPORT_IT)
             }};
         }
         let regroup = client.modify_network_interface_attribute().network_interface_id(interface).set_groups(groups);
@@ -107,14 +104,6 @@ impl Preflight {
             all.extend([action::ALLOCATE_HOSTS, action::RELEASE_HOSTS].map(skip));
         }
         all
-    }
-
-    async fn send<T, E, F>(&self, action: &'static str, call: impl Fn() -> F) -> Result<T, CloudError>
-    where
-        E: ProvideErrorMetadata + Error + 'static,
-        F: Future<Output = Result<T, E>>,
-    {
-        self.ec2.gate.call(action, || call().map_err(|error| CloudError::from_sdk(action, &error))).await
     }
 }
 

@@ -8,9 +8,8 @@ use provider_core::{CheckResult, SecurityGroupId, SubnetId};
 
 use super::{Preflight, REPORT_IT, permission};
 use crate::class::InstanceClassSpec;
-use crate::ec2::MAX_FILTER_VALUES;
 use crate::ec2::action::DESCRIBE_GROUPS;
-use crate::ec2::{action, filter};
+use crate::ec2::{MAX_FILTER_VALUES, action, filter};
 use crate::settings::AgentSettings;
 
 const FEW_ADDRESSES: i32 = 16;
@@ -19,41 +18,23 @@ const AGENT_GROUP: &str = "agent.securityGroup";
 
 impl Preflight {
     pub(super) async fn network(&self, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
-        let (client, agent) = (self.sdk.client(), &self.settings.agent);
+        let (client, agent) = (&self.sdk.client, &self.settings.agent);
         let subnet_ids = distinct(self.settings.nodes.iter().flat_map(|node| &node.subnets));
         let group_ids = distinct(classes.iter().flat_map(|class| &class.security_groups).chain(&agent.security_group));
-        let subnets = async {
-            let mut all = Vec::new();
-            for ids in subnet_ids.chunks(MAX_FILTER_VALUES) {
-                let call = || {
-                    client
-                        .describe_subnets()
-                        .filters(filter("subnet-id", ids))
-                        .into_paginator()
-                        .items()
-                        .send()
-                        .try_collect()
-                };
-                all.extend(self.send(action::DESCRIBE_SUBNETS, call).await?);
-            }
-            Ok(all)
-        };
-        let groups = async {
-            let mut all = Vec::new();
-            for ids in group_ids.chunks(MAX_FILTER_VALUES) {
-                let call = || {
-                    client
-                        .describe_security_groups()
-                        .filters(filter("group-id", ids))
-                        .into_paginator()
-                        .items()
-                        .send()
-                        .try_collect()
-                };
-                all.extend(self.send(DESCRIBE_GROUPS, call).await?);
-            }
-            Ok(all)
-        };
+        macro_rules! describe {
+            ($action:expr, $request:expr, $key:expr, $ids:expr) => {
+                async {
+                    let mut all = Vec::new();
+                    for ids in $ids.chunks(MAX_FILTER_VALUES) {
+                        let call = || $request.filters(filter($key, ids)).into_paginator().items().send().try_collect();
+                        all.extend(self.ec2.gate.call_sdk($action, call).await?);
+                    }
+                    Ok(all)
+                }
+            };
+        }
+        let subnets = describe!(action::DESCRIBE_SUBNETS, client.describe_subnets(), "subnet-id", subnet_ids);
+        let groups = describe!(DESCRIBE_GROUPS, client.describe_security_groups(), "group-id", group_ids);
         let (subnets, groups) = tokio::join!(subnets, groups);
 
         let mut all = vec![check_dry_run(permission(action::DESCRIBE_SUBNETS), &subnets, REPORT_IT)];
