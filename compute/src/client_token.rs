@@ -4,8 +4,6 @@
 //! Version 1 is `sp1-CLUSTER-RELEASENODEMARKSPORT-SERIAL`, all in hexadecimal: 16 digits of a digest of the cluster's
 //! UID, 8 each for the release, the node and the other owner tags, the agent's port in 4, and 14 that make it unique.
 
-use std::fmt;
-
 use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::settings::FleetSettings;
@@ -21,7 +19,6 @@ pub struct ClientToken {
     node: String,
     launch: String,
     pub agent_port: u16,
-    serial: u64,
 }
 
 fn short_digest(text: &str, digits: usize) -> String {
@@ -37,27 +34,25 @@ fn launch_digest(OwnerTags { class, spec_hash, pod_has_profile, groups, .. }: &O
 }
 
 impl ClientToken {
-    pub fn new(settings: &FleetSettings, tags: &OwnerTags, serial: u64) -> Self {
-        Self {
-            cluster: cluster_digest(settings).unwrap_or_else(|| NO_CLUSTER.to_owned()),
-            release: short_digest(settings.release.as_deref().unwrap_or_default(), 8),
-            node: short_digest(&tags.node, 8),
-            launch: launch_digest(tags),
-            agent_port: tags.agent_port.unwrap_or_default(),
-            serial: serial % (1 << 56),
-        }
+    /// The text of a new token.
+    pub fn generate(settings: &FleetSettings, tags: &OwnerTags, serial: u64) -> String {
+        let cluster = cluster_digest(settings).unwrap_or_else(|| NO_CLUSTER.to_owned());
+        let release = short_digest(settings.release.as_deref().unwrap_or_default(), 8);
+        let (node, launch) = (short_digest(&tags.node, 8), launch_digest(tags));
+        let (agent_port, serial) = (tags.agent_port.unwrap_or_default(), serial % (1 << 56));
+        format!("{VERSION}-{cluster}-{release}{node}{launch}{agent_port:04x}-{serial:014x}")
     }
 
     /// `None` for a token of another form, such as those that the first release made.
     pub fn parse(text: &str) -> Option<Self> {
         let [VERSION, cluster, owner, serial] = text.split('-').collect::<Vec<_>>()[..] else { return None };
+        u64::from_str_radix(serial, 16).ok()?;
         Some(Self {
             cluster: cluster.to_owned(),
             release: owner.get(..8)?.to_owned(),
             node: owner.get(8..16)?.to_owned(),
             launch: owner.get(16..24)?.to_owned(),
             agent_port: u16::from_str_radix(owner.get(24..)?, 16).ok()?,
-            serial: u64::from_str_radix(serial, 16).ok()?,
         })
     }
 
@@ -86,12 +81,5 @@ impl ClientToken {
     /// Whether the resource was made with this class, launch spec, profile and groups.
     pub fn confirms(&self, tags: &OwnerTags) -> bool {
         self.launch == launch_digest(tags)
-    }
-}
-
-impl fmt::Display for ClientToken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { cluster, release, node, launch, agent_port, serial } = self;
-        write!(f, "{VERSION}-{cluster}-{release}{node}{launch}{agent_port:04x}-{serial:014x}")
     }
 }

@@ -100,7 +100,7 @@ mod tests {
         assert_eq!(owner.write(&settings), tags);
 
         let owner = OwnerTags { agent_port: Some(9440), ..owner };
-        assert_eq!((ClientToken::new(&settings, &owner, 7).to_string().as_str(), TOKEN.len()), (TOKEN, 64));
+        assert_eq!((ClientToken::generate(&settings, &owner, 7).as_str(), TOKEN.len()), (TOKEN, 64));
         assert_eq!(Ownership::of(&version_1(), TOKEN, &settings), Ownership::Ours(owner));
     }
 

@@ -31,8 +31,8 @@ const STORE_LIMIT: Duration = Duration::from_secs(20);
 
 /// One pod's part of the archive.
 pub(crate) struct ArchivedPod {
-    archive: LogArchive,
-    path: Path,
+    pub(super) archive: LogArchive,
+    pub(super) path: Path,
 }
 
 /// Where a log is written.
@@ -94,10 +94,6 @@ impl Upload {
 }
 
 impl ArchivedPod {
-    pub(super) fn new(archive: LogArchive, path: Path) -> Self {
-        Self { archive, path }
-    }
-
     fn path_of(&self, container: &str, previous: bool) -> Path {
         self.path.parts().chain([container.into(), if previous { "previous" } else { "latest" }.into()]).collect()
     }

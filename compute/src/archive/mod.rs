@@ -160,7 +160,7 @@ impl LogArchive {
     }
 
     pub(crate) fn entry(&self, node: &str, pod: &PodUid) -> ArchivedPod {
-        ArchivedPod::new(self.clone(), Path::from_iter([FORMAT, node, pod.as_str()]))
+        ArchivedPod { archive: self.clone(), path: Path::from_iter([FORMAT, node, pod.as_str()]) }
     }
 
     /// Where a log may be, in the order in which it passes through.

@@ -12,7 +12,7 @@ use wildmatch::WildMatch;
 use super::annotations::{self, MAX_GROUPS, Overrides};
 use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
-use super::spec::{InstanceClassSpec, MarketPolicy, OverrideRule};
+use super::spec::{InstanceClassSpec, MarketPolicy, OverrideRule, WarmPool};
 use crate::boot_script::{self, Runtime};
 use crate::ec2::{CapacityType, InstanceType, Tags};
 use crate::settings::FleetSettings;
@@ -59,10 +59,7 @@ impl Requirements {
 #[derive(Clone, Debug)]
 pub(crate) struct Pool {
     pub requirements: Arc<Requirements>,
-    pub running: u32,
-    pub stopped: u32,
-    pub images: Vec<String>,
-    pub max_age: Duration,
+    pub spec: WarmPool,
 }
 
 /// A class, worked out for one node.
@@ -178,14 +175,7 @@ impl ResolvedClass {
                 self.node.name
             )
         })?;
-        let images = pool.images.clone();
-        Ok(Some(Pool {
-            requirements: requirements.into(),
-            running: pool.running,
-            stopped: pool.stopped,
-            images,
-            max_age: pool.max_age.0,
-        }))
+        Ok(Some(Pool { requirements: requirements.into(), spec: pool.clone() }))
     }
 
     /// What `pod` needs, or why it may not have it.

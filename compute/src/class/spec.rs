@@ -117,27 +117,9 @@ impl InstanceClassSpec {
             Architecture::Arm64 => Images { amd64: None, arm64: Some(image) },
             _ => Images { amd64: Some(image), arm64: None },
         };
-        Self {
-            images,
-            instance_types: instance_types.into_iter().map(Into::into).collect(),
-            security_groups: Vec::new(),
-            instance_profile: None,
-            agent_only_profile: false,
-            key_pair: None,
-            tags: BTreeMap::new(),
-            label_tags: Vec::new(),
-            root_volume: None,
-            user_data: None,
-            market: MarketPolicy::default(),
-            runtime: None,
-            boot_timeout: None,
-            overhead: Overhead::default(),
-            warm_pool: WarmPool::default(),
-            dedicated_hosts: None,
-            max_instances: None,
-            namespaces: all_namespaces(),
-            overrides: Vec::new(),
-        }
+        let instance_types: Vec<String> = instance_types.into_iter().map(Into::into).collect();
+        let spec = serde_json::json!({ "images": images, "instanceTypes": instance_types });
+        serde_json::from_value(spec).expect("every other field has a default")
     }
 }
 

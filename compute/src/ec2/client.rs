@@ -71,12 +71,10 @@ impl Ec2Client {
             self.stop.run(|ids| async move {
                 gate.call(action::STOP_INSTANCES, || ec2.stop_instances(&ids)).await.map(nothing)
             }),
-            self.terminate.run(|ids| async move { self.terminate_now(&ids).await.map(nothing) }),
+            self.terminate.run(|ids| async move {
+                gate.call(action::TERMINATE_INSTANCES, || ec2.terminate_instances(&ids)).await.map(nothing)
+            }),
         );
-    }
-
-    async fn terminate_now(&self, ids: &[InstanceId]) -> Result<(), CloudError> {
-        self.gate.call(action::TERMINATE_INSTANCES, || self.api.terminate_instances(ids)).await
     }
 
     /// The instances that match any of `filters`.

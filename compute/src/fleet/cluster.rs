@@ -59,13 +59,14 @@ impl PodRecord {
 /// [`Cluster`] on an API server. It lists and watches `instanceclasses`, patches their status, and lists pods.
 #[derive(Clone)]
 pub struct KubeCluster {
-    client: kube::Client,
+    classes: Api<DeserializeGuard<InstanceClass>>,
+    pods: Api<Pod>,
 }
 
 impl KubeCluster {
     /// Uses this client.
     pub fn new(client: kube::Client) -> Self {
-        Self { client }
+        Self { classes: Api::all(client.clone()), pods: Api::all(client) }
     }
 
     /// All classes, as they are now.
@@ -73,8 +74,26 @@ impl KubeCluster {
     /// # Errors
     /// If the API server fails or refuses.
     pub async fn list_classes(&self) -> kube::Result<Classes> {
-        let api = Api::<DeserializeGuard<InstanceClass>>::all(self.client.clone());
-        Ok(api.list(&ListParams::default()).await?.into_iter().map(entry).collect())
+        Ok(self.classes.list(&ListParams::default()).await?.into_iter().map(entry).collect())
+    }
+
+    /// What `reduce` makes of each pod on a node, which is read a page at a time.
+    ///
+    /// # Errors
+    /// If the API server fails or refuses.
+    #[doc(hidden)]
+    pub async fn pods_on<T>(&self, node: &str, reduce: fn(Pod) -> Option<T>) -> kube::Result<Vec<T>> {
+        // The name may come from a tag that someone has edited.
+        let mut params = ListParams::default().fields(&field_selector("spec.nodeName", node)).limit(PAGE_SIZE);
+        let mut all = Vec::new();
+        loop {
+            let page = self.pods.list(&params).await?;
+            all.extend(page.items.into_iter().filter_map(reduce));
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(all),
+            }
+        }
     }
 }
 
@@ -85,7 +104,6 @@ fn entry(class: DeserializeGuard<InstanceClass>) -> (String, Result<InstanceClas
 #[async_trait]
 impl Cluster for KubeCluster {
     fn watch_classes(&self) -> BoxStream<'static, Result<Classes, BoxError>> {
-        let api = Api::<DeserializeGuard<InstanceClass>>::all(self.client.clone());
         let mut classes = Classes::new();
         let apply = move |change| {
             match change {
@@ -96,28 +114,16 @@ impl Cluster for KubeCluster {
             }
             Ok(classes.clone())
         };
-        Watch::new(api, None, entry).into_stream().map(apply).boxed()
+        Watch::new(self.classes.clone(), None, entry).into_stream().map(apply).boxed()
     }
 
     async fn write_class_status(&self, class: &str, status: &InstanceClassStatus) -> Result<(), BoxError> {
-        let api = Api::<DeserializeGuard<InstanceClass>>::all(self.client.clone());
         let patch = Patch::Merge(serde_json::json!({ "status": status }));
-        api.patch_status(class, &PatchParams::default(), &patch).await?;
+        self.classes.patch_status(class, &PatchParams::default(), &patch).await?;
         Ok(())
     }
 
     async fn list_pods(&self, node: &str) -> Result<Vec<PodRecord>, BoxError> {
-        let api = Api::<Pod>::all(self.client.clone());
-        // The name may come from a tag that someone has edited.
-        let mut params = ListParams::default().fields(&field_selector("spec.nodeName", node)).limit(PAGE_SIZE);
-        let mut records = Vec::new();
-        loop {
-            let page = api.list(&params).await?;
-            records.extend(page.items.iter().filter_map(PodRecord::of));
-            match page.metadata.continue_.filter(|token| !token.is_empty()) {
-                Some(token) => params = params.continue_token(&token),
-                None => return Ok(records),
-            }
-        }
+        Ok(self.pods_on(node, |pod| PodRecord::of(&pod)).await?)
     }
 }

@@ -8,12 +8,12 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use provider_core::cloud::CloudError;
-use provider_core::{BoxError, InstanceId, VirtualNode};
+use provider_core::{Architecture, BoxError, InstanceId, VirtualNode};
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1::Description;
 
 use crate::agent::{MockAgent, MockAgents};
-use crate::class::InstanceClass;
+use crate::class::{InstanceClass, InstanceClassSpec};
 use crate::ec2::{ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType, LaunchRequest, MockEc2};
 use crate::fleet::{Fleet, FleetParts, FleetSettings, MockCluster, PodRecord};
 
@@ -67,8 +67,7 @@ impl MockAccount {
     /// If the fleet refuses the account's settings.
     pub fn start_fleet(&self, mut ec2: MockEc2) -> Result<RunningFleet, BoxError> {
         self.answer(&mut ec2)?;
-        let spec = serde_json::json!({"images": {"amd64": "ami-1"}, "instanceTypes": ["*"]});
-        let class = InstanceClass::new("default", serde_json::from_value(spec)?);
+        let class = InstanceClass::new("default", InstanceClassSpec::new(Architecture::Amd64, "ami-1".parse()?, ["*"]));
         let (mut cluster, pods) = (MockCluster::new(), self.pods.clone());
         cluster
             .expect_watch_classes()

@@ -9,7 +9,7 @@ use aws_config::SdkConfig;
 use clap::Args;
 use compute::admin::Inventory;
 use compute::ec2::SdkEc2;
-use compute::fleet::FleetSettings;
+use compute::fleet::{FleetSettings, KubeCluster};
 use eni::branch::Installation;
 use eni::identity::IDENTITY_KEY;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
@@ -26,7 +26,6 @@ use crate::settings::Settings;
 const CHART_LABEL: &str = "app.kubernetes.io/name=solopod";
 const RELEASE_LABEL: &str = "app.kubernetes.io/instance";
 const SETTINGS_KEY: &str = "config.yaml";
-const PAGE_SIZE: u32 = 500;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -125,17 +124,7 @@ pub async fn fleet(client: &Client, settings: &Settings) -> Result<FleetSettings
 }
 
 pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
-    let api = Api::<Pod>::all(client.clone());
-    let mut params = ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE_SIZE);
-    let mut pods = Vec::new();
-    loop {
-        let page = api.list(&params).await.context("cannot list pods")?;
-        pods.extend(page.items);
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params = params.continue_token(&token),
-            None => return Ok(pods),
-        }
-    }
+    KubeCluster::new(client.clone()).pods_on(node, Some).await.context("cannot list pods")
 }
 
 pub fn instances(aws: &SdkConfig, settings: FleetSettings) -> Inventory {

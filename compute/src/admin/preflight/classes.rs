@@ -98,14 +98,7 @@ impl Preflight {
         let mut all = Vec::new();
         for &market in requirements.markets {
             let offering = Offering { instance_type: smallest.name.clone(), market, subnet: subnet.clone() };
-            let launch = Launch {
-                launch_spec: requirements.launch_spec.clone(),
-                offering,
-                count: 1,
-                host: None,
-                for_pods: true,
-                last_error: None,
-            };
+            let launch = Launch::new(requirements.launch_spec.clone(), offering, 1);
             let dry_run = async {
                 let token = format!("preflight-{:032x}", rand::random::<u128>());
                 let request =

@@ -172,6 +172,6 @@ impl Model {
 
     fn next_token(&mut self, owner: &OwnerTags) -> String {
         self.serial = self.serial.wrapping_add(1);
-        ClientToken::new(&self.settings, owner, self.serial).to_string()
+        ClientToken::generate(&self.settings, owner, self.serial)
     }
 }

@@ -105,7 +105,7 @@ impl Model {
             ]));
         }
         for pool in self.catalog.pools() {
-            for (state, count) in [("warm", pool.running), ("stopped", pool.stopped)] {
+            for (state, count) in [("warm", pool.spec.running), ("stopped", pool.spec.stopped)] {
                 *readings.pool_targets.entry(labels(pool.requirements.class(), state)).or_default() += count;
             }
         }

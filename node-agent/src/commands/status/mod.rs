@@ -75,7 +75,6 @@ async fn add_instances(sources: &mut Sources, settings: &Settings, fleet: FleetS
         recorded.remove(&instance.id);
     }
     sources.unrecognised = inventory.describe(&Vec::from_iter(recorded)).await?;
-    (sources.instances, sources.hosts, sources.of_other_cluster) =
-        (owned.instances, owned.hosts, owned.of_other_cluster);
+    sources.owned = owned;
     Ok(())
 }

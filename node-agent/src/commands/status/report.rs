@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use compute::admin::OwnedResources;
 use compute::class::{Classes, InstanceClass, annotations};
-use compute::ec2::{CapacityType, Host, Instance, InstanceState};
+use compute::ec2::{CapacityType, Instance, InstanceState};
 use compute::tags;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -23,11 +24,9 @@ pub struct Sources {
     pub taken_nodes: Vec<String>,
     pub classes: Classes,
     pub pods: Vec<Pod>,
-    pub instances: Vec<Instance>,
-    pub hosts: Vec<Host>,
+    pub owned: OwnedResources,
     /// Instances that pods name, but that neither their tags nor their client tokens show to be ours.
     pub unrecognised: Vec<Instance>,
-    pub of_other_cluster: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -136,7 +135,7 @@ impl Why {
 impl Report {
     pub fn new(settings: &Settings, sources: &Sources) -> Self {
         let by_id: BTreeMap<_, _> =
-            sources.instances.iter().chain(&sources.unrecognised).map(|it| (it.id.as_str(), it)).collect();
+            sources.owned.instances.iter().chain(&sources.unrecognised).map(|it| (it.id.as_str(), it)).collect();
         let mut pods: Vec<_> = sources.pods.iter().map(|pod| pod_row(pod, settings, &by_id)).collect();
         pods.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
         let taken: BTreeSet<_> = sources.pods.iter().filter_map(recorded_placement).collect();
@@ -170,8 +169,8 @@ impl Report {
 }
 
 fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
-    let instances = sources.instances.iter().map(|it| (it.id.to_string(), &it.tags));
-    let owned = instances.chain(sources.hosts.iter().map(|it| (it.id.to_string(), &it.tags)));
+    let instances = sources.owned.instances.iter().map(|it| (it.id.to_string(), &it.tags));
+    let owned = instances.chain(sources.owned.hosts.iter().map(|it| (it.id.to_string(), &it.tags)));
     let mistagged = owned.filter(|(_, tags)| tags.get(tags::CLUSTER) != Some(&settings.cluster)).map(|(id, _)| id);
     let kinds = [
         (
@@ -183,7 +182,7 @@ fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
             "a pod names it, but its tags do not say that it is ours",
         ),
         (mistagged.collect(), "it is ours, but IAM goes by its tag solopod.io/cluster, which is wrong"),
-        (sources.of_other_cluster.clone(), "another cluster of the same name made it, so it is left alone"),
+        (sources.owned.of_other_cluster.clone(), "another cluster of the same name made it, so it is left alone"),
     ];
     kinds
         .into_iter()

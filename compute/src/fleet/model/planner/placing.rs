@@ -132,8 +132,7 @@ impl Planner<'_> {
         }
         let Some(failure) = self.snapshot.unavailable.boot_failure(spec_hash) else { return (count, None) };
         // One instance at a time tries a launch spec that has failed to boot.
-        let allowed =
-            u32::from(failure.allows_try(self.snapshot.now) && !self.booting.contains_key(spec_hash)).min(count);
+        let allowed = u32::from(failure.allows_try(self.snapshot.now) && !self.booting.contains(spec_hash)).min(count);
         (allowed, (allowed < count).then(|| failure.cause.clone()))
     }
 
@@ -174,7 +173,7 @@ impl Planner<'_> {
             }
             left -= launch.count;
             self.snapshot.occupy(&launch);
-            *self.booting.entry(requirements.launch_spec.spec_hash().into()).or_default() += launch.count;
+            self.booting.insert(requirements.launch_spec.spec_hash().into());
             // Pools leave one call, so that a lone pod need not wait for one.
             if self.snapshot.calls > u32::from(!for_pods) {
                 self.snapshot.calls -= 1;
@@ -190,22 +189,17 @@ impl Planner<'_> {
     }
 
     fn choose(&self, requirements: &Requirements, offerings: &[Offering], count: u32) -> Option<Launch> {
-        let launch = |offering: &Offering, host, room: u32| Launch {
-            launch_spec: requirements.launch_spec.clone(),
-            offering: offering.clone(),
-            host,
-            count: count.min(room).min(self.snapshot.batch_size.max(1)),
-            for_pods: true,
-            last_error: None,
-        };
+        let count = count.min(self.snapshot.batch_size.max(1));
+        let launch =
+            |offering: &Offering, count| Launch::new(requirements.launch_spec.clone(), offering.clone(), count);
         let Some(wanted) = &requirements.launch_spec.hosts else {
-            return Some(launch(offerings.first()?, None, count));
+            return Some(launch(offerings.first()?, count));
         };
         offerings.iter().find_map(|offering| {
             let hosts = self.snapshot.hosts.iter().filter(|known| self.snapshot.is_usable(known));
             hosts.filter(|known| self.snapshot.suits(known, wanted, offering)).find_map(|known| {
                 let room = known.host.room.get(&offering.instance_type).filter(|room| **room > 0)?;
-                Some(launch(offering, Some(known.host.id.clone()), *room))
+                Some(Launch { host: Some(known.host.id.clone()), ..launch(offering, count.min(*room)) })
             })
         })
     }

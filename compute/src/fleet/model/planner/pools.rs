@@ -7,7 +7,7 @@ use crate::class::Pool;
 
 impl Planner<'_> {
     pub fn keep_pool(&mut self, pool: &Pool) {
-        let has_images = |unclaimed: &Unclaimed| pool.images.iter().all(|image| unclaimed.images.contains(image));
+        let has_images = |unclaimed: &Unclaimed| pool.spec.images.iter().all(|image| unclaimed.images.contains(image));
         let is_done = |member: &Supply| member.stage == Stage::Ready && member.unclaimed.is_some_and(has_images);
         let mut members: Vec<_> =
             self.supply.extract_if(.., |it| pool.requirements.accepts(it.spec_hash, it.offering)).collect();
@@ -20,16 +20,16 @@ impl Planner<'_> {
         });
         let (mut off, mut on): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|member| matches!(member.stage, Stage::Stopping | Stage::Stopped));
-        let size = (pool.running + pool.stopped) as usize;
-        self.supply.extend(off.drain(off.len().min(pool.stopped as usize)..));
+        let size = (pool.spec.running + pool.spec.stopped) as usize;
+        self.supply.extend(off.drain(off.len().min(pool.spec.stopped as usize)..));
         self.supply.extend(on.drain(on.len().min(size - off.len())..));
 
         for (index, member) in on.iter().enumerate().filter(|(_, member)| member.stage == Stage::Ready) {
             match member.unclaimed {
                 Some(unclaimed) if !has_images(unclaimed) => {
-                    self.plan.steps.push(Step::Prepare(unclaimed.id.clone(), pool.images.clone()));
+                    self.plan.steps.push(Step::Prepare(unclaimed.id.clone(), pool.spec.images.clone()));
                 }
-                Some(unclaimed) if index >= pool.running as usize => {
+                Some(unclaimed) if index >= pool.spec.running as usize => {
                     self.plan.steps.push(Step::Stop(unclaimed.id.clone()))
                 }
                 _ => {}
@@ -37,8 +37,8 @@ impl Planner<'_> {
         }
 
         // Old members go one at a time, and only from a pool that is whole and can be made whole again.
-        let is_whole = on.len() == pool.running as usize
-            && off.len() == pool.stopped as usize
+        let is_whole = on.len() == pool.spec.running as usize
+            && off.len() == pool.spec.stopped as usize
             && on.iter().all(is_done)
             && off.iter().all(|member| member.stage == Stage::Stopped);
         let mut members = [on, off].concat();

@@ -1,6 +1,6 @@
 //! What the planner keeps while it makes one plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use provider_core::pod::Cause;
 
@@ -36,8 +36,8 @@ pub struct Planner<'a> {
     pub snapshot: Snapshot<'a>,
     /// What has not been given a use yet.
     pub supply: Vec<Supply<'a>>,
-    /// By launch spec, the instances that are booting or being launched.
-    pub booting: BTreeMap<String, u32>,
+    /// The launch specs of the instances that are booting or being launched.
+    pub booting: BTreeSet<String>,
     /// By class, the hosts that are on their way and that nothing counts on yet.
     pub coming_hosts: BTreeMap<String, u32>,
     pub plan: Plan,
@@ -71,10 +71,7 @@ impl<'a> Planner<'a> {
         });
         let mut supply: Vec<_> = unclaimed.chain(launched).collect();
         supply.sort_by_key(Supply::rank);
-        let mut booting = BTreeMap::new();
-        for supply in supply.iter().filter(|supply| supply.stage == Stage::Booting) {
-            *booting.entry(supply.spec_hash.to_owned()).or_default() += 1;
-        }
+        let booting = supply.iter().filter(|it| it.stage == Stage::Booting).map(|it| it.spec_hash.to_owned()).collect();
         Self { snapshot, supply, booting, coming_hosts: BTreeMap::new(), plan: Plan::default() }
     }
 

@@ -240,7 +240,7 @@ fn every_world_comes_to_rest_with_pods_served_before_pools() {
             if world.demands.iter().any(|demand| demand.requirements.class() == class) {
                 assert!(is_full && members == (0, 0), "seed {seed}: pods of {class} still wait");
             } else if !is_full {
-                assert_eq!(members, pool.map_or((0, 0), |pool| (pool.running, pool.stopped)), "seed {seed}");
+                assert_eq!(members, pool.map_or((0, 0), |pool| (pool.spec.running, pool.spec.stopped)), "seed {seed}");
             }
         }
     });

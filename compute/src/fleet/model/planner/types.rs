@@ -53,7 +53,7 @@ pub struct Unclaimed {
 
 impl Unclaimed {
     pub fn expires_at(&self, pool: &Pool) -> Instant {
-        self.seen_at + pool.max_age.saturating_sub(self.age)
+        self.seen_at + pool.spec.max_age.0.saturating_sub(self.age)
     }
 }
 
@@ -70,6 +70,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// For pods, and on no dedicated host.
+    pub fn new(launch_spec: Arc<LaunchSpec>, offering: Offering, count: u32) -> Self {
+        Self { launch_spec, offering, host: None, count, for_pods: true, last_error: None }
+    }
+
     pub fn request(&self, settings: &FleetSettings, client_token: &str, volumes: ImageVolumes) -> LaunchRequest {
         let Self { launch_spec, offering, .. } = self;
         let mut tags = launch_spec.tags.clone();
