@@ -6,9 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
-use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ApiResource, DynamicObject, ListParams, PostParams};
+use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use kube::api::{ApiResource, DynamicObject, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use provider_core::events::Cause;
@@ -91,16 +90,10 @@ impl NodeSelector for VpcCniSelector {
     }
 
     async fn set_up(&self, node: &ObjectReference) -> Result<(), BoxError> {
-        let name = node.name.clone().unwrap_or_default();
-        let mut object = CniNode::new(&name, CniNodeSpec::default());
-        object.metadata.owner_references = Some(vec![OwnerReference {
-            api_version: "v1".to_owned(),
-            kind: "Node".to_owned(),
-            name,
-            uid: node.uid.clone().unwrap_or_default(),
-            controller: Some(true),
-            block_owner_deletion: None,
-        }]);
+        let metadata = ObjectMeta { name: node.name.clone(), uid: node.uid.clone(), ..ObjectMeta::default() };
+        let node = Node { metadata, ..Node::default() };
+        let mut object = CniNode::new(&node.name_any(), CniNodeSpec::default());
+        object.owner_references_mut().extend(node.controller_owner_ref(&()));
         let api = Api::<CniNode>::all(self.client.clone());
         let created = timeout(REQUEST_LIMIT, api.create(&PostParams::default(), &object)).await;
         match created.map_err(|elapsed| CreateError(elapsed.into()))? {

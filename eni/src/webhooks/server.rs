@@ -37,11 +37,9 @@ type HttpError = (StatusCode, String);
 
 /// The webhooks. They write nothing, so every replica can serve them. Clones share their metrics.
 #[derive(Clone)]
-pub struct Webhooks(Arc<WebhooksInner>);
-
-struct WebhooksInner {
+pub struct Webhooks {
     policies: Policies,
-    bytes_in_flight: Semaphore,
+    bytes_in_flight: Arc<Semaphore>,
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
@@ -83,13 +81,12 @@ enum Decision {
 impl Webhooks {
     /// Webhooks that apply `policies`, which the caller runs.
     pub fn new(policies: Policies) -> Self {
-        let bytes_in_flight = Semaphore::new(MAX_BYTES_IN_FLIGHT);
-        Self(Arc::new(WebhooksInner { policies, bytes_in_flight, reviews: Family::default() }))
+        Self { policies, bytes_in_flight: Arc::new(Semaphore::new(MAX_BYTES_IN_FLIGHT)), reviews: Family::default() }
     }
 
     /// Adds the webhooks' metrics to `registry`.
     pub fn register_metrics(&self, registry: &mut Registry) {
-        registry.register("admission_reviews", "Admission reviews by webhook and result", self.0.reviews.clone());
+        registry.register("admission_reviews", "Admission reviews by webhook and result", self.reviews.clone());
     }
 
     /// Serves over TLS until dropped. A body may be 7 MiB long and take 5 s, and all together may hold 64 MiB.
@@ -119,7 +116,7 @@ impl Webhooks {
             Hook::Confirm => "confirm",
         };
         let result = outcome.as_ref().map_or("bad_request", |(_, decision)| decision.as_str());
-        self.0.reviews.get_or_create(&[("webhook", webhook), ("result", result)]).inc();
+        self.reviews.get_or_create(&[("webhook", webhook), ("result", result)]).inc();
         outcome.map(|(uid, decision)| Json(decision.into_review(&uid)))
     }
 
@@ -137,7 +134,7 @@ impl Webhooks {
 
     async fn read(&self, body: Body) -> Result<(Vec<u8>, SemaphorePermit<'_>), HttpError> {
         let hold = |bytes: usize| {
-            let permit = self.0.bytes_in_flight.try_acquire_many(bytes as u32);
+            let permit = self.bytes_in_flight.try_acquire_many(bytes as u32);
             permit.map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too many reviews are under way".to_owned()))
         };
         let (mut bytes, mut held) = (Vec::new(), hold(0)?);
@@ -163,7 +160,7 @@ impl Webhooks {
 
     async fn mutate(&self, request: &Request) -> serde_json::Result<Decision> {
         let Some(pod) = Self::candidate(request)? else { return Ok(Decision::Admitted) };
-        let policies = &self.0.policies;
+        let policies = &self.policies;
         Ok(match policies.selects_after_sync(&pod).await {
             Some(true) => Decision::Patched(decide::request_patch(&pod)),
             Some(false) if request.namespace.as_deref().is_some_and(|namespace| policies.exist_in(namespace)) => {
@@ -176,7 +173,7 @@ impl Webhooks {
 
     async fn confirm(&self, request: &Request) -> serde_json::Result<Decision> {
         let Some(pod) = Self::candidate(request)? else { return Ok(Decision::Admitted) };
-        let refusal = match self.0.policies.selects_after_sync(&pod).await {
+        let refusal = match self.policies.selects_after_sync(&pod).await {
             Some(false) => return Ok(Decision::Admitted),
             Some(true) => format!("a SecurityGroupPolicy selects this pod, but it does not request {POD_ENI_RESOURCE}"),
             None => UNDECIDED.to_owned(),

@@ -1,14 +1,11 @@
 //! Choosing a context's caches and limits.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{Event, Node};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::core::Selector;
-use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -18,9 +15,9 @@ use super::ClusterIdentity;
 use super::deletion::{Deleter, Limits};
 use super::kube_context::{Associated, KubeContext, Tasks, association};
 use super::pods::PodCache;
-use super::store::{Store, Unsynced, reflect};
+use super::store::{Reflectors, Store, Unsynced};
 use super::writes::{Namespaced, Writes};
-use crate::Clock;
+use crate::{Clock, watch_config};
 
 /// Builds a [`KubeContext`]. Each cache that is asked for costs one watch, and needs the rights to list and watch.
 #[must_use]
@@ -142,27 +139,29 @@ impl KubeContextBuilder {
         let default_namespace = namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let writes = Writes { client: client.clone(), default_namespace };
         let (deleter, deleting) = Deleter::new(writes.clone(), self.deletion, self.clock);
-        let mut caches =
-            CacheFactory { client, namespace, unsynced: Unsynced::default(), tasks: vec![deleting.boxed()] };
+        let mut caches = Reflectors { client, namespace, unsynced: Unsynced::default(), tasks: vec![deleting.boxed()] };
         let pod_selection = match self.all_pods {
-            true => Some(crate::watch_config()),
-            false => self.managed_pods.as_ref().map(|labels| crate::watch_config().labels_from(labels)),
+            true => Some(watch_config()),
+            false => self.managed_pods.as_ref().map(|labels| watch_config().labels_from(labels)),
         };
-        let about_pods = crate::watch_config().fields("involvedObject.kind=Pod");
+        let about_pods = watch_config().fields("involvedObject.kind=Pod");
         let by_pod = Store::new(|event: &Event| Some(vec![event.involved_object.uid.clone()?]));
         let by_namespace = Store::new(|slice: &EndpointSlice| Some(vec![slice.namespace()?]));
+        let nodes = Api::<Node>::all(caches.client.clone());
         KubeContext {
             identity: self.identity,
             writes,
             deleter,
-            nodes: self.nodes.then(|| caches.nodes()),
-            pods: pod_selection.map(|selection| caches.pods(selection)),
+            nodes: self.nodes.then(|| caches.add(nodes, watch_config(), Store::new(|_| None), Store::apply)),
+            pods: pod_selection.map(|selection| caches.add(caches.api(), selection, PodCache::new(), PodCache::apply)),
             has_all_pods: self.all_pods,
             managed: self.managed_pods,
-            events: self.pod_events.then(|| caches.store(about_pods, by_pod)),
-            services: self.services.map(|labels| caches.associated(labels)),
-            ingresses: self.ingresses.map(|labels| caches.associated(labels)),
-            endpoint_slices: self.endpoint_slices.then(|| caches.store(crate::watch_config(), by_namespace)),
+            events: self.pod_events.then(|| caches.add(caches.api(), about_pods, by_pod, Store::apply)),
+            services: self.services.map(|labels| associated(&mut caches, labels)),
+            ingresses: self.ingresses.map(|labels| associated(&mut caches, labels)),
+            endpoint_slices: self
+                .endpoint_slices
+                .then(|| caches.add(caches.api(), watch_config(), by_namespace, Store::apply)),
             sync_timeout: self.sync_timeout,
             unsynced: caches.unsynced,
             stopped: CancellationToken::new(),
@@ -171,46 +170,8 @@ impl KubeContextBuilder {
     }
 }
 
-/// Makes caches, and collects the tasks that feed them.
-struct CacheFactory {
-    client: Client,
-    namespace: Option<String>,
-    unsynced: Unsynced,
-    tasks: Vec<BoxFuture<'static, ()>>,
-}
-
-impl CacheFactory {
-    fn api<K: Namespaced>(&self) -> Api<K> {
-        match &self.namespace {
-            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
-            None => Api::all(self.client.clone()),
-        }
-    }
-
-    fn nodes(&mut self) -> Arc<Store<Node>> {
-        let store = Arc::new(Store::new(|_| None));
-        let (target, api) = (store.clone(), Api::all(self.client.clone()));
-        self.tasks.push(reflect(api, crate::watch_config(), &self.unsynced, move |change| target.apply(change)));
-        store
-    }
-
-    fn pods(&mut self, selection: Config) -> Arc<PodCache> {
-        let cache = Arc::new(PodCache::new());
-        let target = cache.clone();
-        self.tasks.push(reflect(self.api(), selection, &self.unsynced, move |change| target.apply(change)));
-        cache
-    }
-
-    fn store<K: Namespaced + Send + Sync + 'static>(&mut self, selection: Config, store: Store<K>) -> Arc<Store<K>> {
-        let store = Arc::new(store);
-        let target = store.clone();
-        self.tasks.push(reflect(self.api(), selection, &self.unsynced, move |change| target.apply(change)));
-        store
-    }
-
-    fn associated<K: Namespaced + Send + Sync + 'static>(&mut self, labels: Vec<String>) -> Associated<K> {
-        let indexed = labels.clone();
-        let store = Store::new(move |object: &K| association(object.namespace()?, object, &indexed).ok());
-        Associated { store: self.store(crate::watch_config().labels(&labels.join(",")), store), labels }
-    }
+fn associated<K: Namespaced + Send + Sync + 'static>(caches: &mut Reflectors, labels: Vec<String>) -> Associated<K> {
+    let (indexed, selection) = (labels.clone(), watch_config().labels(&labels.join(",")));
+    let store = Store::new(move |object: &K| association(object.namespace()?, object, &indexed).ok());
+    Associated { store: caches.add(caches.api(), selection, store, Store::apply), labels }
 }

@@ -1,17 +1,17 @@
-//! The objects of one kind, and the task that keeps them current.
+//! The objects of one kind, and the tasks that keep them current.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
-use kube::runtime::watcher;
-use kube::{Api, Resource, ResourceExt};
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
+use super::writes::Namespaced;
 use crate::watch::{Change, Watch};
 
 /// A namespace and a name.
@@ -93,35 +93,49 @@ impl<K: Resource> Store<K> {
 /// The kinds that have not been listed yet, each with the reason.
 pub(super) type Unsynced = watch::Sender<BTreeMap<String, String>>;
 
-/// A task that passes every change to `apply`. Its kind counts as unsynced from this call on.
-pub(super) fn reflect<K>(
-    api: Api<K>,
-    selection: watcher::Config,
-    unsynced: &Unsynced,
-    apply: impl Fn(Change<Arc<K>>) + Send + 'static,
-) -> BoxFuture<'static, ()>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
-{
-    let (kind, unsynced) = (K::plural(&()).into_owned(), unsynced.clone());
-    unsynced.send_modify(|kinds| drop(kinds.insert(kind.clone(), "no answer yet".into())));
-    let mut watch = Watch::selecting(api, selection, |mut object: K| {
-        object.meta_mut().managed_fields = None;
-        Arc::new(object)
-    });
-    let task = async move {
-        loop {
-            match watch.next().await {
-                Change::Failed(error) => {
-                    tracing::warn!(kind, error, "cannot watch; the cache may be stale");
-                    unsynced.send_modify(|kinds| drop(kinds.entry(kind.clone()).and_modify(|reason| *reason = error)));
-                }
-                change => {
-                    apply(change);
-                    unsynced.send_if_modified(|kinds| kinds.remove(&kind).is_some());
+/// The tasks that keep a context's caches current.
+pub(super) struct Reflectors {
+    pub(super) client: Client,
+    pub(super) namespace: Option<String>,
+    pub(super) unsynced: Unsynced,
+    pub(super) tasks: Vec<BoxFuture<'static, ()>>,
+}
+
+impl Reflectors {
+    pub(super) fn api<K: Namespaced>(&self) -> Api<K> {
+        match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        }
+    }
+
+    /// Adds a task that has `apply` pass every change to `cache`. Its kind counts as unsynced from this call on.
+    pub(super) fn add<K, C>(&mut self, api: Api<K>, config: Config, cache: C, apply: fn(&C, Change<Arc<K>>)) -> Arc<C>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+        C: Send + Sync + 'static,
+    {
+        let (kind, unsynced, cache) = (K::plural(&()).into_owned(), self.unsynced.clone(), Arc::new(cache));
+        unsynced.send_modify(|kinds| drop(kinds.insert(kind.clone(), "no answer yet".into())));
+        let mut watch = Watch::selecting(api, config, |mut object: K| {
+            object.meta_mut().managed_fields = None;
+            Arc::new(object)
+        });
+        let target = cache.clone();
+        self.tasks.push(Box::pin(async move {
+            loop {
+                match watch.next().await {
+                    Change::Failed(error) => {
+                        tracing::warn!(kind, error, "cannot watch; the cache may be stale");
+                        unsynced.send_modify(|kinds| drop(kinds.entry(kind.clone()).and_modify(|why| *why = error)));
+                    }
+                    change => {
+                        apply(&target, change);
+                        unsynced.send_if_modified(|kinds| kinds.remove(&kind).is_some());
+                    }
                 }
             }
-        }
-    };
-    task.boxed()
+        }));
+        cache
+    }
 }

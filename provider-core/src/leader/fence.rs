@@ -22,29 +22,26 @@ pub struct NotLeader;
 /// It compares the clock with the term's deadline, so it is right at once in a process that wakes from a pause. Once
 /// it has lapsed it never holds again. It cannot recall a request that has already left.
 #[derive(Clone, Debug)]
-pub struct Fence(Arc<FenceState>);
-
-#[derive(Debug)]
-struct FenceState {
-    deadline: Mutex<Instant>,
+pub struct Fence {
+    deadline: Arc<Mutex<Instant>>,
     revoked: CancellationToken,
 }
 
 impl Fence {
     pub(super) fn until(deadline: Instant) -> Self {
-        Self(Arc::new(FenceState { deadline: Mutex::new(deadline), revoked: CancellationToken::new() }))
+        Self { deadline: Arc::new(Mutex::new(deadline)), revoked: CancellationToken::new() }
     }
 
     /// Whether the term still lasts.
     pub fn is_held(&self) -> bool {
-        !self.0.revoked.is_cancelled() && *self.0.deadline.lock() > Instant::now()
+        !self.revoked.is_cancelled() && *self.deadline.lock() > Instant::now()
     }
 
     /// Resolves when the term is over.
     pub async fn lapsed(&self) {
         while self.is_held() {
-            let deadline = *self.0.deadline.lock();
-            let _ = tokio::time::timeout_at(deadline, self.0.revoked.cancelled()).await;
+            let deadline = *self.deadline.lock();
+            let _ = tokio::time::timeout_at(deadline, self.revoked.cancelled()).await;
         }
     }
 
@@ -81,13 +78,13 @@ impl Fence {
 
     /// Moves the deadline, unless it has passed.
     pub(super) fn extend(&self, new: Instant) {
-        let mut deadline = self.0.deadline.lock();
+        let mut deadline = self.deadline.lock();
         if Instant::now() < *deadline {
             *deadline = new;
         }
     }
 
     pub(super) fn revoke(&self) {
-        self.0.revoked.cancel();
+        self.revoked.cancel();
     }
 }

@@ -33,7 +33,6 @@ const DEFAULT_LABEL: &str = "vpc.amazonaws.com/has-trunk-attached";
 /// `vpc.amazonaws.com/has-trunk-attached`.
 pub struct NodeManager {
     context: TaskContext,
-    state: Arc<ManagerState>,
 }
 
 impl NodeManager {
@@ -53,11 +52,9 @@ impl NodeManager {
     /// names are filled in, and no node has a subnet.
     pub fn without_ec2(client: Client, recorder: Recorder, settings: NodeManagerSettings) -> Self {
         let state = Arc::new(ManagerState { stuck_after: settings.stuck_after, ..ManagerState::default() });
-        let (providers, pods) = (state.providers.lock().clone(), state.pods.clone());
         let selector = Arc::new(Selector::from(Expression::Exists(DEFAULT_LABEL.to_owned())));
         let writes = ConcurrencyLimit::new(CONCURRENT_NODE_WRITES);
-        let context = TaskContext { client, instances: None, selector, recorder, settings, providers, pods, writes };
-        Self { context, state }
+        Self { context: TaskContext { client, instances: None, selector, recorder, settings, state, writes } }
     }
 
     /// Manages the nodes that `selector` chooses, such as a label [`Selector`].
@@ -69,28 +66,27 @@ impl NodeManager {
 
     /// Adds a provider. They are initialised in this order.
     #[must_use]
-    pub fn provider(mut self, provider: Arc<dyn ResourceProvider>) -> Self {
-        self.context.providers.list.push(provider);
-        *self.state.providers.lock() = self.context.providers.clone();
+    pub fn provider(self, provider: Arc<dyn ResourceProvider>) -> Self {
+        self.context.state.providers.lock().list.push(provider);
         self
     }
 
     /// For nodes' state, health, metrics and introspection.
     pub fn handle(&self) -> NodeManagerHandle {
-        NodeManagerHandle(self.state.clone())
+        NodeManagerHandle(self.context.state.clone())
     }
 
     /// Works until it is dropped.
     pub async fn run(self) {
-        let (context, state) = (Arc::new(self.context), &*self.state);
+        let context = Arc::new(self.context);
         let (pods_listed, listed) = watch::channel(false);
-        let workers = context.pods.queue().run(context.settings.workers, |key| sync_pod(state, key));
-        tokio::join!(watch_pods(&context, pods_listed), watch_nodes(&context, state, listed), workers);
+        let workers = context.state.pods.queue().run(context.settings.workers, |key| sync_pod(&context.state, key));
+        tokio::join!(watch_pods(&context, pods_listed), watch_nodes(&context, listed), workers);
     }
 }
 
 async fn watch_pods(context: &TaskContext, listed: watch::Sender<bool>) {
-    let (pods, resources) = (&context.pods, context.providers.resources());
+    let (pods, resources) = (&context.state.pods, context.state.providers.lock().resources());
     let mut changes = Watch::new(Api::<Pod>::all(context.client.clone()), None, PodSnapshot::of);
     loop {
         match changes.next().await {
@@ -121,7 +117,8 @@ async fn sync_pod(state: &ManagerState, (name, uid): PodKey) -> Action {
 }
 
 /// Gives each node a task, and sends it the node's desired state.
-async fn watch_nodes(context: &Arc<TaskContext>, state: &ManagerState, mut pods_listed: watch::Receiver<bool>) {
+async fn watch_nodes(context: &Arc<TaskContext>, mut pods_listed: watch::Receiver<bool>) {
+    let state = &context.state;
     let mut changes = Watch::new(Api::<Node>::all(context.client.clone()), None, NodeSnapshot::of);
     let mut selector_changes = context.selector.watch().fuse();
     let (mut nodes, mut tasks, mut is_synced) = (ObjectStore::default(), JoinSet::<String>::new(), false);

@@ -12,10 +12,9 @@ use tokio::time::{Instant, timeout_at};
 use super::desired::{DesiredNode, NodeSnapshot};
 use super::entry::{InitialisedNode, NodeEntry};
 use super::error::NodeError;
+use super::handle::ManagerState;
 use super::managed::{InstanceDetails, InstanceSource, ManagedNode};
-use super::pods::RequestingPods;
 use super::provider::{Reconciled, Support};
-use super::providers::Providers;
 use super::resync::ResyncInterval;
 use super::selector::{CustomNetwork, NodeSelector, Selection};
 use super::settings::NodeManagerSettings;
@@ -34,8 +33,7 @@ pub(super) struct TaskContext {
     pub(super) selector: Arc<dyn NodeSelector>,
     pub(super) recorder: Recorder,
     pub(super) settings: NodeManagerSettings,
-    pub(super) providers: Providers,
-    pub(super) pods: RequestingPods,
+    pub(super) state: Arc<ManagerState>,
     pub(super) writes: ConcurrencyLimit,
 }
 
@@ -136,7 +134,7 @@ impl NodeTask {
             Some(source) => source.instance(id).await.map_err(NodeError::LookUp)?,
             None => InstanceDetails::without_ec2(id.clone(), labelled_type()),
         };
-        let mut providers = self.context.providers.clone();
+        let mut providers = self.context.state.providers.lock().clone();
         providers.list.retain(|provider| {
             let name = &instance.instance_type;
             let why = match provider.supports(&instance) {
@@ -184,7 +182,7 @@ impl NodeTask {
             None => None,
         };
         let mut node = ManagedNode::new(&self.name, instance, subnet);
-        (node.reference, node.pods) = (snapshot.reference.clone(), self.context.pods.clone());
+        (node.reference, node.pods) = (snapshot.reference.clone(), self.context.state.pods.clone());
         if let Some(custom) = network.as_ref().filter(|custom| !custom.groups.is_empty()) {
             node.groups.clone_from(&custom.groups);
         }
@@ -193,7 +191,7 @@ impl NodeTask {
 
     fn publish(&self, initialised: InitialisedNode) {
         *self.entry.initialised.lock() = Some(Arc::new(initialised));
-        self.context.pods.retry_on(&self.name);
+        self.context.state.pods.retry_on(&self.name);
     }
 
     async fn stop_serving(&mut self) {
@@ -237,7 +235,8 @@ impl NodeTask {
             }
             self.has_advertised = true;
         } else if is_unmanaged && self.has_advertised {
-            changes.extend(self.context.providers.resources().into_iter().map(|name| (name.to_owned(), Value::Null)));
+            let resources = self.context.state.providers.lock().resources();
+            changes.extend(resources.into_iter().map(|name| (name.to_owned(), Value::Null)));
         }
         if !changes.is_empty() {
             let status = json!({ "capacity": changes, "allocatable": changes });

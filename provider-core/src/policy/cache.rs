@@ -4,6 +4,7 @@ use tokio::sync::watch;
 
 use super::store::PolicyStore;
 
+#[derive(Clone)]
 pub(super) struct PolicyCache {
     store: watch::Sender<PolicyStore>,
     changes: watch::Sender<()>,

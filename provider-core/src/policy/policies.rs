@@ -31,11 +31,9 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(1800);
 
 /// The cluster's security group policies. Clones share one cache, which [`run`](Self::run) keeps up to date.
 #[derive(Clone)]
-pub struct Policies(Arc<PoliciesInner>);
-
-struct PoliciesInner {
-    cache: PolicyCache,
-    catch_up: CatchUp,
+pub struct Policies {
+    pub(super) cache: PolicyCache,
+    catch_up: Arc<CatchUp>,
     known: Gauge,
     broken: Gauge,
 }
@@ -43,23 +41,19 @@ struct PoliciesInner {
 impl Policies {
     /// Knows no policies until it is run.
     pub fn new(settings: PolicySettings) -> Self {
-        Self(Arc::new(PoliciesInner {
-            cache: PolicyCache::new(PolicyStore::new(settings)),
-            catch_up: CatchUp::default(),
-            known: Gauge::default(),
-            broken: Gauge::default(),
-        }))
+        let cache = PolicyCache::new(PolicyStore::new(settings));
+        Self { cache, catch_up: Arc::default(), known: Gauge::default(), broken: Gauge::default() }
     }
 
     /// Watches the cluster, and writes nothing. Without a `lookup`, a policy that chooses by name or tag is broken.
     pub async fn run(&self, client: Client, lookup: Option<Arc<dyn GroupLookup>>) -> Infallible {
-        let is_enabled = self.cache().read().settings().enabled;
+        let is_enabled = self.cache.read().settings().enabled;
         if is_enabled {
-            self.0.catch_up.enable(client.clone());
+            self.catch_up.enable(client.clone());
             tokio::join!(
-                Box::pin(watches::watch_policies(self.cache(), &client)),
-                Box::pin(watches::watch_accounts(self.cache(), &client)),
-                watches::poll_groups(self.cache(), lookup.as_deref()),
+                Box::pin(watches::watch_policies(&self.cache, &client)),
+                Box::pin(watches::watch_accounts(&self.cache, &client)),
+                watches::poll_groups(&self.cache, lookup.as_deref()),
             );
         }
         std::future::pending().await
@@ -72,7 +66,7 @@ impl Policies {
         let mut reminder = Instant::now() + REMINDER_PERIOD;
         loop {
             let mut problems = BTreeMap::new();
-            for (policy, problem) in self.cache().read().problems() {
+            for (policy, problem) in self.cache.read().problems() {
                 if reported.get(&policy.uid) != Some(problem) {
                     let effect = match problem.is_ignored() {
                         true => "The policy is ignored",
@@ -84,8 +78,8 @@ impl Policies {
                 problems.insert(policy.uid.clone(), problem.clone());
             }
             reported = problems;
-            self.0.known.set(self.cache().read().count() as i64);
-            self.0.broken.set(reported.len() as i64);
+            self.known.set(self.cache.read().count() as i64);
+            self.broken.set(reported.len() as i64);
             if timeout_at(reminder, changes.changed()).await.is_err() {
                 reported.clear();
                 reminder = Instant::now() + REMINDER_PERIOD;
@@ -95,26 +89,26 @@ impl Policies {
 
     /// Adds the metrics that [`report`](Self::report) sets to `registry`.
     pub fn register_metrics(&self, registry: &mut Registry) {
-        registry.register("security_group_policies", "SecurityGroupPolicy objects", self.0.known.clone());
+        registry.register("security_group_policies", "SecurityGroupPolicy objects", self.known.clone());
         let help = "SecurityGroupPolicy objects that cannot be applied; each has a Warning event";
-        registry.register("security_group_policies_broken", help, self.0.broken.clone());
+        registry.register("security_group_policies_broken", help, self.broken.clone());
     }
 
     /// Waits until the policies have been listed once.
     pub async fn synced(&self) {
-        self.cache().wait_for(|store| store.is_synced().then_some(())).await;
+        self.cache.wait_for(|store| store.is_synced().then_some(())).await;
     }
 
     /// Whether a policy selects `pod`, even a broken one. None if the policies or its service account are not known yet.
     pub fn selects(&self, pod: &Pod) -> Option<bool> {
-        self.cache().read().selects(pod).ok()
+        self.cache.read().selects(pod).ok()
     }
 
     /// Like [`selects`](Self::selects), but covers every policy that was written before the call. It waits up to three
     /// seconds for that.
     pub async fn selects_after_sync(&self, pod: &Pod) -> Option<bool> {
         let answer = async {
-            self.0.catch_up.run(self.cache(), pod).await.ok()?;
+            self.catch_up.run(&self.cache, pod).await.ok()?;
             self.wait_for_sync(|store| store.selects(pod)).await.ok()
         };
         timeout(SYNC_TIMEOUT, answer).await.ok()?
@@ -122,19 +116,15 @@ impl Policies {
 
     /// Whether a namespace is known to have a policy.
     pub fn exist_in(&self, namespace: &str) -> bool {
-        self.cache().read().has_policies(namespace)
-    }
-
-    pub(super) fn cache(&self) -> &PolicyCache {
-        &self.0.cache
+        self.cache.read().has_policies(namespace)
     }
 
     /// Waits a short time for a list or look-up that would settle the answer.
     async fn wait_for_sync<T>(&self, ask: impl Fn(&PolicyStore) -> Result<T, Undecided>) -> Result<T, Undecided> {
         let settled = self
-            .cache()
+            .cache
             .wait_for(|store| Some(ask(store)).filter(|answer| !answer.as_ref().is_err_and(Undecided::is_transient)));
-        timeout(SYNC_TIMEOUT, settled).await.unwrap_or_else(|_| ask(&self.cache().read()))
+        timeout(SYNC_TIMEOUT, settled).await.unwrap_or_else(|_| ask(&self.cache.read()))
     }
 }
 
@@ -142,7 +132,7 @@ impl Policies {
 impl GroupSource for Policies {
     async fn groups_for(&self, pod: &Pod) -> Result<Vec<SecurityGroupId>, BoxError> {
         if pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending") {
-            let caught_up = timeout(CATCH_UP_LIMIT, self.0.catch_up.run(self.cache(), pod)).await;
+            let caught_up = timeout(CATCH_UP_LIMIT, self.catch_up.run(&self.cache, pod)).await;
             let caught_up = caught_up.unwrap_or_else(|_| Err("their watch lags behind".to_owned()));
             caught_up.map_err(|why| format!("cannot check for new security group policies: {why}"))?;
         }
@@ -150,10 +140,10 @@ impl GroupSource for Policies {
     }
 
     fn still_granted(&self, pod: &Pod) -> Option<Vec<SecurityGroupId>> {
-        self.cache().read().still_granted(pod)
+        self.cache.read().still_granted(pod)
     }
 
     fn changes(&self) -> watch::Receiver<()> {
-        self.cache().changes()
+        self.cache.changes()
     }
 }

@@ -237,22 +237,20 @@ async fn groups_are_listed_once_a_period_and_only_while_a_policy_needs_them() {
     let pass = |seconds| tokio::time::sleep(Duration::from_secs(seconds));
     let groups = async || format!("{:?}", policies.groups_for(&pod("shop", json!({}))).await.unwrap());
     let test = async {
-        policies
-            .cache()
-            .update(|store| store.replace_policies(&[giving("p", &["sg-9"], json!({ "podSelector": {} }))]));
+        policies.cache.update(|store| store.replace_policies(&[giving("p", &["sg-9"], json!({ "podSelector": {} }))]));
         pass(600).await;
-        policies.cache().update(|store| store.replace_policies(&[choosing(json!({ NAMES_ANNOTATION: "web" }))]));
+        policies.cache.update(|store| store.replace_policies(&[choosing(json!({ NAMES_ANNOTATION: "web" }))]));
         assert_eq!([groups().await, groups().await], ["[sg-1]", "[sg-1]"]);
         let changes = policies.changes();
         pass(61).await;
         assert!(changes.has_changed().unwrap());
         assert_eq!(groups().await, "[sg-2]");
-        policies.cache().update(|store| store.replace_policies(&[]));
+        policies.cache.update(|store| store.replace_policies(&[]));
         pass(600).await;
         assert_eq!(lookup.0.load(Ordering::Relaxed), 2);
     };
     tokio::select! {
-        () = watches::poll_groups(policies.cache(), Some(&lookup)) => unreachable!(),
+        () = watches::poll_groups(&policies.cache, Some(&lookup)) => unreachable!(),
         () = test => {}
     }
 }
