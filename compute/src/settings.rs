@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -49,16 +52,28 @@ pub struct AgentSettings {
     pub port: u16,
     /// A security group for every instance, which lets the controller reach that port.
     pub security_group: Option<SecurityGroupId>,
-    /// For each registry host, the URL to pull from instead.
+    /// For each registry host, a URL to try first. A path after `/v2/` goes before each repository's name, as the caches
+    /// of ECR and Harbor need.
     pub registry_mirrors: BTreeMap<String, String>,
+    /// The URL of a proxy through which instances pull images and download what they need at boot. It may hold no
+    /// password, as user data is no secret. Pods do not inherit it.
+    pub proxy: Option<String>,
+    /// Hosts, domains and address ranges that instances reach without the proxy.
+    pub no_proxy: Vec<String>,
+    /// Certificates in PEM that instances trust for registries and downloads, beside their image's own. At most 8 KiB.
+    pub ca_certificates: Option<String>,
     /// Where an instance gets the agent if its image has none.
     pub downloads: Vec<AgentDownload>,
 }
 
 impl AgentSettings {
-    /// For each registry that has a mirror, the mirror's host and port.
+    /// For each registry that has a mirror, the mirror's host and port, and any path that goes before a repository.
     pub fn mirror_hosts(&self) -> BTreeMap<String, String> {
-        let host = |url: &str| Some(url::Url::parse(url).ok()?.authority().to_owned());
+        let host = |url: &str| {
+            let url = url::Url::parse(url).ok()?;
+            let prefix = url.path().split_once("/v2/").map_or("", |(_, prefix)| prefix);
+            Some(format!("{}/{prefix}", url.authority()).trim_end_matches('/').to_owned())
+        };
         self.registry_mirrors.iter().filter_map(|(registry, url)| Some((registry.clone(), host(url)?))).collect()
     }
 }
@@ -69,6 +84,9 @@ impl Default for AgentSettings {
             port: vm_agent_proto::DEFAULT_PORT,
             security_group: None,
             registry_mirrors: BTreeMap::new(),
+            proxy: None,
+            no_proxy: Vec::new(),
+            ca_certificates: None,
             downloads: Vec::new(),
         }
     }
@@ -157,6 +175,7 @@ impl FleetSettings {
     /// For the first setting that cannot work.
     pub fn validate(&self) -> Result<(), SettingsError> {
         const NAME: &str = "expected up to 253 letters, digits and characters of -_./";
+        const SERVER: &str = "expected an http:// or https:// URL with no password and no query";
         let check = |holds: bool, key: &str, expected| match holds {
             true => Ok(()),
             false => Err(SettingsError { key: key.into(), expected }),
@@ -177,9 +196,16 @@ impl FleetSettings {
             let key = format!("agent.registryMirrors.{host}");
             let is_host = !host.is_empty() && host.chars().all(|c| c.is_ascii_graphic() && c != '=');
             check(is_host, &key, "expected a registry's host as the key")?;
-            let is_web = url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-            check(is_web && !url.contains(char::is_control), &key, "expected an http:// or https:// URL")?;
+            check(is_server(url), &key, SERVER)?;
+            // The usual slip is to write the prefix as in an image's name.
+            let is_ecr = url.contains(".dkr.ecr.") || url.contains(".dkr-ecr.");
+            check(!is_ecr || url.contains("/v2/"), &key, "expected https://HOST/v2/PREFIX for a cache in ECR")?;
         }
+        check(self.agent.proxy.as_deref().is_none_or(is_server), "agent.proxy", SERVER)?;
+        let is_one_host = |host: &String| !host.is_empty() && host.chars().all(|c| c.is_ascii_graphic() && c != ',');
+        check(self.agent.no_proxy.iter().all(is_one_host), "agent.noProxy", "expected one host or range in each item")?;
+        let is_bundle = self.agent.ca_certificates.as_deref().is_none_or(is_certificate_bundle);
+        check(is_bundle, "agent.caCertificates", "expected certificates in PEM and no key, of at most 8 KiB")?;
         let mut platforms = BTreeSet::new();
         for (index, download) in self.agent.downloads.iter().enumerate() {
             let key = |field| format!("agent.downloads[{index}]{field}");
@@ -205,6 +231,23 @@ impl FleetSettings {
     }
 }
 
+fn is_server(text: &str) -> bool {
+    let is_plain = |url: url::Url| url.username().is_empty() && url.password().is_none() && url.query().is_none();
+    let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.is_some_and(is_plain) && !text.contains(char::is_control)
+}
+
+/// It goes into user data, which has 16 KB in all.
+fn is_certificate_bundle(pem: &str) -> bool {
+    let certificates =
+        CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>().unwrap_or_default();
+    let is_sound = |der: &CertificateDer<'_>| RootCertStore::empty().add(der.clone()).is_ok();
+    pem.len() <= 8 << 10
+        && !pem.contains("PRIVATE KEY")
+        && !certificates.is_empty()
+        && certificates.iter().all(is_sound)
+}
+
 /// Leaves out the characters that EC2's filters take as wildcards.
 fn is_name(text: &str) -> bool {
     (1..=253).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
@@ -221,6 +264,8 @@ mod tests {
         let node = json!({"name": "a", "subnets": ["subnet-1"]});
         let download = |url, sha256| json!({"downloads": [{"url": url, "sha256": sha256}]});
         let digest = "ab".repeat(32);
+        let made = rcgen::generate_simple_self_signed([]).unwrap();
+        let pem = made.cert.pem();
         for (key, value, path) in [
             ("cluster", json!("prod*"), Some("cluster")),
             ("nodes", json!([node, node]), Some("nodes[1].name")),
@@ -228,6 +273,24 @@ mod tests {
             ("agent", download("http://example.com/agent", &*digest), Some("agent.downloads[0].url")),
             ("agent", download("s3://bucket/agent", "abc"), Some("agent.downloads[0].sha256")),
             ("agent", json!({"registryMirrors": {"a.io": "b.io"}}), Some("agent.registryMirrors.a.io")),
+            (
+                "agent",
+                json!({"registryMirrors": {"a.io": "https://1.dkr.ecr.b.amazonaws.com/hub"}}),
+                Some("agent.registryMirrors.a.io"),
+            ),
+            ("agent", json!({"proxy": "http://user:secret@proxy.test"}), Some("agent.proxy")),
+            ("agent", json!({"noProxy": ["a.test,b.test"]}), Some("agent.noProxy")),
+            ("agent", json!({"caCertificates": "/etc/ca.pem"}), Some("agent.caCertificates")),
+            (
+                "agent",
+                json!({"caCertificates": format!("{pem}{}", made.signing_key.serialize_pem())}),
+                Some("agent.caCertificates"),
+            ),
+            (
+                "agent",
+                json!({"caCertificates": format!("# Ours\n{pem}{pem}").replace('\n', "\r\n"), "proxy": "http://a.test:3128"}),
+                None,
+            ),
             ("agent", download("s3://bucket/agent", &*digest), None),
         ] {
             let mut settings = json!({"cluster": "prod", "nodes": [node]});

@@ -29,7 +29,11 @@ agent:
   port: 9440
   securityGroup: sg-0123456789abcdef0   # admits that port from node-agent
   registryMirrors:
-    docker.io: https://mirror.example.com
+    docker.io: https://123456789012.dkr.ecr.us-east-1.amazonaws.com/v2/docker-hub
+    quay.io: https://harbor.example.com/v2/quay
+  proxy: http://proxy.example.com:3128
+  noProxy: [.example.com, 10.0.0.0/8]
+  caCertificates: null                  # PEM text, for a private CA
   downloads:                            # for images that do not hold vm-agent
     - os: linux
       architecture: amd64

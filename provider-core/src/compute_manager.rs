@@ -30,6 +30,22 @@ pub trait ComputeManager: Send + Sync {
     /// Ends an instance of this pod, and returns once the cloud has accepted that. Repeatable. After an error, or if
     /// the future is dropped, the manager goes on trying. An instance that is not the pod's is left alone.
     async fn release(&self, pod: &PodUid, id: &InstanceId) -> Result<(), ComputeError>;
+
+    /// What the pod's instance can give it in all. It is asked when a resize would raise the pod's requests.
+    /// With `None`, which is the default, they cannot grow past those that the instance was obtained for.
+    async fn allocatable(&self, pod: Arc<Pod>, id: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
+        let _ = (pod, id);
+        Ok(None)
+    }
+}
+
+/// The most that a pod may request on a machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allocatable {
+    /// In thousandths of a CPU.
+    pub cpu_millis: u64,
+    /// In MiB.
+    pub memory_mib: u64,
 }
 
 /// A machine that belongs to one pod.

@@ -63,7 +63,7 @@ mod watch;
 
 #[cfg(any(test, feature = "mock"))]
 pub use compute_manager::MockComputeManager;
-pub use compute_manager::{ComputeError, ComputeManager, Instance, Presence, Progress};
+pub use compute_manager::{Allocatable, ComputeError, ComputeManager, Instance, Presence, Progress};
 pub use error::BoxError;
 pub use group_source::GroupSource;
 #[cfg(any(test, feature = "mock"))]

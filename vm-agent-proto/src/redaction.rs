@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Formatter, Result};
 
-use crate::v1::{Blob, Credential, File, Variable};
+use crate::v1::{Blob, Credential, EnvRequest, File, Variable};
 
 impl Debug for Blob {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -13,6 +13,12 @@ impl Debug for Blob {
 impl Debug for Credential {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         f.debug_struct("Credential").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+impl Debug for EnvRequest {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        f.debug_struct("EnvRequest").field("id", &self.id).finish_non_exhaustive()
     }
 }
 

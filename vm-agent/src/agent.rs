@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 
-use crate::image::{ImageStore, Mirror};
+use crate::image::{ImageStore, Registries};
 use crate::metadata::Metadata;
 use crate::network::Firewall;
 use crate::runtime::Runtime;
@@ -33,7 +33,7 @@ pub(crate) struct HostSetup {
     pub firewall: Arc<Firewall>,
     pub metadata: Metadata,
     pub backing: Backing,
-    pub mirrors: Vec<Mirror>,
+    pub registries: Registries,
 }
 
 /// Why an agent cannot start.
@@ -76,17 +76,20 @@ impl Agent {
     /// If the CA certificate is invalid, another agent uses the directories, or the state in them cannot be read.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
         let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
-        let (firewall, metadata, backing, mirrors) = match host_setup {
-            Some(HostSetup { firewall, metadata, backing, mirrors }) => (firewall, Some(metadata), backing, mirrors),
-            None => (Arc::default(), None, Backing::Directories, Vec::new()),
+        let (firewall, metadata, backing, registries) = match host_setup {
+            Some(HostSetup { firewall, metadata, backing, registries }) => {
+                (firewall, Some(metadata), backing, registries)
+            }
+            None => (Arc::default(), None, Backing::Directories, Registries::default()),
         };
         let id = instance_id.clone();
         let opened = tokio::task::spawn_blocking(move || {
             let (store, recovered) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;
             let identity = Identity::open(&state_dir, &id, &ca_pem).map_err(during("set up TLS"))?;
-            let images = runtime.uses_images().then(|| ImageStore::open(&state_dir.join("images"), mirrors));
+            let images = runtime.uses_images().then(|| ImageStore::open(&state_dir.join("images"), registries));
             let images = images.transpose().map_err(during("open the image store"))?;
-            let volumes = Volumes::new(&state_dir.join("volumes"), &run_dir.join("volumes"), backing);
+            let volumes = Volumes::new(&state_dir.join("volumes"), &run_dir.join("volumes"), backing)
+                .for_containers(images.is_some());
             Ok((store, recovered, Arc::new(identity), Arc::new(Host { runtime, images, volumes, firewall, state_dir })))
         });
         let (store, recovered, identity, host) = opened.await.map_err(during("open the directories"))??;

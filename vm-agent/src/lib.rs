@@ -27,6 +27,8 @@ pub mod image;
 pub mod logs;
 mod metadata;
 mod network;
+#[cfg(target_os = "linux")]
+mod overlay;
 mod privilege;
 mod quantity;
 pub mod runtime;

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use provider_core::cloud::iam::{Arns, Statement};
 
+use crate::agent::EcrRepository;
 use crate::archive::{ArchiveError, ArchiveSettings};
 use crate::class::{InstanceClassSpec, MarketPolicy};
 use crate::ec2::action;
-use crate::settings::FleetSettings;
+use crate::settings::{AgentSettings, FleetSettings};
 use crate::tags;
 
 /// Works out the IAM statements for some settings and classes. What changes a resource is limited to those that are
@@ -154,9 +155,17 @@ impl<'a> Permissions<'a> {
         ids.into_iter().map(|id| self.arns.ec2("security-group", id)).collect()
     }
 
-    /// The statement for reading images in ECR on behalf of pods.
-    pub fn ecr_images() -> Statement {
-        Statement::allow("PullFromEcr", "ecr", &["BatchGetImage", "GetDownloadUrlForLayer"], ["*"])
+    /// The statements for reading images in ECR on behalf of pods, and for filling the mirrors that are there.
+    pub fn ecr_images(agent: &AgentSettings, arns: &Arns) -> Vec<Statement> {
+        let read = Statement::allow("PullFromEcr", "ecr", &["BatchGetImage", "GetDownloadUrlForLayer"], ["*"]);
+        let caches =
+            agent.mirror_hosts().into_values().filter_map(|mirror| EcrRepository::parse(&format!("{mirror}/*")));
+        let caches: Vec<_> = caches.map(|cache| arns.ecr(&cache.region, &cache.account, &cache.name)).collect();
+        let fill = ["BatchImportUpstreamImage", "CreateRepository"];
+        [read]
+            .into_iter()
+            .chain((!caches.is_empty()).then(|| Statement::allow("FillEcrCaches", "ecr", &fill, caches)))
+            .collect()
     }
 
     /// The statements for a log archive in S3; none for a directory.
@@ -241,5 +250,14 @@ mod tests {
                 assert!(tags.contains(&&json!(["prod"])), "{statement:#}");
             }
         }
+    }
+
+    #[test]
+    fn only_a_mirror_in_ecr_may_be_filled() {
+        let mirrors = json!({"docker.io": "https://123456789012.dkr.ecr.us-east-2.amazonaws.com/v2/hub/", "quay.io": "https://a.test/v2/quay"});
+        let agent = serde_json::from_value(json!({"registryMirrors": mirrors})).unwrap();
+        let statements = json!(Permissions::ecr_images(&agent, &Arns::new(None)));
+        assert_eq!(statements[1]["Resource"], json!(["arn:aws:ecr:us-east-2:123456789012:repository/hub/*"]));
+        assert_eq!(Permissions::ecr_images(&AgentSettings::default(), &Arns::new(None)).len(), 1);
     }
 }

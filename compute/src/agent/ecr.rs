@@ -13,7 +13,7 @@ use aws_sdk_ecr::Client;
 use aws_sdk_ecr::config::Region;
 use aws_sdk_ecr::types::ImageIdentifier;
 use futures::{StreamExt, TryStreamExt, stream};
-use image_reference::{Reference, Target};
+use image_reference::{Reference, Target, canonical_host};
 use parking_lot::Mutex;
 use provider_core::SingleFlight;
 use provider_core::cloud::CloudError;
@@ -39,6 +39,8 @@ const MEDIA_TYPES: [&str; 4] = [
 /// Resolves images in ECR for agents.
 pub struct EcrImages {
     config: SdkConfig,
+    /// The pull-through caches, by the registry that each stands in for.
+    caches: BTreeMap<String, String>,
     /// By reference. A tag may have just moved, so it is always read anew.
     lookups: SingleFlight<String, Arc<ResolvedImage>>,
     recent: Mutex<Recent>,
@@ -48,10 +50,10 @@ pub struct EcrImages {
 type Recent = BTreeMap<(Repository, String), (Instant, Arc<ResolvedImage>)>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Repository {
-    account: String,
-    region: String,
-    name: String,
+pub(crate) struct Repository {
+    pub account: String,
+    pub region: String,
+    pub name: String,
 }
 
 /// As much of a manifest or an index as says what else is needed.
@@ -85,16 +87,42 @@ impl Descriptor {
 impl EcrImages {
     /// Reads with the credentials of `config`.
     pub fn new(config: &SdkConfig) -> Self {
-        Self { config: config.clone(), lookups: SingleFlight::default(), recent: Mutex::default() }
+        Self {
+            config: config.clone(),
+            caches: BTreeMap::new(),
+            lookups: SingleFlight::default(),
+            recent: Mutex::default(),
+        }
     }
 
-    pub(crate) fn holds(reference: &str) -> bool {
-        parse(reference).is_some()
+    /// Also reads the images of each registry whose mirror is in ECR. `mirrors` is
+    /// [`AgentSettings::mirror_hosts`](crate::fleet::AgentSettings::mirror_hosts).
+    pub fn mirrors(self, mirrors: BTreeMap<String, String>) -> Self {
+        let caches = mirrors.into_iter().filter_map(|(registry, mirror)| Some((canonical_host(&registry)?, mirror)));
+        Self { caches: caches.collect(), ..self }
     }
 
-    /// `None` for an image that is not in ECR.
+    pub(crate) fn holds(&self, reference: &str) -> bool {
+        self.locate(reference).is_some()
+    }
+
+    /// Where in ECR the image is, and the host of its mirror if that is how.
+    fn locate(&self, reference: &str) -> Option<(Repository, ImageIdentifier, String)> {
+        let Reference { host, repository: name, target } = reference.parse().ok()?;
+        let id = match target {
+            Target::Tag(tag) => ImageIdentifier::builder().image_tag(tag).build(),
+            Target::Digest(digest) => ImageIdentifier::builder().image_digest(digest.to_string()).build(),
+        };
+        if let Some(repository) = Repository::parse(&format!("{host}/{name}")) {
+            return Some((repository, id, String::new()));
+        }
+        let cache = self.caches.get(&host)?;
+        Some((Repository::parse(&format!("{cache}/{name}"))?, id, cache.split('/').next()?.to_owned()))
+    }
+
+    /// `None` for an image that is neither in ECR nor mirrored there.
     pub(crate) async fn resolve(&self, reference: &str) -> Option<ResolvedImage> {
-        let (repository, id) = parse(reference)?;
+        let (repository, id, mirror) = self.locate(reference)?;
         let look_up = async {
             Box::pin(self.look_up(repository, id)).await.unwrap_or_else(|why| {
                 Arc::new(ResolvedImage {
@@ -103,7 +131,10 @@ impl EcrImages {
                 })
             })
         };
-        Some(ResolvedImage::clone(&*self.lookups.share(reference.to_owned(), look_up).await))
+        Some(ResolvedImage {
+            mirror,
+            ..ResolvedImage::clone(&*self.lookups.share(reference.to_owned(), look_up).await)
+        })
     }
 
     async fn look_up(&self, repository: Repository, id: ImageIdentifier) -> Result<Arc<ResolvedImage>, String> {
@@ -126,6 +157,23 @@ impl EcrImages {
 }
 
 impl Repository {
+    /// `None` unless `HOST/NAME` is in ECR.
+    pub fn parse(location: &str) -> Option<Self> {
+        let (host, name) = location.split_once('/')?;
+        let (account, region) = match host.split('.').collect::<Vec<_>>()[..] {
+            [account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", "com"]
+            | [account, "dkr", "ecr", region, "amazonaws", "com", "cn"]
+            | [account, "dkr", "ecr", region, "amazonaws", "eu"]
+            | [account, "dkr-ecr" | "dkr-ecr-fips", region, "on", "aws"] => (account, region),
+            _ => return None,
+        };
+        let is_account = account.len() == 12 && account.bytes().all(|b| b.is_ascii_digit());
+        let is_region = matches!(region.split('-').collect::<Vec<_>>()[..], [area, _, .., number]
+        if area != "s3" && number.parse::<u8>().is_ok())
+            && region.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
+        (is_account && is_region).then(|| Self { account: account.into(), region: region.into(), name: name.into() })
+    }
+
     async fn image(&self, client: &Client, first: String) -> Result<ResolvedImage, String> {
         let (mut manifests, mut digests, mut next) = (vec![first], BTreeSet::new(), 0);
         while let Some(text) = manifests.get(next) {
@@ -144,7 +192,7 @@ impl Repository {
         }
         let blobs = stream::iter(digests).map(|digest| self.blob(client, digest)).buffered(CONCURRENT_CALLS);
         let manifests = manifests.into_iter().map(Into::into).collect();
-        Ok(ResolvedImage { manifests, blobs: blobs.try_collect().await?, problem: String::new() })
+        Ok(ResolvedImage { manifests, blobs: blobs.try_collect().await?, ..Default::default() })
     }
 
     /// The inner error says why ECR has no such manifest.
@@ -165,44 +213,29 @@ impl Repository {
     }
 }
 
-/// `None` unless the reference is to an image in ECR.
-fn parse(reference: &str) -> Option<(Repository, ImageIdentifier)> {
-    let Reference { host, repository: name, target } = reference.parse().ok()?;
-    let (account, region) = match host.split('.').collect::<Vec<_>>()[..] {
-        [account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", "com"]
-        | [account, "dkr", "ecr", region, "amazonaws", "com", "cn"]
-        | [account, "dkr", "ecr", region, "amazonaws", "eu"]
-        | [account, "dkr-ecr" | "dkr-ecr-fips", region, "on", "aws"] => (account, region),
-        _ => return None,
-    };
-    let is_account = account.len() == 12 && account.bytes().all(|b| b.is_ascii_digit());
-    let is_region = matches!(region.split('-').collect::<Vec<_>>()[..], [area, _, .., number]
-        if area != "s3" && number.parse::<u8>().is_ok())
-        && region.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
-    let id = match target {
-        Target::Tag(tag) => ImageIdentifier::builder().image_tag(tag),
-        Target::Digest(digest) => ImageIdentifier::builder().image_digest(digest.to_string()),
-    };
-    let repository = Repository { account: account.to_owned(), region: region.to_owned(), name };
-    (is_account && is_region).then(|| (repository, id.build()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn images() -> EcrImages {
+        let mirrors =
+            [("index.docker.io", "123456789012.dkr.ecr.eu-west-1.amazonaws.com/hub"), ("quay.io", "harbor.test/quay")];
+        EcrImages::new(&SdkConfig::builder().build()).mirrors(mirrors.map(|(from, to)| (from.into(), to.into())).into())
+    }
 
     #[test]
     fn a_reference_gives_the_region_the_repository_and_the_tag_or_digest() {
         let digest = format!("sha256:{}", "0a".repeat(32));
         for (reference, expected) in [
             ("123456789012.dkr.ecr.eu-west-1.amazonaws.com/app:1", "eu-west-1 app 1"),
+            ("busybox:1", "eu-west-1 hub/library/busybox 1"),
             ("123456789012.dkr.ecr.cn-north-1.amazonaws.com.cn/a/b", "cn-north-1 a/b latest"),
             (
                 &format!("123456789012.dkr-ecr.us-gov-west-1.on.aws/app:1@{digest}"),
                 &format!("us-gov-west-1 app {digest}"),
             ),
         ] {
-            let (Repository { region, name, .. }, id) = parse(reference).unwrap();
+            let (Repository { region, name, .. }, id, _) = images().locate(reference).unwrap();
             let target = [id.image_tag(), id.image_digest()].map(Option::unwrap_or_default).concat();
             assert_eq!(format!("{region} {name} {target}"), expected);
         }
@@ -211,14 +244,14 @@ mod tests {
     #[test]
     fn what_only_looks_like_ecr_is_not_read_from_it() {
         for other in [
-            "busybox",
+            "quay.io/a/b",
             "public.ecr.aws/a/b",
             "123456789012.dkr.ecr.eu-west-1.amazonaws.com.example.com/app",
             "example.com/123456789012.dkr.ecr.eu-west-1.amazonaws.com/app",
             "123456789012.dkr.ecr.s3.amazonaws.com/app",
             "123456789012.dkr.ecr.s3-us-west-2.amazonaws.com/app",
         ] {
-            assert!(!EcrImages::holds(other), "{other}");
+            assert!(!images().holds(other), "{other}");
         }
     }
 }

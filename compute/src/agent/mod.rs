@@ -14,4 +14,5 @@ pub use api::{MockAgent, MockAgents};
 pub use authority::{Authority, AuthorityError};
 pub use ca_secret::AuthoritySecrets;
 pub use ecr::EcrImages;
+pub(crate) use ecr::Repository as EcrRepository;
 pub use grpc::{GrpcAgents, GrpcAgentsBuilder};

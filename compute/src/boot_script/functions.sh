@@ -18,6 +18,18 @@ put() {
   chmod "$1" "$root$2"
 }
 
+# trust PEM
+trust() {
+  put 644 /etc/solopod/trusted.pem "$1"
+  if [ -w "$root/etc/pki/ca-trust/source/anchors" ]; then
+    put 644 /etc/pki/ca-trust/source/anchors/solopod.pem "$1"
+    update-ca-trust
+  elif [ -w "$root/usr/local/share/ca-certificates" ]; then
+    put 644 /usr/local/share/ca-certificates/solopod.crt "$1"
+    update-ca-certificates
+  fi
+}
+
 from_https() {
   if command -v curl >/dev/null; then curl -fsSL --connect-timeout 10 -o "$2" "$1"; else wget -q -O "$2" "$1"; fi
 }

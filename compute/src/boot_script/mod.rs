@@ -63,6 +63,10 @@ pub fn render(
     let put = |mode, path, text| shlex::try_join(["put", mode, path, text]);
     let serve = serve_script(agent, runtime)?;
     let mut lines = vec![include_str!("functions.sh").to_owned()];
+    lines.extend(proxy_variables(agent)?);
+    if let Some(certificates) = &agent.ca_certificates {
+        lines.push(shlex::try_join(["trust", certificates])?);
+    }
     if let Some(extra) = extra {
         lines.push(format!("put 700 /etc/solopod/prepare {}", quote_class_script(extra)?));
         lines.push(r#""$root/etc/solopod/prepare" </dev/null || fail "the class's userData failed""#.into());
@@ -123,5 +127,21 @@ fn serve_script(agent: &AgentSettings, runtime: Runtime) -> Result<String, shlex
     }
     let command =
         r#"exec "${SOLOPOD_ROOT:-}/usr/local/bin/vm-agent" serve --ca-file "${SOLOPOD_ROOT:-}/etc/solopod/ca.pem""#;
-    Ok(format!("#!/bin/sh\n{command} {}\n", shlex::try_join(arguments.iter().map(String::as_str))?))
+    let mut command = format!("{command} {}", shlex::try_join(arguments.iter().map(String::as_str))?);
+    if agent.ca_certificates.is_some() {
+        command += r#" --registry-ca-file "${SOLOPOD_ROOT:-}/etc/solopod/trusted.pem""#;
+    }
+    Ok(format!("#!/bin/sh\n{}{command}\n", proxy_variables(agent)?.map(|line| line + "\n").unwrap_or_default()))
+}
+
+/// Programs differ in which case they read. The metadata service is never behind a proxy.
+fn proxy_variables(agent: &AgentSettings) -> Result<Option<String>, shlex::QuoteError> {
+    let Some(proxy) = &agent.proxy else { return Ok(None) };
+    let direct = ["localhost", "127.0.0.1", "169.254.169.254", "fd00:ec2::254"];
+    let direct = Vec::from_iter(direct.into_iter().chain(agent.no_proxy.iter().map(String::as_str))).join(",");
+    Ok(Some(format!(
+        r#"export https_proxy={} no_proxy={}; export http_proxy="$https_proxy" HTTPS_PROXY="$https_proxy" NO_PROXY="$no_proxy""#,
+        shlex::try_quote(proxy)?,
+        shlex::try_quote(&direct)?
+    )))
 }

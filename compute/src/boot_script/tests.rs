@@ -165,3 +165,24 @@ fn a_class_script_may_have_dos_lines_and_mention_mime() {
     assert!(machine.run(&script).status.success());
     assert_eq!(machine.read("extra"), "MIME-Version: é, mime-version:\n");
 }
+
+#[test]
+fn the_proxy_and_the_certificates_come_before_anything_is_fetched_and_reach_the_agent() {
+    let machine = Machine::new();
+    for dir in ["run/systemd/system", "etc/pki/ca-trust/source/anchors"] {
+        fs::create_dir_all(machine.0.path().join(dir)).unwrap();
+    }
+    machine.install("bin/update-ca-trust", &machine.read("bin/dnf"));
+    let show = r#"echo "$HTTPS_PROXY $no_proxy $*" >>"$SOLOPOD_ROOT/calls""#;
+    machine.install("usr/local/bin/vm-agent", show);
+    let (proxy, no_proxy) = (Some(AWKWARD.to_owned()), vec![".corp.test".to_owned()]);
+    let agent = AgentSettings { proxy, no_proxy, ca_certificates: Some(AWKWARD.into()), ..AgentSettings::default() };
+    assert!(machine.boot(&agent, OperatingSystem::Linux, Some(show)).status.success());
+    assert!(machine.run(r#""$SOLOPOD_ROOT/etc/solopod/serve""#).status.success());
+
+    let (calls, variables) =
+        (machine.read("calls"), format!("{AWKWARD} localhost,127.0.0.1,169.254.169.254,fd00:ec2::254,.corp.test"));
+    assert!(calls.starts_with(&format!("update-ca-trust \n{variables} \n")), "{calls}");
+    assert!(calls.contains(&format!("{variables} serve")) && calls.ends_with("/etc/solopod/trusted.pem\n"), "{calls}");
+    assert_eq!(machine.read("etc/pki/ca-trust/source/anchors/solopod.pem"), AWKWARD);
+}

@@ -10,7 +10,7 @@ pub(crate) mod tests;
 
 pub(crate) use launch_spec::LaunchSpec;
 pub(crate) use resolved::{ClassError, Environment, Pool, Requirements, ResolvedClass};
-pub(crate) use sizing::GPU_RESOURCES;
+pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
     ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,
     OverrideRule, WarmPool,

@@ -23,8 +23,8 @@ use prometheus_client::registry::Registry;
 use provider_core::cloud::{Backoff, Gate};
 use provider_core::pod::PodEvent;
 use provider_core::{
-    Clock, ComputeError, ComputeManager, GroupSource, Instance, InstanceId, PodUid, Presence, Progress, VirtualNode,
-    pass_on_panic,
+    Allocatable, Clock, ComputeError, ComputeManager, GroupSource, Instance, InstanceId, PodUid, Presence, Progress,
+    VirtualNode, pass_on_panic,
 };
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -200,6 +200,10 @@ impl ComputeManager for Fleet {
 
     async fn release(&self, pod: &PodUid, id: &InstanceId) -> Result<(), ComputeError> {
         self.while_running(adopt::release(&self.context, pod, id)).await
+    }
+
+    async fn allocatable(&self, pod: Arc<Pod>, id: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
+        self.while_running(adopt::allocatable(&self.context, &pod, id)).await
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, PodEvent, recorded_placement};
 use provider_core::{Instance, Presence, error_chain};
@@ -10,6 +11,7 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::entry::{PodEntry, Source};
+use super::resize::Allocation;
 use super::sync::{Disconnect, SyncSession};
 use super::unreachable::{GaugeGuard, Unreachable};
 use crate::agent::AgentError;
@@ -56,20 +58,21 @@ struct Outage {
 
 impl AgentConnection {
     /// For an instance that this process has just claimed. `span` ends when the first container runs.
-    pub fn claimed(entry: Arc<PodEntry>, instance: Instance, span: Span) -> Self {
-        Self::new(entry, instance, Some(span))
+    pub fn claimed(entry: Arc<PodEntry>, instance: Instance, obtained_for: Arc<Pod>, span: Span) -> Self {
+        Self::new(entry, instance, Allocation::admitted(obtained_for), Some(span))
     }
 
     /// For an instance that the pod's status already named.
     pub fn adopted(entry: Arc<PodEntry>, instance: Instance) -> Self {
-        Self::new(entry, instance, None)
+        let allocation = Allocation::recorded(&entry.pod());
+        Self::new(entry, instance, allocation, None)
     }
 
-    fn new(entry: Arc<PodEntry>, instance: Instance, start: Option<Span>) -> Self {
+    fn new(entry: Arc<PodEntry>, instance: Instance, allocation: Allocation, start: Option<Span>) -> Self {
         let port = instance.agent_port.unwrap_or(entry.context.parts.agent_port);
         let agent = entry.context.parts.agents.agent(&instance.id, (instance.ip, port).into());
         entry.source.send_replace(Source::Agent(agent.clone()));
-        Self { sync: SyncSession::new(entry.clone(), instance, agent, start), entry }
+        Self { sync: SyncSession::new(entry.clone(), instance, agent, allocation, start), entry }
     }
 
     pub fn instance(&self) -> &Instance {

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ContainerStatus;
 use provider_core::pod::PodReport;
+use vm_agent_proto::v1::volume::Source;
 use vm_agent_proto::v1::{self, PullPolicy};
 
 use crate::agent::EcrImages;
 
 /// Well within the life of a layer's URL. A restart under the pull policy Always sees a tag this much late at most.
-const REFRESH: Duration = Duration::from_mins(5);
+pub(super) const REFRESH: Duration = Duration::from_mins(5);
 /// After a failed pull, which newer URLs or a newly pushed image may fix.
 pub(super) const RETRY: Duration = Duration::from_secs(20);
 
@@ -18,17 +20,25 @@ pub(super) fn has_failed_pull(report: &PodReport) -> bool {
     reasons.into_iter().any(|reason| matches!(reason, "ErrImagePull" | "ImagePullBackOff"))
 }
 
-/// When to look at a spec's images again; never if none is in ECR.
-pub(super) fn next_refresh(spec: &v1::PodSpec) -> Option<Duration> {
-    let mut images = spec.containers.iter().filter_map(|container| container.image.as_ref());
-    images.any(|image| EcrImages::holds(&image.reference)).then_some(REFRESH)
+/// Whether one of the spec's images is in ECR, or mirrored there.
+pub(super) fn is_needed(ecr: &EcrImages, spec: &mut v1::PodSpec) -> bool {
+    images(spec).any(|(_, image)| ecr.holds(&image.reference))
+}
+
+/// Each image, with its container unless it is a volume's.
+fn images(spec: &mut v1::PodSpec) -> impl Iterator<Item = (Option<&str>, &mut v1::Image)> {
+    let of_containers = spec.containers.iter_mut().filter_map(|it| Some((Some(it.name.as_str()), it.image.as_mut()?)));
+    of_containers.chain(spec.volumes.iter_mut().filter_map(|volume| match &mut volume.source {
+        Some(Source::Image(image)) => Some((None, image)),
+        _ => None,
+    }))
 }
 
 /// Adds each image in ECR that the agent may pull, and returns whether there is one.
 pub(super) async fn resolve(ecr: &EcrImages, spec: &mut v1::PodSpec, report: &PodReport) -> bool {
     let mut resolved = BTreeMap::new();
-    for v1::Container { name, image, .. } in &mut spec.containers {
-        let Some(image) = image.as_mut().filter(|image| may_be_pulled(name, image, report)) else { continue };
+    let wanted: Vec<_> = images(spec).filter(|(container, image)| may_be_pulled(*container, image, report)).collect();
+    for (_, image) in wanted {
         if !resolved.contains_key(&image.reference) {
             resolved.insert(image.reference.clone(), ecr.resolve(&image.reference).await);
         }
@@ -37,9 +47,12 @@ pub(super) async fn resolve(ecr: &EcrImages, spec: &mut v1::PodSpec, report: &Po
     resolved.values().any(Option::is_some)
 }
 
-fn may_be_pulled(container: &str, image: &v1::Image, report: &PodReport) -> bool {
-    let status = report.containers.iter().find(|status| status.name == container && status.image == image.reference);
-    let has_run = status.and_then(|status| status.state.as_ref()).is_some_and(|state| state.waiting.is_none());
+fn may_be_pulled(container: Option<&str>, image: &v1::Image, report: &PodReport) -> bool {
+    let has_run = |status: &ContainerStatus| status.state.as_ref().is_some_and(|state| state.waiting.is_none());
+    let has_run = match container {
+        Some(name) => report.containers.iter().any(|it| it.name == name && it.image == image.reference && has_run(it)),
+        None => !report.containers.is_empty() && report.containers.iter().all(has_run),
+    };
     match image.pull_policy() {
         PullPolicy::Always => true,
         PullPolicy::IfNotPresent => !has_run,

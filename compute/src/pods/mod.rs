@@ -8,6 +8,7 @@ mod entry;
 #[cfg(test)]
 mod fixtures;
 mod placement;
+mod resize;
 mod routes;
 mod settings;
 mod spec;

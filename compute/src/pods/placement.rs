@@ -29,7 +29,10 @@ pub(super) fn binding(pod: &Pod, ended: &[InstanceId]) -> Binding {
 /// Whether a pod that has run goes on elsewhere when its instance ends. Any other is left to its owner, or ran once.
 pub(super) fn moves(pod: &Pod) -> bool {
     let mut owners = pod.metadata.owner_references.iter().flatten();
-    restart_policy(pod) == RestartPolicy::Always && !owners.any(|owner| owner.controller == Some(true))
+    let mut containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
+    restart_policy(pod) == RestartPolicy::Always
+        && containers.all(|container| container.restart_policy.as_deref().is_none_or(|own| own == "Always"))
+        && !owners.any(|owner| owner.controller == Some(true))
 }
 
 pub(super) fn mark_disrupted(report: &mut PodReport, why: &Cause) {
@@ -49,6 +52,7 @@ mod tests {
         assert!(moves(&pod(json!({}))));
         assert!(moves(&pod(owned(false))));
         assert!(!moves(&pod(owned(true))));
+        assert!(!moves(&pod(json!({ "spec": { "initContainers": [{ "name": "once", "restartPolicy": "Never" }] } }))));
         assert!(!moves(&pod(json!({ "spec": { "restartPolicy": "OnFailure" } }))));
     }
 }

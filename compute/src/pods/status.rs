@@ -1,11 +1,13 @@
 //! From what an agent says to what the kubelet is told. Pure.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::{
     ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus, Pod,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use provider_core::pod::{Cause, PodEvent, declared_containers, recorded_containers};
-use vm_agent_proto::v1::{self, container_state::State};
+use provider_core::pod::{Cause, EnvRequest, PodEvent, declared_containers, recorded_containers};
+use vm_agent_proto::v1::{self, container_state::State, env_file_value::Outcome};
 
 use crate::untrusted::{clip, clip_name, timestamp};
 
@@ -77,6 +79,20 @@ fn lost_run(status: &ContainerStatus, run: ContainerStateRunning) -> ContainerSt
         container_id: status.container_id.clone(),
         ..ContainerStateTerminated::default()
     }
+}
+
+/// What the pod's own containers ask for. The values are bounded by the size of a status.
+pub(super) fn env_requests(pod: &Pod, status: &v1::PodStatus) -> BTreeMap<String, EnvRequest> {
+    let value = |reported: &v1::EnvFileValue| match &reported.outcome {
+        Some(Outcome::Value(value)) => Ok(Some(value.clone())),
+        Some(Outcome::Error(why)) => Err(clip(why)),
+        None => Ok(None),
+    };
+    let of = |(name, _): (&str, &str)| {
+        let request = status.containers.iter().find(|container| container.name == name)?.env_request.as_ref()?;
+        Some((name.to_owned(), EnvRequest { id: request.id, file_values: request.values.iter().map(value).collect() }))
+    };
+    declared_containers(pod).filter_map(of).collect()
 }
 
 pub(super) fn event(pod: &Pod, reported: &v1::Event) -> PodEvent {

@@ -101,7 +101,8 @@ fn no_log(entry: &PodEntry, container: &str, options: &LogOptions) -> LifecycleE
 
 pub(super) async fn session(entry: &PodEntry, request: SessionRequest) -> Result<Session, LifecycleError> {
     let SessionRequest { container, command, stdin, stdout, stderr, tty, input, .. } = request;
-    let start = Input::Start(v1::SessionStart { container, command, stdin, stdout, stderr, tty });
+    let start =
+        Input::Start(v1::SessionStart { container, command, stdin, stdout, stderr, tty, end_with_caller: false });
     let input = input.filter_map(|input| {
         future::ready(match input {
             SessionInput::Stdin(bytes) => Some(Input::Stdin(bytes)),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use futures::{FutureExt, StreamExt};
+use k8s_openapi::api::core::v1::Pod;
 use prost::Message;
 use provider_core::pod::{Cause, PodEvent, is_terminal, recorded_placement};
 use provider_core::{Instance, error_chain};
@@ -14,9 +15,10 @@ use tracing::Span;
 use vm_agent_proto::v1::{self, container_state::State};
 
 use super::entry::{DesiredState, PodEntry};
+use super::resize::Allocation;
 use super::{ecr, placement, routes, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
-use crate::untrusted::nanos;
+use crate::untrusted::{clip, nanos};
 
 const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_secs(10);
@@ -38,6 +40,7 @@ pub(super) struct SyncSession {
     entry: Arc<PodEntry>,
     instance: Instance,
     agent: Arc<dyn Agent>,
+    allocation: Allocation,
     /// Open until the first container runs on a freshly claimed instance.
     start: Option<(Instant, Span)>,
     may_have_run: bool,
@@ -51,7 +54,14 @@ pub(super) struct SyncSession {
 #[derive(Default)]
 struct Observed {
     generation: u64,
-    containers: Vec<String>,
+    /// Only each container's name and what is about its resources.
+    containers: Vec<v1::ContainerStatus>,
+}
+
+impl Observed {
+    fn has(&self, container: &str) -> bool {
+        self.containers.iter().any(|known| known.name == container)
+    }
 }
 
 /// What the agent has accepted on this connection.
@@ -66,7 +76,13 @@ struct Sent {
 }
 
 impl SyncSession {
-    pub fn new(entry: Arc<PodEntry>, instance: Instance, agent: Arc<dyn Agent>, start: Option<Span>) -> Self {
+    pub fn new(
+        entry: Arc<PodEntry>,
+        instance: Instance,
+        agent: Arc<dyn Agent>,
+        allocation: Allocation,
+        start: Option<Span>,
+    ) -> Self {
         let adopted = start.is_none();
         Self {
             events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
@@ -78,6 +94,7 @@ impl SyncSession {
             entry,
             instance,
             agent,
+            allocation,
         }
     }
 
@@ -154,7 +171,15 @@ impl SyncSession {
         let pod = &desired.spec.pod;
         let containers = status::containers(pod, reported);
         self.observed.generation = self.observed.generation.max(reported.generation);
-        self.observed.containers = containers.iter().map(|container| container.name.clone()).collect();
+        let is_declared = |reported: &&v1::ContainerStatus| containers.iter().any(|it| it.name == reported.name);
+        let about_resources = |reported: &v1::ContainerStatus| v1::ContainerStatus {
+            name: reported.name.clone(),
+            resources: reported.resources,
+            resize_error: clip(&reported.resize_error),
+            ..Default::default()
+        };
+        self.observed.containers =
+            reported.containers.iter().filter(is_declared).take(containers.len()).map(about_resources).collect();
         self.may_have_run |= reported.generation > 0 || !reported.containers.is_empty();
         self.pass_on_events(reported);
         let has_run = |c: &v1::ContainerStatus| {
@@ -172,9 +197,11 @@ impl SyncSession {
             report.failure = reported.failure.as_ref().map(status::cause);
             report.finished = reported.finished && !will_move;
             // Before the first spec, the report may hold the history of a pod that has moved.
-            report.containers.retain(|old| !self.observed.containers.contains(&old.name));
+            report.containers.retain(|old| !self.observed.has(&old.name));
             report.containers.splice(..0, containers);
             report.containers.shrink_to_fit();
+            report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);
+            report.env_requests = status::env_requests(pod, reported);
             if let Some(cause) = &interruption {
                 placement::mark_disrupted(report, cause);
                 if !will_move {
@@ -217,7 +244,9 @@ impl SyncSession {
     }
 
     async fn apply(&mut self, desired: &DesiredState) -> Result<(), AgentError> {
-        let mut spec = spec::build(&desired.spec, &self.instance);
+        self.allocate(&desired.spec.pod).await;
+        let Some(allocated) = self.allocation.spec() else { return Ok(()) };
+        let mut spec = spec::build(&desired.spec, allocated, &self.instance);
         let spec_digest = digest(&SHA256, &spec.encode_to_vec());
         let is_sent = spec_digest.as_ref() == self.sent.spec_digest;
         if is_sent && !self.sent.is_ecr_due {
@@ -226,10 +255,7 @@ impl SyncSession {
         if !self.resolve_images(&mut spec).await && is_sent {
             return Ok(());
         }
-        spec::continue_from(&mut spec, &desired.spec.pod, |name| {
-            self.observed.containers.iter().any(|known| known == name)
-        });
-        self.sent.resend_at = None;
+        spec::continue_from(&mut spec, &desired.spec.pod, |name| self.observed.has(name));
         self.observed.generation = self.observed.generation.saturating_add(1);
         spec.generation = self.observed.generation;
         self.may_have_run = true;
@@ -238,14 +264,32 @@ impl SyncSession {
         Ok(())
     }
 
+    /// Takes up the pod's requests and limits, if the instance has room for them.
+    async fn allocate(&mut self, pod: &Arc<Pod>) {
+        self.sent.resend_at = None;
+        if !self.allocation.update(pod) {
+            match self.entry.context.parts.compute.allocatable(pod.clone(), &self.instance.id).await {
+                Ok(room) => self.allocation.learn_room(room.unwrap_or_default()),
+                Err(error) => {
+                    tracing::warn!(pod = %self.entry.uid, error = error_chain(&error), "cannot tell whether a resize fits");
+                    self.sent.resend_at = Some(Instant::now() + RETRY);
+                }
+            }
+            self.allocation.update(pod);
+        }
+        self.entry.edit_report(|report| {
+            report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);
+        });
+    }
+
     /// Adds the images in ECR that the agent may need, and returns whether there is one.
     async fn resolve_images(&mut self, spec: &mut v1::PodSpec) -> bool {
         self.sent.is_ecr_due = false;
-        let Some((images, pause)) = self.entry.context.parts.ecr.as_ref().zip(ecr::next_refresh(spec)) else {
+        let Some(images) = self.entry.context.parts.ecr.as_ref().filter(|images| ecr::is_needed(images, spec)) else {
             return false;
         };
         let report = self.entry.report();
-        let pause = if ecr::has_failed_pull(&report) { ecr::RETRY } else { pause };
+        let pause = if ecr::has_failed_pull(&report) { ecr::RETRY } else { ecr::REFRESH };
         self.sent.ecr_refresh = Some((Instant::now(), Instant::now() + pause));
         ecr::resolve(images, spec, &report).await
     }

@@ -16,6 +16,8 @@ use crate::archive::{ArchiveError, Place, WriteError};
 /// Says why a finished pod's logs are missing.
 pub(super) const ARCHIVE_FAILURE_ANNOTATION: &str = "solopod.io/log-archive-failure";
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// How long a finished pod's instance is kept for a client that has not read all of its output.
+const SLOW_READER_LIMIT: Duration = Duration::from_mins(10);
 /// What each try gets after the time limit, as the end of a log is worth a little more of the instance's time.
 const LAST_TRY_LIMIT: Duration = Duration::from_secs(10);
 /// How often a log that passes a limit is asked for again with fewer lines.
@@ -120,6 +122,15 @@ fn runs(pod: &Pod) -> Vec<LogRequest> {
     let restarted = recorded_containers(pod).filter(|status| has_run(&status.last_state));
     let latest = recorded_containers(pod).map(|status| request(&status.name, false));
     latest.chain(restarted.map(|status| request(&status.name, true))).collect()
+}
+
+/// The end of a finished pod's output may still be on its instance. Deleting the pod ends the wait.
+pub(super) async fn await_slow_readers(entry: &PodEntry) {
+    entry.readers.close();
+    tokio::select! {
+        _ = timeout(SLOW_READER_LIMIT, entry.readers.wait()) => {}
+        () = entry.until(|desired| desired.spec.pod.metadata.deletion_timestamp.is_some()) => {}
+    }
 }
 
 /// Gives those who follow a log, or are attached, a moment to get its end.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, is_terminal};
 use provider_core::{ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
@@ -16,7 +17,7 @@ use super::connection::{AgentConnection, Loss};
 use super::entry::{DesiredState, PodEntry, Source};
 use super::placement::{self, Binding};
 use super::{spec, status, teardown};
-use crate::class::annotations;
+use crate::class::{Requests, annotations};
 
 /// After the grace period, an agent has this long to kill what is left and say so.
 const STOP_MARGIN: Duration = Duration::from_secs(15);
@@ -87,6 +88,7 @@ impl PodWorker {
                 Outcome::Abandoned => break self.release().boxed().await,
                 Outcome::Finished => {
                     teardown::archive_logs(&entry).boxed().await;
+                    teardown::await_slow_readers(&entry).boxed().await;
                     break self.release().boxed().await;
                 }
             }
@@ -112,11 +114,11 @@ impl PodWorker {
                 let moved_on = |desired: &DesiredState| {
                     matches!(placement::binding(&desired.spec.pod, &self.ended), Binding::Bound(_))
                 };
-                let instance = tokio::select! {
+                let (instance, obtained_for) = tokio::select! {
                     biased;
                     () = entry.until(moved_on) => return Outcome::Superseded,
                     () = entry.until(DesiredState::is_ending) => return Outcome::Abandoned,
-                    instance = obtain(&entry, &span).boxed() => instance,
+                    obtained = obtain(&entry, &span).boxed() => obtained,
                 };
                 self.held = Some(instance.id.clone());
                 if !instance.is_claimed {
@@ -126,7 +128,7 @@ impl PodWorker {
                         is_claimed = claim(&entry, &instance).boxed() => if !is_claimed { return Outcome::Superseded },
                     }
                 }
-                AgentConnection::claimed(entry.clone(), instance, span)
+                AgentConnection::claimed(entry.clone(), instance, obtained_for, span)
             }
         };
         let instance = connection.instance().clone();
@@ -259,8 +261,8 @@ impl PodWorker {
     }
 }
 
-/// Gets an instance for a pod that can run, asking again whenever its labels or annotations are edited.
-async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> Instance {
+/// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
+async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
     let parts = &entry.context.parts;
     if let Some(cause) = spec::refusal(&entry.pod(), parts.agent_port) {
         entry.event(PodEvent::warning(cause.clone()));
@@ -273,12 +275,15 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> Instance {
         move |cause| for_waiting.upgrade().map_or((), |entry| entry.edit_report(|report| report.waiting = Some(cause))),
         move |event| for_events.upgrade().map_or((), |entry| entry.event(event)),
     );
+    let requests = |pod: &Pod| pod.spec.as_ref().and_then(|spec| Requests::of(spec).ok());
     let mut backoff = CLOUD_RETRY;
     loop {
         let pod = entry.pod();
         let edited = entry.until(|desired| {
             let (now, before) = (&desired.spec.pod.metadata, &pod.metadata);
-            now.annotations != before.annotations || now.labels != before.labels
+            now.annotations != before.annotations
+                || now.labels != before.labels
+                || requests(&desired.spec.pod) != requests(&pod)
         });
         let obtaining = parts.compute.obtain(pod.clone(), progress.clone());
         tokio::select! {
@@ -287,7 +292,7 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> Instance {
                 Ok(instance) => {
                     entry.labels_synced(&pod);
                     entry.edit_report(|report| report.waiting = None);
-                    return instance;
+                    return (instance, pod.clone());
                 }
                 Err(error) => {
                     progress.waiting(Cause::new("InstanceUnavailable", error_chain(&error)));

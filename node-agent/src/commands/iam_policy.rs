@@ -118,7 +118,9 @@ fn statements(
             }));
         }
         all.extend(permissions.statements(&roles));
-        all.extend(settings.ecr_login.then(Permissions::ecr_images));
+        if settings.ecr_login {
+            all.extend(Permissions::ecr_images(&settings.agent, &arns));
+        }
         all.extend(Permissions::log_archive(&settings.log_archive, &arns)?);
     }
     all.extend(groups.policies.enabled.then(eni::permissions::group_lookup));

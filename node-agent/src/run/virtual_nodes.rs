@@ -61,7 +61,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let (settings, kube) = (leader.settings, &leader.kube);
     let archive = leader.archive.open(settings, leader.aws)?;
     let authority = authority_secrets(leader, &settings.installation()).load().await?;
-    let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(leader.aws)));
+    let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(leader.aws).mirrors(settings.agent.mirror_hosts())));
     let fence = leader.fence.clone();
     let agents = GrpcAgents::builder(authority.clone())
         .certificate_lifetime(settings.agent_certificate_lifetime.0)

@@ -62,6 +62,11 @@ impl Arns {
         if role.starts_with("arn:") { role.to_owned() } else { format!("arn:{}:iam::*:role/{role}", self.partition) }
     }
 
+    /// Repositories in ECR, which may be in another region of the partition.
+    pub fn ecr(&self, region: &str, account: &str, name: &str) -> String {
+        format!("arn:{}:ecr:{region}:{account}:repository/{name}", self.partition)
+    }
+
     /// A bucket, or objects in one.
     pub fn s3(&self, path: &str) -> String {
         format!("arn:{}:s3:::{path}", self.partition)

@@ -17,6 +17,7 @@ pub mod api;
 mod inputs;
 mod metrics;
 mod node;
+mod observed;
 mod pods;
 mod resources;
 mod settings;
@@ -107,8 +108,8 @@ impl Kubelet {
         self
     }
 
-    /// Names the mirror of each registry, both as a host with an optional port, so that pull secrets for the mirror
-    /// are passed on too.
+    /// Names the mirror of each registry, so that pull secrets for the mirror are passed on too. Both are a host with an
+    /// optional port. A mirror may also have a path, which goes before the name of each repository.
     pub fn registry_mirrors(mut self, mirrors: BTreeMap<String, String>) -> Self {
         self.registry_mirrors = mirrors;
         self

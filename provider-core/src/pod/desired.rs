@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, FileKeySelector, Pod};
 
 use super::Cause;
 use crate::PodUid;
@@ -35,8 +35,10 @@ impl DesiredPod {
 pub struct PodInputs {
     /// Init containers and sidecars in their order, then the app containers, then the ephemeral ones.
     pub containers: Vec<ResolvedContainer>,
-    /// The content of each configMap, secret, downwardAPI and projected volume, by volume name.
+    /// The content of each configMap, secret, downwardAPI and projected volume that is mounted, by volume name.
     pub volumes: BTreeMap<String, VolumeContent>,
+    /// The pull secrets that match each image volume, by volume name.
+    pub image_volume_credentials: BTreeMap<String, Vec<RegistryCredential>>,
     /// The kernel's host name.
     pub hostname: String,
     /// The content of `/etc/hosts`.
@@ -76,6 +78,13 @@ pub struct ResolvedContainer {
     pub blocked: Option<Cause>,
     /// The pull secrets that match its image or its registry's mirror, the most specific first.
     pub credentials: Vec<RegistryCredential>,
+    /// Whether its variables come from something that the pod's own containers can change, such as a Secret. If so, an
+    /// [`EnvRequest`](super::EnvRequest) just before its start makes sure that they are current.
+    pub has_mutable_env: bool,
+    /// Its `fileKeyRef`s. With any, it is blocked until an [`EnvRequest`](super::EnvRequest) brings their values.
+    pub env_file_keys: Vec<FileKeySelector>,
+    /// The id of the latest request that `spec` answers.
+    pub env_request: Option<u64>,
 }
 
 impl fmt::Debug for ResolvedContainer {

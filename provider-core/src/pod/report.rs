@@ -1,6 +1,7 @@
 //! What a provider says about a pod.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
@@ -52,6 +53,38 @@ pub struct PodReport {
     pub unreachable: Option<Cause>,
     /// Annotations to put on the pod, for people to read.
     pub annotations: BTreeMap<String, String>,
+    /// The containers that wait to have their variables resolved anew, by name.
+    pub env_requests: BTreeMap<String, EnvRequest>,
+    /// Why the containers do not have the resources of the pod's spec. It counts only beside `containers`.
+    pub resize: Option<Resize>,
+}
+
+/// Asks for a container's variables as they are now. The kubelet reads their sources from the API server again, and
+/// answers in [`ResolvedContainer::env_request`](super::ResolvedContainer::env_request).
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct EnvRequest {
+    /// Differs from that of the container's last request.
+    pub id: u64,
+    /// For each of the container's `env_file_keys`: its value, `None` if the file or the key is missing, or an error.
+    pub file_values: Vec<Result<Option<String>, String>>,
+}
+
+impl fmt::Debug for EnvRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EnvRequest").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+/// A resize that has not been carried out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resize {
+    /// The machine has no room, as the message says. It is shown as the condition `PodResizePending`.
+    Infeasible(String),
+    /// It is under way, and shown as `PodResizeInProgress`.
+    InProgress,
+    /// The same, but the last try has failed with this message.
+    Failing(String),
 }
 
 /// A pod's place on a machine.

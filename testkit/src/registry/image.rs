@@ -142,6 +142,12 @@ impl Image {
         self.set("StopSignal", signal.into())
     }
 
+    /// Adds a VOLUME.
+    pub fn volume(mut self, path: &str) -> Self {
+        self.config.entry("Volumes").or_insert_with(|| json!({}))[path] = json!({});
+        self
+    }
+
     /// The configuration, and then the layers from the lowest up.
     pub fn blobs(&self) -> Vec<Blob> {
         let mut document = self.platform.clone();

@@ -26,13 +26,20 @@ pub enum Compression {
 /// Each method panics on a path that is absolute or holds `..`.
 pub struct Layer {
     archive: Builder<Vec<u8>>,
+    /// If so, the archive gets no blank blocks at its end.
+    is_verbatim: bool,
     owner: (u32, u32),
     pub(super) compression: Compression,
 }
 
 impl Default for Layer {
     fn default() -> Self {
-        Self { archive: Builder::new(Vec::new()), owner: (0, 0), compression: Compression::default() }
+        Self {
+            archive: Builder::new(Vec::new()),
+            is_verbatim: false,
+            owner: (0, 0),
+            compression: Compression::default(),
+        }
     }
 }
 
@@ -40,6 +47,11 @@ impl Layer {
     /// An empty gzip layer, whose entries belong to root.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// A gzip layer of exactly these bytes, for an archive that is odd or damaged.
+    pub fn verbatim(archive: Vec<u8>) -> Self {
+        Self { archive: Builder::new(archive), is_verbatim: true, ..Self::default() }
     }
 
     /// Chooses the compression.
@@ -81,8 +93,11 @@ impl Layer {
     }
 
     /// The archive, before and after compression.
-    pub(super) fn finish(self) -> (Bytes, Bytes) {
-        let plain = Bytes::from(self.archive.into_inner().expect(IN_MEMORY));
+    pub(super) fn finish(mut self) -> (Bytes, Bytes) {
+        if !self.is_verbatim {
+            self.archive.finish().expect(IN_MEMORY);
+        }
+        let plain = Bytes::from(std::mem::take(self.archive.get_mut()));
         let packed = match self.compression {
             Compression::None => plain.clone(),
             Compression::Zstd => zstd::encode_all(&plain[..], 1).expect(IN_MEMORY).into(),

@@ -73,6 +73,7 @@ struct Repository {
     manifests: BTreeMap<String, Blob>,
     blobs: BTreeMap<String, Bytes>,
     pulls: u64,
+    manifest_downloads: u64,
     downloads: u64,
 }
 
@@ -130,9 +131,14 @@ impl Registry {
         digest
     }
 
-    /// How often a manifest of the repository was fetched by tag: once for each pull of a tag.
+    /// How often a manifest of the repository was asked for by tag, with HEAD or GET.
     pub fn pulls(&self, repository: &str) -> u64 {
         self.state.lock().repositories.get(repository).map_or(0, |repository| repository.pulls)
+    }
+
+    /// How often a manifest of the repository was asked for with GET, which is what Docker Hub counts.
+    pub fn manifest_downloads(&self, repository: &str) -> u64 {
+        self.state.lock().repositories.get(repository).map_or(0, |repository| repository.manifest_downloads)
     }
 
     /// How often a layer or configuration of the repository was asked for.

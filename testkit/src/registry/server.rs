@@ -107,7 +107,8 @@ async fn content(
         return refusal(StatusCode::NOT_FOUND, "NAME_UNKNOWN", "repository name not known to registry");
     };
     if kind == "manifests" {
-        repository.pulls += u64::from(method == Method::GET && !reference.contains(':'));
+        repository.pulls += u64::from(!reference.contains(':'));
+        repository.manifest_downloads += u64::from(method == Method::GET);
         return manifest(repository, reference);
     }
     repository.downloads += 1;

@@ -43,6 +43,8 @@ impl Registry {
     /// | `entrypoint:1` | ENTRYPOINT `echo entrypoint`, CMD `cmd`; Docker's media types |
     /// | `user:1` | USER `app` (1234, group 2345, also in 3456), `GREETING=hello`, WORKDIR `/home/app`, STOPSIGNAL `SIGUSR1` |
     /// | `multi:1` | An index of three platforms with zstd layers; `/platform` holds the architecture |
+    /// | `pause:1` | Sleeps, as containerd needs for each pod |
+    /// | `volume:1` | VOLUME `/data`, which holds `seed`; both belong to 1234 |
     /// | `private/busybox:1` | Needs [`USERNAME`](super::USERNAME) and [`PASSWORD`](super::PASSWORD) |
     ///
     /// # Errors
@@ -54,6 +56,9 @@ impl Registry {
         registry.push("busybox", "latest", &busybox);
         registry.push("busybox", "2", &busybox.clone().layer(Layer::new().file("etc/version", 0o644, "2\n")));
         registry.push("private/busybox", "1", &busybox.clone().env("PRIVATE", "true"));
+        registry.push("pause", "1", &busybox.clone().cmd(["sleep", "2147483647"]));
+        let data = Layer::new().owner(1234, 2345).dir("data", 0o750).file("data/seed", 0o640, "seed\n");
+        registry.push("volume", "1", &busybox.clone().layer(data).volume("/data"));
 
         let entrypoint = busybox.clone().format(Format::Docker).entrypoint(["echo", "entrypoint"]).cmd(["cmd"]);
         registry.push("entrypoint", "1", &entrypoint);

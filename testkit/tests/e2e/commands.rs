@@ -1,9 +1,14 @@
 //! The commands by which people look after an installation.
 
+use std::net::SocketAddr;
+
 use serde_json::{Value, json};
 use testkit::ec2::account;
 use testkit::sandbox::{AgentSignal, Fault, Output, Sandbox};
 use testkit::tools;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
 
 use crate::harness::{Cluster, TestNamespace, iam, node_agent, pods};
 
@@ -43,6 +48,33 @@ fn the_version_and_the_completions_need_no_cluster() {
     assert_eq!(printed(&["--version"]), concat!("node-agent ", env!("CARGO_PKG_VERSION"), "\n"));
     for shell in ["bash", "zsh", "fish"] {
         assert_says(&printed(&["completions", shell]), &["check-config", "cluster-is-gone"]);
+    }
+}
+
+#[tokio::test]
+async fn the_commands_reach_the_cluster_through_a_proxy_unless_it_is_exempt() {
+    let space = TestNamespace::new().await;
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, (tunnel, mut tunnels)) = (format!("http://{}", proxy.local_addr().unwrap()), mpsc::unbounded_channel());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = proxy.accept().await {
+            let mut lines = BufReader::new(client).lines();
+            let request = lines.next_line().await.unwrap().unwrap();
+            while !lines.next_line().await.unwrap().unwrap().is_empty() {}
+            let target: SocketAddr = request.split(' ').nth(1).unwrap().parse().unwrap();
+            assert!(target.ip().is_loopback(), "{request}");
+            let (mut client, mut server) = (lines.into_inner(), TcpStream::connect(target).await.unwrap());
+            tunnel.send(()).unwrap();
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+        }
+    });
+    for (exempt, is_used) in [("127.0.0.1", false), ("other.test", true)] {
+        let mut status = tokio::process::Command::from(space.sandbox.command("node-agent"));
+        status.arg("status").env("SOLOPOD_CONFIG", space.sandbox.settings(0));
+        let output = Output::from(status.env("HTTPS_PROXY", &url).env("NO_PROXY", exempt).output().await.unwrap());
+        assert_says(&output.stdout, &["solopod"]);
+        assert_eq!(tunnels.try_recv().is_ok(), is_used, "{output:#?}");
     }
 }
 

@@ -101,7 +101,7 @@ async fn images_of_both_formats_come_from_a_real_registry_with_a_password() {
             assert!(refusal.contains("401 Unauthorized: authentication required"), "{refusal}");
             let pulled = machine.store.ensure(&machine.with_passwords(&name, &["wrong", PASSWORD])).await.unwrap();
             assert_eq!(contents(&pulled, "says"), [tag, Image::ARCHITECTURE]);
-            assert_eq!(pulled.id, format!("sandbox.test/team/app@{digest}"));
+            assert_eq!(pulled.id, format!("{}/team/app@{digest}", machine.host));
         }
     }
     let machine = Machine::new(&[registry.address]);

@@ -6,7 +6,7 @@ use tokio::net::TcpListener;
 use vm_agent::image::ImageStore;
 use vm_agent_proto::v1::{self, PullPolicy};
 
-use crate::machine::{Machine, contents, image};
+use crate::machine::{Machine, contents};
 
 async fn serve(registry: &Registry) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -38,17 +38,17 @@ fn bulky() -> (Image, String) {
 #[tokio::test]
 async fn the_standard_images_arrive_whole() {
     let machine = Machine::new(&[serve(&Registry::with_standard_images().unwrap()).await]);
-    let busybox = machine.store.ensure(&image("busybox")).await.unwrap();
-    assert_eq!(busybox.reference, "sandbox.test/busybox:latest");
+    let busybox = machine.store.ensure(&machine.image("busybox")).await.unwrap();
+    assert_eq!(busybox.reference, format!("{}/busybox:latest", machine.host));
     let echo = std::process::Command::new(busybox.layers[0].join("bin/echo")).arg("hello").output().unwrap();
     assert_eq!(echo.stdout, b"hello\n");
 
-    let user = machine.store.ensure(&image("user:1")).await.unwrap();
+    let user = machine.store.ensure(&machine.image("user:1")).await.unwrap();
     assert_eq!((user.config.user().as_deref(), user.config.stop_signal().as_deref()), (Some("app"), Some("SIGUSR1")));
     assert_eq!(user.layers[0], busybox.layers[0]);
-    let entrypoint = machine.store.ensure(&image("entrypoint:1")).await.unwrap();
+    let entrypoint = machine.store.ensure(&machine.image("entrypoint:1")).await.unwrap();
     assert_eq!(entrypoint.config.entrypoint().as_ref().unwrap(), &["echo", "entrypoint"]);
-    let multi = machine.store.ensure(&image("multi:1")).await.unwrap();
+    let multi = machine.store.ensure(&machine.image("multi:1")).await.unwrap();
     assert_eq!(contents(&multi, "platform"), [format!("{}\n", Image::ARCHITECTURE)]);
 }
 
@@ -62,30 +62,30 @@ async fn layers_keep_their_order_whatever_their_number_and_compression() {
     registry.push("twice", "1", &app("same").layer(saying("same")).format(Format::Docker));
     registry.push("empty", "1", &Image::scratch());
 
-    assert_eq!(contents(&machine.store.pull(&image("tall:1")).await.unwrap(), "says"), texts);
-    let twice = machine.store.pull(&image("twice:1")).await.unwrap();
+    assert_eq!(contents(&machine.store.pull(&machine.image("tall:1")).await.unwrap(), "says"), texts);
+    let twice = machine.store.pull(&machine.image("twice:1")).await.unwrap();
     assert_ne!(twice.layers[0], twice.layers[1]);
-    assert!(machine.store.pull(&image("empty:1")).await.unwrap().layers[0].is_dir());
+    assert!(machine.store.pull(&machine.image("empty:1")).await.unwrap().layers[0].is_dir());
 }
 
 #[tokio::test]
 async fn each_pull_policy_asks_the_registry_as_often_as_it_should() {
     let (registry, machine) = start().await;
-    let with = |policy: PullPolicy| v1::Image { pull_policy: policy.into(), ..image("app:1") };
+    let with = |policy: PullPolicy| v1::Image { pull_policy: policy.into(), ..machine.image("app:1") };
     let says = async |policy| contents(&machine.store.ensure(&with(policy)).await.unwrap(), "says");
     let digest = registry.push("app", "1", &app("old"));
     assert!(machine.refusal(&with(PullPolicy::Never)).await.starts_with("ErrImageNeverPull: "));
     assert_eq!(says(PullPolicy::IfNotPresent).await, ["old"]);
     assert_eq!(says(PullPolicy::Always).await, ["old"]);
-    assert_eq!((registry.pulls("app"), registry.downloads("app")), (2, 2));
+    assert_eq!((registry.pulls("app"), registry.manifest_downloads("app"), registry.downloads("app")), (2, 1, 2));
 
     registry.push("app", "1", &app("new"));
     assert_eq!([says(PullPolicy::IfNotPresent).await, says(PullPolicy::Never).await], [["old"], ["old"]]);
     assert_eq!([says(PullPolicy::Always).await, says(PullPolicy::Never).await], [["new"], ["new"]]);
 
-    let restarted = ImageStore::open(machine.dir.path(), Vec::new()).unwrap();
-    let old = restarted.present(&image(&format!("app:1@{digest}"))).unwrap().unwrap();
-    assert_eq!((contents(&old, "says"), &old.id), (vec!["old".to_owned()], &format!("sandbox.test/app@{digest}")));
+    let restarted = ImageStore::open(machine.dir.path(), Default::default()).unwrap();
+    let old = restarted.present(&machine.image(&format!("app:1@{digest}"))).unwrap().unwrap();
+    assert_eq!((contents(&old, "says"), &old.id), (vec!["old".to_owned()], &format!("{}/app@{digest}", machine.host)));
 }
 
 #[tokio::test]
@@ -93,7 +93,7 @@ async fn concurrent_pulls_share_their_work() {
     let (registry, machine) = start().await;
     registry.push("app", "a", &app("base").layer(saying("a")));
     registry.push("app", "b", &app("base").layer(saying("b")));
-    let images = ["app:a", "app:b", "app:a", "app:b", "app:a"].map(image);
+    let images = ["app:a", "app:b", "app:a", "app:b", "app:a"].map(|name| machine.image(name));
     futures::future::try_join_all(images.iter().map(|image| machine.store.pull(image))).await.unwrap();
     // Two configurations and three layers.
     assert_eq!((registry.pulls("app"), registry.downloads("app")), (2, 5));
@@ -103,7 +103,7 @@ async fn concurrent_pulls_share_their_work() {
 async fn a_cancelled_pull_does_not_hold_up_the_next() {
     let (registry, machine) = start().await;
     registry.push("app", "1", &Image::busybox().unwrap().layer(saying("done")));
-    let wanted = image("app:1");
+    let wanted = machine.image("app:1");
     let begun = async {
         while registry.downloads("app") < 3 {
             tokio::task::yield_now().await;
@@ -127,12 +127,6 @@ async fn credentials_are_tried_in_order() {
             let refusal = machine.refusal(&machine.with_passwords("private/app:1", passwords)).await;
             assert!(refusal.contains("pull access denied") && !refusal.contains("hunter2"), "{refusal}");
         }
-        let mut for_registry = machine.with_passwords("private/app:1", &[PASSWORD]);
-        for_registry.credentials[0].mirror.clear();
-        assert!(
-            machine.refusal(&for_registry).await.contains("pull access denied"),
-            "the mirror got the registry's login"
-        );
         let pulled =
             machine.store.pull(&machine.with_passwords("private/app:1", &["hunter2", PASSWORD])).await.unwrap();
         assert_eq!(contents(&pulled, "says"), ["secret"]);
@@ -155,11 +149,20 @@ async fn private_blobs_come_from_another_origin_without_credentials_and_resume_t
 }
 
 #[tokio::test]
-async fn the_next_mirror_serves_what_the_first_lacks() {
-    let (first, second) = (Registry::new(), Registry::new());
-    second.push("app", "1", &app("second"));
-    let machine = Machine::new(&[serve(&first).await, serve(&second).await]);
-    assert_eq!(contents(&machine.store.pull(&image("app:1")).await.unwrap(), "says"), ["second"]);
+async fn a_cache_is_asked_below_its_prefix_with_its_own_login_and_then_the_registry() {
+    let (cache, registry) = (Registry::new(), Registry::new());
+    cache.push("private/hub/app", "1", &app("cache"));
+    registry.push("app", "1", &app("registry"));
+    let machine = Machine::with_prefix(&[serve(&cache).await, serve(&registry).await], "private/hub");
+    let says = async |image| contents(&machine.store.pull(&image).await.unwrap(), "says");
+    let mut image = machine.with_passwords("app:1", &[PASSWORD]);
+    assert_eq!(says(image.clone()).await, ["cache"]);
+    // Now the login is the registry's, which the cache must not get.
+    image.credentials[0].mirror.clear();
+    assert_eq!(says(image).await, ["registry"]);
+
+    let refusal = machine.refusal(&machine.image("app:2")).await;
+    assert!(refusal.contains("401 Unauthorized") && refusal.contains("404 Not Found"), "{refusal}");
 }
 
 #[tokio::test]
@@ -168,7 +171,7 @@ async fn passing_faults_are_ridden_out() {
         let ((registry, machine), (built, text)) = (start().await, bulky());
         registry.push("app", "1", &built);
         built.blobs().iter().for_each(|blob| registry.fail_once(&blob.digest, fault));
-        assert!(contents(&machine.store.pull(&image("app:1")).await.unwrap(), "says") == [text], "{fault:?}");
+        assert!(contents(&machine.store.pull(&machine.image("app:1")).await.unwrap(), "says") == [text], "{fault:?}");
         assert_eq!(registry.downloads("app"), 4);
     }
 }
@@ -179,7 +182,7 @@ async fn a_throttled_pull_waits_as_long_as_it_is_told() {
     registry.push("app", "1", &built);
     built.blobs().iter().for_each(|blob| registry.fail_once(&blob.digest, Fault::Throttled));
     let began = Instant::now();
-    assert_eq!(contents(&machine.store.pull(&image("app:1")).await.unwrap(), "says"), ["patient"]);
+    assert_eq!(contents(&machine.store.pull(&machine.image("app:1")).await.unwrap(), "says"), ["patient"]);
     assert!(began.elapsed() >= Duration::from_secs(1));
     assert_eq!(registry.downloads("app"), 4);
 }
@@ -191,9 +194,9 @@ async fn wrong_content_is_never_kept() {
         let (registry, machine) = start().await;
         registry.push("app", "1", &built);
         registry.fail_once(&blob.digest, Fault::Corrupt);
-        let refusal = machine.refusal(&image("app:1")).await;
+        let refusal = machine.refusal(&machine.image("app:1")).await;
         assert!(refusal.contains(&format!("{} does not match", blob.digest)), "{refusal}");
-        assert!(contents(&machine.store.ensure(&image("app:1")).await.unwrap(), "says") == [text.clone()]);
+        assert!(contents(&machine.store.ensure(&machine.image("app:1")).await.unwrap(), "says") == [text.clone()]);
     }
 }
 
@@ -207,15 +210,15 @@ async fn failures_name_their_cause() {
     registry.push_manifest("app", "html", manifest(b"<html>".to_vec()));
     registry.push_index("app", "foreign", &[app("a").platform("windows", "amd64", None)]);
     for (name, expected) in [
-        ("App", r#"InvalidImageName: couldn't parse image name "sandbox.test/App": invalid reference format: repo"#),
-        ("absent:1", r#"ErrImagePull: failed to pull image "sandbox.test/absent:1": not found: 127.0.0.1:"#),
+        ("App", r#"InvalidImageName: couldn't parse image name "HOST/App": invalid reference format: repo"#),
+        ("absent:1", r#"ErrImagePull: failed to pull image "HOST/absent:1": not found: HOST"#),
         ("app:2", "answered 404 Not Found: manifest unknown"),
         ("app:huge", "the manifest is larger than the limit of 4194304 bytes"),
         ("app:html", "the manifest is not valid: expected value"),
         ("app:foreign", "in the index, which has [windows/amd64]"),
         (&format!("app@{other}"), "does not match that digest"),
     ] {
-        let refusal = machine.refusal(&image(name)).await;
+        let refusal = machine.refusal(&machine.image(name)).await.replace(&machine.host.to_string(), "HOST");
         assert!(refusal.contains(expected), "{refusal}");
     }
 }

@@ -1,19 +1,21 @@
 //! `vm-agent serve`.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 use vm_agent_proto::DEFAULT_PORT;
 
 use crate::agent::{Agent, HostSetup};
-use crate::image::Mirror;
+use crate::image::{Mirror, Registries};
 use crate::metadata::Metadata;
 use crate::network::{Firewall, FirewallSettings};
 use crate::runtime::{self, Runtime};
@@ -46,9 +48,12 @@ pub(super) struct Options {
     /// A memory-backed directory for the pod's spec, which only a reboot may empty
     #[arg(long, default_value = RUN_DIR, value_name = "DIR")]
     run_dir: PathBuf,
-    /// Pull a registry's images from another place; may be repeated
+    /// Try another place first for a registry's images; may be repeated
     #[arg(long = "registry-mirror", value_name = "HOST=URL")]
     mirrors: Vec<Mirror>,
+    /// Certificates in PEM that are trusted for registries, beside the machine's own
+    #[arg(long, value_name = "FILE")]
+    registry_ca_file: Option<PathBuf>,
     /// runc, or a program with the same command line
     #[arg(long, default_value = "runc", value_name = "PROGRAM")]
     oci_runtime: PathBuf,
@@ -102,6 +107,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     options.run_dir = std::path::absolute(&options.run_dir).context("--run-dir is no path")?;
     let ca_pem =
         std::fs::read(&options.ca_file).with_context(|| format!("cannot read {}", options.ca_file.display()))?;
+    let trusted = options.registry_ca_file.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
     // First, so that the controller's connection waits in the backlog instead of being refused and tried later.
     let address = SocketAddr::new(options.address, options.port);
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
@@ -127,10 +133,15 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     tracing::info!(instance_id, %address, runtime = runtime.name(), version = env!("CARGO_PKG_VERSION"), "serving");
     let backing = if set_up { Backing::Mounts } else { Backing::Directories };
     let agent = Agent::new(&instance_id, ca_pem, options.state_dir, options.run_dir, runtime);
-    Ok(agent
-        .with_host_setup(HostSetup { firewall, metadata, backing, mirrors: options.mirrors })
-        .serve(listener)
-        .await?)
+    let registries = Registries { mirrors: options.mirrors, trusted };
+    Ok(agent.with_host_setup(HostSetup { firewall, metadata, backing, registries }).serve(listener).await?)
+}
+
+fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let found = found.with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(!found.is_empty(), "{} holds no certificate", path.display());
+    Ok(found)
 }
 
 fn open_runtime(options: &Options) -> anyhow::Result<Arc<dyn Runtime>> {

@@ -47,7 +47,7 @@ pub(super) enum PullError {
     #[error("the exchange with {host} failed")]
     Connection { host: String, source: reqwest::Error },
     #[error("cannot set up TLS; is a CA bundle installed?")]
-    Tls(#[source] reqwest::Error),
+    Tls(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("{}{host} answered {status}{detail}", status_hint(*.status))]
     Refused { host: String, status: StatusCode, detail: String, retry_after: Option<Duration> },
     #[error("{0}")]
@@ -62,14 +62,22 @@ pub(super) enum PullError {
     Unpack { digest: Digest, source: io::Error },
     #[error("cannot store it")]
     Disk(#[source] io::Error),
+    #[error("{0}; and from the next server")]
+    AfterMirror(String, #[source] Box<PullError>),
 }
 
 impl PullError {
+    /// Whether it would be the same with any server.
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self, Self::Disk(_))
+            || matches!(self, Self::Unpack { source, .. } if source.kind() == io::ErrorKind::StorageFull)
+    }
+
     /// Whether the same request may well succeed in a moment.
     pub(super) fn is_transient(&self) -> bool {
         match self {
             Self::Connection { .. } => true,
-            Self::Refused { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
+            Self::Refused { status, .. } => matches!(status.as_u16(), 408 | 429 | 500 | 502..=599),
             _ => false,
         }
     }

@@ -17,6 +17,9 @@ pub(super) const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
+const CONFIG_TYPES: [&str; 2] =
+    ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
+
 /// This machine's architecture, by the name that images use.
 pub(super) const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
     b"x86_64" => "amd64",
@@ -32,6 +35,16 @@ pub(super) struct Descriptor {
     pub(super) digest: Digest,
     pub(super) size: u64,
     platform: Option<Platform>,
+    artifact_type: Option<String>,
+}
+
+impl Descriptor {
+    /// An index may also list what is no image, even under a platform.
+    fn may_be_image(&self) -> bool {
+        let is_known = self.media_type.is_empty() || MEDIA_TYPES.split(", ").any(|known| known == self.media_type);
+        // Some tools give an image the type of its configuration.
+        is_known && self.artifact_type.as_deref().is_none_or(|kind| kind.is_empty() || CONFIG_TYPES.contains(&kind))
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -68,10 +81,7 @@ impl Document {
 
         match serde_json::from_slice(body).map_err(|source| PullError::Malformed { what: "manifest", source })? {
             Fields { schema_version: 2, manifests: Some(mut entries), config: None, layers: None } => {
-                // An index may also list what is no image, even under a platform.
-                entries.retain(|entry| {
-                    entry.media_type.is_empty() || MEDIA_TYPES.split(", ").any(|known| known == entry.media_type)
-                });
+                entries.retain(Descriptor::may_be_image);
                 choose(&entries, architecture).map(Self::Index)
             }
             Fields { schema_version: 2, manifests: None, config: Some(config), layers } => {
@@ -124,7 +134,9 @@ fn choose(entries: &[Descriptor], architecture: &str) -> Result<Digest, PullErro
     };
     let candidates = entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(fits));
     let best = candidates.min_by_key(|entry| {
-        (entry.platform.is_none(), entry.platform.as_ref().and_then(|it| it.variant.as_deref()).unwrap_or_default())
+        let variant = entry.platform.as_ref().and_then(|it| it.variant.as_deref());
+        // These are what no variant means, on amd64 and on arm64.
+        (entry.platform.is_none(), variant.filter(|variant| !matches!(*variant, "" | "v1" | "v8")))
     });
     best.map(|entry| entry.digest.clone()).ok_or_else(|| {
         let platforms = entries.iter().filter_map(|entry| entry.platform.as_ref()).filter(|it| it.os != "unknown");
@@ -195,6 +207,21 @@ mod tests {
         });
         let index = json!({"schemaVersion": 2, "manifests": entries});
         assert!(matches!(parse(&index, "amd64"), Ok(Document::Index(it)) if it == sha256(known.as_bytes())));
+    }
+
+    #[test]
+    fn an_artifact_beside_the_image_is_passed_over() {
+        let entry = |name: &str, variant: &str, artifact_type: Option<&str>| {
+            let platform = json!({"os": "linux", "architecture": "arm64", "variant": variant});
+            json!({"digest": sha256(name.as_bytes()).to_string(), "size": 1, "platform": platform, "artifactType": artifact_type})
+        };
+        for entries in [
+            [entry("artifact", "", Some("application/vnd.amazon.soci.index.v2+json")), entry("image", "v8", None)],
+            [entry("image", "v8", Some(CONFIG_TYPES[0])), entry("artifact", "", None)],
+        ] {
+            let index = json!({"schemaVersion": 2, "manifests": entries});
+            assert!(matches!(parse(&index, "arm64"), Ok(Document::Index(it)) if it == sha256(b"image")), "{index}");
+        }
     }
 
     #[test]

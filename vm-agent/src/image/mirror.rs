@@ -2,17 +2,16 @@
 
 use std::str::FromStr;
 
-use image_reference::{DOCKER_HUB, canonical_host};
+use image_reference::{DOCKER_HUB, Reference, canonical_host};
 use url::Url;
-use vm_agent_proto::v1::Credential;
 
 use super::error::PullError;
 
 /// A server that stands in for a registry, written `HOST=URL`.
 ///
-/// A registry's mirrors are tried in order, and the registry itself is not. An `http` URL here is the
-/// only way to pull without TLS. A path in the URL comes before `/v2/`. A mirror on another host or port is never sent
-/// the registry's logins.
+/// A registry's mirrors are tried in order, and then the registry itself. An `http` URL here is the only way to pull
+/// without TLS. What follows `/v2/` in the URL goes before each repository's name, as the caches of ECR and Harbor need.
+/// A mirror on another host or port is never sent the registry's logins.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mirror {
     host: String,
@@ -39,65 +38,78 @@ impl FromStr for Mirror {
     }
 }
 
-impl Mirror {
-    pub(super) fn serves(&self, registry: &str) -> bool {
-        self.host == registry
-    }
-}
-
-/// A server to pull from, and the logins that are meant for it.
-pub(super) struct Server<'a> {
+/// A server to pull from.
+pub(super) struct Server {
+    /// Up to where `/v2/` follows.
     pub url: Url,
-    pub credentials: Vec<&'a Credential>,
+    /// The repository's name there.
+    pub repository: String,
+    is_registry: bool,
 }
 
-/// The servers to try for a registry, in order. Each mirror's URL says which registry is meant.
-pub(super) fn servers<'a>(
-    mirrors: &[Mirror],
-    host: &str,
-    credentials: &'a [Credential],
-) -> Result<Vec<Server<'a>>, PullError> {
+impl Server {
+    /// `mirror` is a host and port, or empty for the image's own registry.
+    pub fn is(&self, mirror: &str) -> bool {
+        mirror == self.url.authority() || self.is_registry && mirror.is_empty()
+    }
+}
+
+/// The servers to try for an image, in order. Each mirror's URL says which registry is meant.
+pub(super) fn servers(mirrors: &[Mirror], image: &Reference) -> Result<Vec<Server>, PullError> {
+    let Reference { host, repository, .. } = image;
     let origin = if host == DOCKER_HUB { "registry-1.docker.io" } else { host };
-    let mut urls: Vec<_> = mirrors.iter().filter(|it| it.serves(host)).map(|it| it.url.clone()).collect();
-    for url in &mut urls {
+    let server = |Mirror { url, .. }: &Mirror| {
+        let (mut url, path) = (url.clone(), format!("{}/", url.path().trim_end_matches('/')));
+        let (root, prefix) = path.split_once("/v2/").unwrap_or((&path, ""));
+        url.set_path(root);
         url.query_pairs_mut().append_pair("ns", host);
-    }
-    if urls.is_empty() {
-        let url = Url::parse(&format!("https://{origin}"));
-        urls.push(url.map_err(|error| PullError::Protocol(format!("{host} is not a valid host: {error}")))?);
-    }
-    let server = |url: Url| {
         // A registry without TLS is its own mirror.
         let with_port = format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0));
         let is_registry = [url.authority(), &with_port].iter().any(|it| it.eq_ignore_ascii_case(origin));
-        let is_for_it =
-            |login: &&Credential| login.mirror == url.authority() || (is_registry && login.mirror.is_empty());
-        Server { credentials: credentials.iter().filter(is_for_it).collect(), url }
+        Server { url, repository: format!("{prefix}{repository}"), is_registry }
     };
-    Ok(urls.into_iter().map(server).collect())
+    let mut servers: Vec<_> = mirrors.iter().filter(|mirror| mirror.host == *host).map(server).collect();
+    if !servers.iter().any(|server| server.is_registry) {
+        let url = Url::parse(&format!("https://{origin}"));
+        let url = url.map_err(|error| PullError::Protocol(format!("{host} is not a valid host: {error}")))?;
+        servers.push(Server { url, repository: repository.clone(), is_registry: true });
+    }
+    Ok(servers)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn servers_of(mirrors: &[&str], host: &str) -> Vec<Server> {
+        let mirrors: Vec<_> = mirrors.iter().map(|mirror| mirror.parse().unwrap()).collect();
+        servers(&mirrors, &format!("{host}/team/app").parse().unwrap()).unwrap()
+    }
+
     #[test]
-    fn mirrors_replace_their_registry_only() {
-        let mirrors = ["a.test=http://one.test:5000", "a.test=https://two.test/cache"].map(|it| it.parse().unwrap());
-        let urls = |host| servers(&mirrors, host, &[]).unwrap().iter().map(|it| it.url.to_string()).collect::<Vec<_>>();
-        assert_eq!(urls("a.test"), ["http://one.test:5000/?ns=a.test", "https://two.test/cache?ns=a.test"]);
-        assert_eq!(urls("localhost:5000"), ["https://localhost:5000/"]);
-        assert_eq!(urls("docker.io"), ["https://registry-1.docker.io/"]);
+    fn a_registry_comes_after_its_mirrors_unless_it_is_one() {
+        let mirrors = [
+            "a.test=http://one.test:5000",
+            "a.test=https://two.test/cache",
+            "a.test=https://three.test/v2/hub/",
+            "b.test=http://b.test",
+        ];
+        let tried =
+            |host| Vec::from_iter(servers_of(&mirrors, host).iter().map(|it| format!("{} {}", it.url, it.repository)));
+        let expected = [
+            "http://one.test:5000/?ns=a.test team/app",
+            "https://two.test/cache/?ns=a.test team/app",
+            "https://three.test/?ns=a.test hub/team/app",
+            "https://a.test/ team/app",
+        ];
+        assert_eq!(tried("a.test"), expected);
+        assert_eq!(tried("b.test"), ["http://b.test/?ns=b.test team/app"]);
+        assert_eq!(tried("docker.io"), ["https://registry-1.docker.io/ team/app"]);
     }
 
     #[test]
     fn a_login_goes_only_to_the_host_that_it_is_for() {
-        let login = |name: &str, mirror: &str| Credential {
-            username: name.into(),
-            mirror: mirror.into(),
-            password: "p".into(),
-        };
-        let logins = [login("registry's", ""), login("mirror's", "cache.test:5000")];
+        let logins = [("registry's", ""), ("mirror's", "cache.test:5000")];
         for (host, mirror, expected) in [
             ("a.test", "b.test=https://b.test", vec!["registry's"]),
             ("docker.io", "b.test=https://b.test", vec!["registry's"]),
@@ -108,8 +120,10 @@ mod tests {
             ("a.test", "a.test=http://cache.test:5000", vec!["mirror's"]),
             ("a.test", "a.test=https://cache.test", vec![]),
         ] {
-            let server = servers(&[mirror.parse().unwrap()], host, &logins).unwrap().remove(0);
-            assert_eq!(server.credentials.iter().map(|it| &it.username).collect::<Vec<_>>(), expected, "{mirror}");
+            let server = servers_of(&[mirror], host).remove(0);
+            let sent: Vec<_> =
+                logins.iter().filter(|(_, meant_for)| server.is(meant_for)).map(|(name, _)| *name).collect();
+            assert_eq!(sent, expected, "{mirror}");
         }
     }
 

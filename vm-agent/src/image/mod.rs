@@ -12,12 +12,14 @@ mod pull;
 mod registry;
 mod source;
 mod transport;
+mod trust;
 
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use image_reference::Reference;
+use rustls::pki_types::CertificateDer;
 use vm_agent_proto::v1::{self, PullPolicy};
 
 use disk::Disk;
@@ -27,8 +29,18 @@ use error::{Failure, PullError};
 use keyed_mutex::KeyedMutex;
 pub use mirror::{Mirror, MirrorError};
 use pull::Puller;
+use transport::Transport;
 
 use crate::blocking::blocking;
+
+/// How registries are reached.
+#[derive(Default)]
+pub struct Registries {
+    /// Tried in order, before their registries.
+    pub mirrors: Vec<Mirror>,
+    /// Certificates to trust beside the machine's own.
+    pub trusted: Vec<CertificateDer<'static>>,
+}
 
 /// The images of one machine. Clones share them.
 #[derive(Clone)]
@@ -43,9 +55,10 @@ impl ImageStore {
     ///
     /// # Errors
     /// If the directory cannot be created or cleaned.
-    pub fn open(dir: &Path, mirrors: Vec<Mirror>) -> io::Result<Self> {
+    pub fn open(dir: &Path, Registries { mirrors, trusted }: Registries) -> io::Result<Self> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Ok(Self { puller: Arc::new(Puller::new(Disk::open(dir, &boot)?, mirrors)), pulls: Arc::default() })
+        let puller = Puller::new(Disk::open(dir, &boot)?, mirrors, Transport::trusting(trusted));
+        Ok(Self { puller: Arc::new(puller), pulls: Arc::default() })
     }
 
     /// The image, if it is on disk and its pull policy allows using that. `None` calls for [`Self::pull`].

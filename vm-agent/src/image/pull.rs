@@ -24,6 +24,7 @@ use super::registry::{Download, Repository};
 use super::source::Source;
 use super::transport::Transport;
 use crate::blocking::blocking;
+use crate::error_chain::error_chain;
 
 const MAX_INDEX_DEPTH: usize = 4;
 /// How many chunks may wait between the network and the disk, for each layer.
@@ -41,50 +42,72 @@ pub(super) struct Puller {
 }
 
 impl Puller {
-    pub fn new(disk: Disk, mirrors: Vec<Mirror>) -> Self {
-        let downloads = Semaphore::new(PARALLEL_LAYERS);
-        Self { disk, mirrors, transport: Transport::default(), downloads, layers: KeyedMutex::default() }
+    pub fn new(disk: Disk, mirrors: Vec<Mirror>, transport: Transport) -> Self {
+        Self { disk, mirrors, transport, downloads: Semaphore::new(PARALLEL_LAYERS), layers: KeyedMutex::default() }
     }
 }
 
-/// Tries each server with each of its logins, and then what the controller has resolved. If none serves the image, it
-/// reports the controller's failure, or else the first.
+/// Tries each server in turn, and reports how each has failed.
 pub(super) async fn pull(puller: &Arc<Puller>, reference: &Reference, image: &Image) -> Result<LocalImage, PullError> {
-    let is_mirrored = puller.mirrors.iter().any(|mirror| mirror.serves(&reference.host));
+    let mut failure = None;
+    for server in mirror::servers(&puller.mirrors, reference)? {
+        match (pull_from_server(puller, &server, reference, image).await, failure) {
+            (Ok(image), _) => return Ok(image),
+            (Err(error), _) if error.is_local() => return Err(error),
+            (Err(error), None) => failure = Some(error),
+            (Err(error), Some(earlier)) => failure = Some(PullError::AfterMirror(error_chain(&earlier), error.into())),
+        }
+    }
+    Err(failure.unwrap_or_else(|| PullError::Protocol("there is no server to ask".into())))
+}
+
+/// Tries each of the server's logins, and then what the controller has read from it. If none serves the image, it
+/// reports the controller's failure, or else the first.
+async fn pull_from_server(
+    puller: &Arc<Puller>,
+    server: &Server,
+    reference: &Reference,
+    image: &Image,
+) -> Result<LocalImage, PullError> {
+    let resolved = image.resolved.as_ref().filter(|resolved| server.is(&resolved.mirror));
+    let logins: Vec<_> = image.credentials.iter().filter(|login| server.is(&login.mirror)).map(Some).collect();
+    // A server that the controller has to read allows no anonymous pulls.
+    let anonymous = (logins.is_empty() && resolved.is_none()).then_some(None);
     let mut first_error = None;
-    for Server { url, credentials } in mirror::servers(&puller.mirrors, &reference.host, &image.credentials)? {
-        // A registry that the controller has to read allows no anonymous pulls.
-        let anonymous = (credentials.is_empty() && (is_mirrored || image.resolved.is_none())).then_some(None);
-        for credential in credentials.into_iter().map(Some).chain(anonymous) {
-            let source = Source::Registry(Repository::new(&puller.transport, &url, &reference.repository, credential));
-            match pull_from(puller, &source, reference).await {
-                Ok(image) => return Ok(image),
-                Err(error) => {
-                    // Some registries tell the wrong user that there is no such image.
-                    let blames_user = matches!(error, PullError::Refused { status, .. } if status.is_client_error());
-                    first_error.get_or_insert(error);
-                    if !blames_user {
-                        break;
-                    }
+    for login in logins.into_iter().chain(anonymous) {
+        let source = Source::Registry(Repository::new(&puller.transport, &server.url, &server.repository, login));
+        match pull_from(puller, &source, reference).await {
+            Ok(image) => return Ok(image),
+            Err(error) => {
+                // Some registries tell the wrong user that there is no such image.
+                let blames_user = matches!(error, PullError::Refused { status, .. } if status.is_client_error());
+                first_error.get_or_insert(error);
+                if !blames_user {
+                    break;
                 }
             }
         }
     }
-    if let Some(resolved) = &image.resolved {
-        return pull_from(puller, &Source::Resolved(&puller.transport, resolved), reference).await;
+    match (resolved, first_error) {
+        (Some(resolved), _) => pull_from(puller, &Source::Resolved(&puller.transport, resolved), reference).await,
+        (None, error) => Err(error.unwrap_or_else(|| PullError::Protocol("there is no login to try".into()))),
     }
-    Err(first_error.unwrap_or_else(|| PullError::Protocol("there is no server to ask".into())))
 }
 
 async fn pull_from(puller: &Arc<Puller>, source: &Source<'_>, reference: &Reference) -> Result<LocalImage, PullError> {
-    let body = source.manifest(&reference.target).await?;
-    let pinned = match reference.target {
-        Target::Tag(_) => reference.pinned(sha256(&body)),
-        Target::Digest(_) => reference.clone(),
+    let (digest, body) = match (source.digest_of(&reference.target).await?, &reference.target) {
+        (Some(digest), _) => (digest, None),
+        (None, Target::Digest(digest)) => (digest.clone(), Some(source.manifest(&reference.target).await?)),
+        (None, tag) => source.manifest(tag).await.map(|body| (sha256(&body), Some(body)))?,
     };
+    let pinned = reference.pinned(digest);
     let record = match puller.disk.record(&pinned) {
         Some(record) => record,
         None => {
+            let body = match body {
+                Some(body) => body,
+                None => source.manifest(&pinned.target).await?,
+            };
             let manifest = descend(source, body).await?;
             let config = async { manifest::parse_config(&source.config(&manifest.config).await?) };
             let (config, layers) = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers))?;

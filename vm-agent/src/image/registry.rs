@@ -1,10 +1,10 @@
 //! Reads one repository on one server, by the OCI distribution protocol.
 
 use bytes::Bytes;
-use image_reference::Target;
+use image_reference::{Digest, Target};
 use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, HeaderName, RANGE, WWW_AUTHENTICATE};
-use reqwest::{RequestBuilder, Response, StatusCode};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 use url::Url;
@@ -43,6 +43,26 @@ impl<'a> Repository<'a> {
         Self { transport, server, name, credential, auth: Mutex::new(Auth::None) }
     }
 
+    /// Asks with HEAD, which Docker Hub does not count as a pull. `None` if a GET must tell: some servers send no
+    /// digest, some do not know HEAD, and only a GET's refusal says why.
+    pub(super) async fn digest_of(&self, target: &Target) -> Result<Option<Digest>, PullError> {
+        let (url, mut retries) = (self.url("manifests", &target.to_string()), Retries::default());
+        let response = loop {
+            match self.request(Method::HEAD, &url, Some((ACCEPT, manifest::MEDIA_TYPES.into()))).await {
+                Ok(response) => break response,
+                Err(error @ PullError::Refused { .. }) if !error.is_transient() => return Ok(None),
+                Err(error) => retries.after(error).await?,
+            }
+        };
+        Ok(match target {
+            Target::Digest(digest) => Some(digest.clone()),
+            Target::Tag(_) => {
+                let header = response.headers().get("docker-content-digest");
+                header.and_then(|digest| digest.to_str().ok()?.to_owned().try_into().ok())
+            }
+        })
+    }
+
     /// A manifest or an index, checked against its digest if it was asked for by one.
     pub(super) async fn manifest(&self, target: &Target) -> Result<Vec<u8>, PullError> {
         let url = self.url("manifests", &target.to_string());
@@ -75,7 +95,7 @@ impl<'a> Repository<'a> {
             let before = received;
             let attempt = async {
                 let range = (received > 0).then(|| (RANGE, format!("bytes={received}-")));
-                let mut response = self.get(url, range).await?;
+                let mut response = self.request(Method::GET, url, range).await?;
                 // A server may ignore the range and start again.
                 let mut position = if response.status() == StatusCode::PARTIAL_CONTENT { received } else { 0 };
                 while let Some(chunk) = response.chunk().await.map_err(|it| transport::broken(response.url(), it))? {
@@ -120,8 +140,9 @@ impl<'a> Repository<'a> {
     async fn document(&self, url: &Url, accept: &str, what: &'static str, limit: u64) -> Result<Vec<u8>, PullError> {
         let mut retries = Retries::default();
         loop {
-            let attempt =
-                async { transport::read(self.get(url, Some((ACCEPT, accept.into()))).await?, what, limit).await };
+            let attempt = async {
+                transport::read(self.request(Method::GET, url, Some((ACCEPT, accept.into()))).await?, what, limit).await
+            };
             match attempt.await {
                 Ok(body) => return Ok(body),
                 Err(error) => retries.after(error).await?,
@@ -130,9 +151,14 @@ impl<'a> Repository<'a> {
     }
 
     /// Meets a challenge whenever one comes, since a token can run out during a pull.
-    async fn get(&self, url: &Url, header: Option<(HeaderName, String)>) -> Result<Response, PullError> {
+    async fn request(
+        &self,
+        method: Method,
+        url: &Url,
+        header: Option<(HeaderName, String)>,
+    ) -> Result<Response, PullError> {
         let auth = self.auth.lock().clone();
-        let response = self.send(url, header.as_ref(), &auth).await?;
+        let response = self.send(&method, url, header.as_ref(), &auth).await?;
         let asker = response.url().clone();
         if asker.origin() != self.server.origin() {
             // A vanity name redirects to a registry that wants a token even for public images. Only the server itself
@@ -149,7 +175,7 @@ impl<'a> Repository<'a> {
                 return successful(response).await;
             };
             let auth = Auth::Token(self.token(&realm, &Auth::None).await?);
-            return successful(self.send(&asker, header.as_ref(), &auth).await?).await;
+            return successful(self.send(&method, &asker, header.as_ref(), &auth).await?).await;
         }
         let auth = match challenge(&response, self.name) {
             Some(Challenge::Bearer(realm)) => Auth::Token(self.token(&realm, &Auth::Password).await?),
@@ -157,10 +183,16 @@ impl<'a> Repository<'a> {
             _ => return successful(response).await,
         };
         *self.auth.lock() = auth.clone();
-        successful(self.send(url, header.as_ref(), &auth).await?).await
+        successful(self.send(&method, url, header.as_ref(), &auth).await?).await
     }
 
-    async fn send(&self, url: &Url, header: Option<&(HeaderName, String)>, auth: &Auth) -> Result<Response, PullError> {
+    async fn send(
+        &self,
+        method: &Method,
+        url: &Url,
+        header: Option<&(HeaderName, String)>,
+        auth: &Auth,
+    ) -> Result<Response, PullError> {
         let prepare = |mut request: RequestBuilder, trusted: bool| {
             if let Some((name, value)) = header {
                 request = request.header(name, value);
@@ -171,7 +203,7 @@ impl<'a> Repository<'a> {
                 _ => request,
             }
         };
-        self.transport.get(self.server, url, prepare).await
+        self.transport.send(method, self.server, url, prepare).await
     }
 
     async fn token(&self, realm: &Url, auth: &Auth) -> Result<String, PullError> {
@@ -181,7 +213,7 @@ impl<'a> Repository<'a> {
             access_token: Option<String>,
         }
 
-        let response = successful(self.send(realm, None, auth).await?).await?;
+        let response = successful(self.send(&Method::GET, realm, None, auth).await?).await?;
         let body = transport::read(response, "token", MAX_TOKEN_BYTES).await?;
         // The parser's error is left out, because it can quote the token.
         let grant = serde_json::from_slice::<Grant>(&body).ok();

@@ -1,7 +1,7 @@
 //! Where one try of a pull gets its manifests and blobs.
 
 use bytes::Bytes;
-use image_reference::Target;
+use image_reference::{Digest, Target};
 use tokio::sync::mpsc;
 use url::Url;
 use vm_agent_proto::v1::ResolvedImage;
@@ -19,6 +19,14 @@ pub(super) enum Source<'a> {
 }
 
 impl Source<'_> {
+    /// What the target means now, if that can be learned without fetching its manifest.
+    pub(super) async fn digest_of(&self, target: &Target) -> Result<Option<Digest>, PullError> {
+        match self {
+            Self::Registry(repository) => repository.digest_of(target).await,
+            Self::Resolved(..) => Ok(None),
+        }
+    }
+
     pub(super) async fn manifest(&self, target: &Target) -> Result<Vec<u8>, PullError> {
         let image = match self {
             Self::Registry(repository) => return repository.manifest(target).await,

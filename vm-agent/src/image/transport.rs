@@ -5,12 +5,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::header::{LOCATION, RETRY_AFTER};
-use reqwest::{Client, RequestBuilder, Response, redirect};
+use reqwest::{Client, Method, RequestBuilder, Response, redirect};
+use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 use url::Url;
 
 use super::error::{PullError, excerpt};
+use super::trust;
 use crate::time::{MILLISECOND, Nanos, SECOND, jittered, now};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -52,13 +54,20 @@ impl Retries {
 pub(super) struct Transport {
     plain: OnceCell<Client>,
     secure: OnceCell<Client>,
+    /// Beside the machine's own.
+    trusted: Vec<CertificateDer<'static>>,
 }
 
 impl Transport {
+    pub(super) fn trusting(trusted: Vec<CertificateDer<'static>>) -> Self {
+        Self { trusted, ..Self::default() }
+    }
+
     /// Follows redirects. `prepare` learns whether a request still goes to the origin of `url`, as only that
     /// one may see credentials. Nothing leaves TLS unless `server`, which the operator named, is without it.
-    pub(super) async fn get(
+    pub(super) async fn send(
         &self,
+        method: &Method,
         server: &Url,
         url: &Url,
         prepare: impl Fn(RequestBuilder, bool) -> RequestBuilder,
@@ -66,14 +75,18 @@ impl Transport {
         let mut next = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let client = match (next.scheme(), server.scheme()) {
-                ("https", _) => self.secure.get_or_try_init(|| async { client(Client::builder()) }).await?,
+                ("https", _) => {
+                    let builder =
+                        || Ok(Client::builder().tls_backend_preconfigured(trust::client_config(&self.trusted)?));
+                    self.secure.get_or_try_init(|| async { builder().and_then(client) }).await?
+                }
                 ("http", "http") => {
                     let builder = || Client::builder().no_proxy().tls_certs_only([]);
                     self.plain.get_or_try_init(|| async { client(builder()) }).await?
                 }
                 _ => return Err(PullError::Protocol(format!("{} points to a URL without TLS", host(server)))),
             };
-            let request = prepare(client.get(next.clone()), next.origin() == url.origin());
+            let request = prepare(client.request(method.clone(), next.clone()), next.origin() == url.origin());
             let response = request.send().await.map_err(|error| broken(&next, error))?;
             let location =
                 response.headers().get(LOCATION).and_then(|location| next.join(location.to_str().ok()?).ok());
@@ -97,7 +110,7 @@ fn client(builder: reqwest::ClientBuilder) -> Result<Client, PullError> {
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(STALL_TIMEOUT)
         .build()
-        .map_err(PullError::Tls)
+        .map_err(|error| PullError::Tls(error.into()))
 }
 
 pub(super) fn host(url: &Url) -> String {
@@ -192,7 +205,7 @@ mod tests {
         let (url, registry) =
             answer_once(format!("HTTP/1.1 307 Moved\r\nlocation: {bucket_url}\r\ncontent-length: 0\r\n\r\n")).await;
         let sign = |request: RequestBuilder, trusted| if trusted { request.bearer_auth("secret") } else { request };
-        let response = Transport::default().get(&url, &url, sign).await.unwrap();
+        let response = Transport::default().send(&Method::GET, &url, &url, sign).await.unwrap();
         assert_eq!(read(response, "blob", 2).await.unwrap(), b"ok");
         assert!(registry.await.unwrap().0.contains("secret"));
         assert!(!bucket.await.unwrap().0.contains("secret"));
@@ -202,7 +215,7 @@ mod tests {
     async fn a_server_with_tls_cannot_point_to_one_without() {
         let (url, _server) = answer_once(String::new()).await;
         let secure = "https://registry.test".parse().unwrap();
-        let error = Transport::default().get(&secure, &url, |request, _| request).await.unwrap_err();
+        let error = Transport::default().send(&Method::GET, &secure, &url, |request, _| request).await.unwrap_err();
         assert_eq!(error.to_string(), "registry.test points to a URL without TLS");
     }
 
@@ -215,11 +228,14 @@ mod tests {
             let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
             let (plain_url, _server) = answer_once("HTTP/1.1 204 No Content\r\n\r\n".into()).await;
             let transport = Transport::default();
-            assert_eq!(transport.get(&plain_url, &plain_url, |request, _| request).await.unwrap().status(), 204);
+            assert_eq!(
+                transport.send(&Method::GET, &plain_url, &plain_url, |request, _| request).await.unwrap().status(),
+                204
+            );
 
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let url = format!("https://{}/", listener.local_addr().unwrap()).parse().unwrap();
-            let get = || transport.get(&url, &url, |request, _| request);
+            let get = || transport.send(&Method::GET, &url, &url, |request, _| request);
             assert!(matches!(get().await, Err(PullError::Tls(_))));
 
             std::fs::write(std::env::var("SSL_CERT_FILE").unwrap(), identity.cert.pem()).unwrap();
@@ -244,7 +260,7 @@ mod tests {
     #[tokio::test]
     async fn a_body_of_unknown_length_is_refused_at_the_limit() {
         let (url, _server) = answer_once("HTTP/1.1 200 OK\r\n\r\n0123456789".into()).await;
-        let response = Transport::default().get(&url, &url, |request, _| request).await.unwrap();
+        let response = Transport::default().send(&Method::GET, &url, &url, |request, _| request).await.unwrap();
         assert!(matches!(read(response, "manifest", 9).await, Err(PullError::TooLarge { limit: 9, .. })));
     }
 
@@ -280,7 +296,7 @@ mod tests {
     #[tokio::test]
     async fn a_stalled_body_times_out_and_is_worth_another_try() {
         let (url, _server) = answer_once("HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf".into()).await;
-        let response = Transport::default().get(&url, &url, |request, _| request).await.unwrap();
+        let response = Transport::default().send(&Method::GET, &url, &url, |request, _| request).await.unwrap();
         tokio::time::pause();
         let error = read(response, "manifest", 9).await.unwrap_err();
         assert!(matches!(&error, PullError::Connection { source, .. } if source.is_timeout()), "{error:?}");

@@ -36,6 +36,14 @@ pub trait Runtime: Send + Sync {
         Vec::new()
     }
 
+    /// Gives a running container the CPU and memory that `container` has now.
+    ///
+    /// # Errors
+    /// If that cannot be done now, as with a limit below what is in use. The agent tries again. By default, always.
+    async fn resize(&self, _id: &RunId, _pod: Arc<PodSpec>, _container: Container) -> Result<(), Error> {
+        Err(Error::Config("this runtime cannot resize a running container".into()))
+    }
+
     /// The CPU time of all the pod's runs, ended ones included, if the runtime keeps count of that.
     async fn pod_cpu_nanos(&self) -> Option<u64> {
         None
@@ -187,7 +195,7 @@ pub struct Exit {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Signal {
-    /// The image's stop signal, by default SIGTERM.
+    /// The container's stop signal, or else the image's, or else SIGTERM.
     Stop,
     /// SIGKILL.
     Kill,
@@ -207,7 +215,8 @@ pub struct Usage {
 pub struct Session {
     /// Dropping it closes stdin. `Input::Start` is ignored.
     pub input: mpsc::Sender<Input>,
-    /// Ends after `Output::ExitCode` or an error. Dropping it kills an exec, and detaches an attachment.
+    /// Ends after `Output::ExitCode` or an error. Dropping it leaves an exec running, unless it was started with
+    /// `end_with_caller`.
     pub output: mpsc::Receiver<Result<Output, Error>>,
 }
 

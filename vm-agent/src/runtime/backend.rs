@@ -16,6 +16,7 @@ pub(super) trait Backend: Send + Sync + 'static {
     /// Puts in place what a run needs, and says how its monitor is to start it.
     fn prepare_run(&self, request: &StartRequest, files: &RunFiles) -> Result<Launcher, Error>;
     fn unapplied(&self, pod: &PodSpec, container: &Container) -> Vec<String>;
+    fn resize(&self, id: &RunId, pod: &PodSpec, container: &Container) -> Result<(), Error>;
     /// Does what a monitor does after the exit, for one that could not. Repeatable.
     fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()>;
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage>;

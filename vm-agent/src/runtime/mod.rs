@@ -19,6 +19,7 @@ mod runs;
 mod session;
 mod settings;
 mod stdio;
+mod stop_signal;
 mod wire;
 
 use std::process::ExitCode;

@@ -19,6 +19,14 @@ pub(super) fn descriptor_path(file: &impl std::os::fd::AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
+/// A failure carries what the program wrote to its standard error.
+#[cfg(target_os = "linux")]
+pub(super) fn run_to_success(command: &mut std::process::Command) -> std::io::Result<()> {
+    let output = command.stderr(std::process::Stdio::piped()).output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    if output.status.success() { Ok(()) } else { Err(std::io::Error::other(complaint.trim())) }
+}
+
 /// Succeeds also if nothing is mounted there.
 #[cfg(target_os = "linux")]
 pub(super) fn unmount(path: &std::path::Path) -> std::io::Result<()> {

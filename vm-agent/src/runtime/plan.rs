@@ -14,6 +14,7 @@ pub(super) struct Plan {
     pub files: RunFiles,
     pub container_id: String,
     pub launcher: Launcher,
+    pub stop_signal: i32,
     pub stdin: bool,
     pub stdin_once: bool,
     pub tty: bool,

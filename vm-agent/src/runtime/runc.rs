@@ -13,7 +13,6 @@ pub(super) struct Runc {
     pub state_dir: PathBuf,
     pub id: String,
     pub rootless: bool,
-    pub stop_signal: i32,
     /// If not, other processes can outlive the first.
     pub owns_pid_namespace: bool,
     /// The cgroup file with the `oom_kill` count.
@@ -28,6 +27,14 @@ impl Runc {
         command.arg("--root").arg(&self.state_dir).arg(format!("--rootless={}", self.rootless));
         // With this set, runc would wait for the container to report to systemd.
         command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+    }
+
+    /// Changes the running container's cgroup to the `linux.resources` in the file.
+    #[cfg(target_os = "linux")]
+    pub fn update_command(&self, resources: &std::path::Path) -> Command {
+        let mut command = self.command();
+        command.args(["update", "--resources"]).arg(resources).arg(&self.id);
         command
     }
 

@@ -21,6 +21,7 @@ use super::monitor::{self, Report};
 use super::plan::Plan;
 use super::run::{self, MonitoredRun};
 use super::settings::Settings;
+use super::stop_signal;
 use crate::blocking::blocking;
 use crate::dns_label::is_dns_label;
 use crate::files::create_passable_dir;
@@ -119,6 +120,7 @@ impl Runs {
             let plan = Plan {
                 launcher: backend.prepare_run(&request, &prepared)?,
                 container_id: container_id(&request),
+                stop_signal: stop_signal::of(&request)?,
                 stdin: request.container.stdin,
                 stdin_once: request.container.stdin_once,
                 tty: request.container.tty,
@@ -206,6 +208,11 @@ impl Runtime for Runs {
 
     async fn unapplied(&self, pod: Arc<PodSpec>, container: Container) -> Vec<String> {
         self.clone().with_backend(move |backend| backend.unapplied(&pod, &container)).await
+    }
+
+    async fn resize(&self, id: &RunId, pod: Arc<PodSpec>, container: Container) -> Result<(), Error> {
+        let id = id.clone();
+        self.clone().with_backend(move |backend| backend.resize(&id, &pod, &container)).await
     }
 
     async fn pod_cpu_nanos(&self) -> Option<u64> {

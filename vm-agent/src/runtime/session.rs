@@ -36,7 +36,8 @@ type Outputs = mpsc::Sender<Result<Output, Error>>;
 pub(super) async fn open(files: &RunFiles, start: SessionStart) -> Result<Session, Error> {
     let is_exec = !start.command.is_empty();
     let request = if is_exec {
-        Message::Exec { command: start.command.clone(), stdin: start.stdin, tty: start.tty }
+        let SessionStart { command, stdin, tty, end_with_caller, .. } = start.clone();
+        Message::Exec { command, stdin, tty, end_with_caller }
     } else {
         Message::Attach { stdin: start.stdin }
     };

@@ -30,11 +30,14 @@ pub(super) enum Message {
     Attach {
         stdin: bool,
     },
-    /// Answered by [`send_descriptors`], then `Accepted` and `Exited`, or `Failed`. Hanging up kills the command.
+    /// Answered by [`send_descriptors`], then `Accepted` and `Exited`, or `Failed`.
     Exec {
         command: Vec<String>,
         stdin: bool,
         tty: bool,
+        /// Hanging up kills the command.
+        #[serde(default)]
+        end_with_caller: bool,
     },
     CloseStdin,
     Resize {

@@ -48,6 +48,27 @@ pub(crate) struct Launch {
     pub image_id: String,
     /// How long after its end the next run may begin.
     pub back_off: Nanos,
+    /// As last applied.
+    pub allocation: Option<Allocation>,
+}
+
+/// The resources that can be resized.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Allocation {
+    /// The request and the limit.
+    pub cpu_millis: [u64; 2],
+    pub memory_bytes: [u64; 2],
+}
+
+impl Allocation {
+    pub fn of(container: &v1::Container) -> Self {
+        let wanted = container.resources.unwrap_or_default();
+        Self {
+            cpu_millis: [wanted.cpu_request_millis, wanted.cpu_limit_millis],
+            memory_bytes: [wanted.memory_request_bytes, wanted.memory_limit_bytes],
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +103,7 @@ pub(crate) enum KillReason {
     FailedProbe,
     FailedHook,
     NewImage,
+    Resize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -104,7 +104,7 @@ fn opens_version_1() {
     let app = &record.containers["app"];
     let (latest, previous) = (app.latest.as_ref().unwrap(), app.previous.as_ref().unwrap());
     let (reference, image, image_id) = ("app:1".into(), "r.test/app:1".into(), "r.test/app@sha256:ab".into());
-    assert_eq!(latest.launch, Launch { attempt: 4, reference, image, image_id, back_off: 10 });
+    assert_eq!(latest.launch, Launch { attempt: 4, reference, image, image_id, back_off: 10, allocation: None });
     assert_eq!((latest.container_id.as_str(), latest.started_at), ("runc://cd", 50));
     assert!(latest.hooked && latest.started && latest.ready && previous.before_reboot);
     let kill = latest.kill.as_ref().unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::header::{ACCEPT, CONNECTION, LOCATION, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
 use tonic::Code;
 use tonic::transport::Endpoint;
@@ -36,7 +36,7 @@ pub(super) async fn probe(action: &Action, run: &dyn Run, pod_ip: &str, limit: D
             Some(Kind::Http(http)) => match get(http, pod_ip, PROBE_AGENT).await {
                 Ok(status) if (200..400).contains(&status.as_u16()) => ProbeResult::Passed,
                 Ok(status) => ProbeResult::Failed(format!("HTTP probe failed with statuscode: {}", status.as_u16())),
-                Err(why) => ProbeResult::Failed(why),
+                Err(failure) => ProbeResult::Failed(error_chain(&failure)),
             },
             Some(Kind::Tcp(tcp)) => match http_client::connect(&address(&tcp.host, tcp.port, pod_ip)).await {
                 Ok(_) => ProbeResult::Passed,
@@ -58,8 +58,7 @@ pub(super) async fn hook(action: &Action, run: &dyn Run, pod_ip: &str) -> Result
             (0, _) => Ok(()),
             (code, output) => Err(format!("command '{}' exited with {code}: {output}", exec.command.join(" "))),
         },
-        // Any reply will do for a kubelet.
-        Some(Kind::Http(http)) => get(http, pod_ip, HOOK_AGENT).await.map(drop),
+        Some(Kind::Http(http)) => call_hook(http, pod_ip).await.map_err(|failure| error_chain(&failure)),
         Some(Kind::SleepSeconds(seconds)) => {
             tokio::time::sleep(Duration::from_secs(*seconds)).await;
             Ok(())
@@ -91,7 +90,8 @@ async fn execute(run: &dyn Run, command: &[String]) -> Result<(i32, String), run
     if command.is_empty() {
         return Err(runtime::Error::Session("the command is empty".into()));
     }
-    let start = SessionStart { command: command.to_vec(), stdout: true, stderr: true, ..SessionStart::default() };
+    let mut start = SessionStart { command: command.to_vec(), stdout: true, stderr: true, ..SessionStart::default() };
+    start.end_with_caller = true;
     let mut session = match run.session(start).await {
         // The executor drops this task when it learns that the run has ended.
         Err(runtime::Error::NotRunning) => std::future::pending().await,
@@ -109,11 +109,11 @@ async fn execute(run: &dyn Run, command: &[String]) -> Result<(i32, String), run
     Err(runtime::Error::Session("the command ended with no exit code".into()))
 }
 
-fn url(action: &HttpAction, pod_ip: &str) -> Result<Url, String> {
+fn url(action: &HttpAction, pod_ip: &str) -> Result<Url, url::ParseError> {
     let scheme = if action.https { "https" } else { "http" };
     let address = address(&action.host, action.port, pod_ip);
     let slash = if action.path.starts_with('/') { "" } else { "/" };
-    Url::parse(&format!("{scheme}://{address}{slash}{}", action.path)).map_err(|error| format!("invalid URL: {error}"))
+    Url::parse(&format!("{scheme}://{address}{slash}{}", action.path))
 }
 
 fn headers(action: &HttpAction, user_agent: &'static str) -> Result<HeaderMap, http::Error> {
@@ -130,8 +130,30 @@ fn headers(action: &HttpAction, user_agent: &'static str) -> Result<HeaderMap, h
     Ok(headers)
 }
 
+#[derive(Debug, thiserror::Error)]
+enum GetError {
+    #[error("invalid URL")]
+    Url(#[from] url::ParseError),
+    #[error("Get \"{0}\"")]
+    Exchange(Url, #[source] HttpError),
+    #[error("Get \"{0}\": stopped after {MAX_REDIRECTS} redirects")]
+    Redirects(Url),
+}
+
+/// As on a kubelet, any reply will do, and a server that turns out not to speak TLS is asked again without it.
+async fn call_hook(action: &HttpAction, pod_ip: &str) -> Result<(), GetError> {
+    match get(action, pod_ip, HOOK_AGENT).await {
+        Err(GetError::Exchange(_, HttpError::NoTls)) => {
+            let mut plain = HttpAction { https: false, ..action.clone() };
+            plain.headers.retain(|header| !header.name.eq_ignore_ascii_case(AUTHORIZATION.as_str()));
+            get(&plain, pod_ip, HOOK_AGENT).await.map(drop)
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
 /// Follows redirects on the same host only.
-async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Result<StatusCode, String> {
+async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Result<StatusCode, GetError> {
     let mut url = url(action, pod_ip)?;
     for _ in 0..MAX_REDIRECTS {
         let exchange = async {
@@ -140,7 +162,7 @@ async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Res
             let stream = http_client::connect(&http_client::address(&url)).await?;
             http_client::send(stream, &url, request, MAX_OUTPUT_BYTES).await
         };
-        let reply = exchange.await.map_err(|error| format!("Get \"{url}\": {}", error_chain(&error)))?;
+        let reply = exchange.await.map_err(|error| GetError::Exchange(url.clone(), error))?;
         let redirects = matches!(reply.status().as_u16(), 301..=303 | 307 | 308);
         let location = reply.headers().get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
         match location.filter(|next| redirects && next.host() == url.host()) {
@@ -148,7 +170,7 @@ async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Res
             None => return Ok(reply.status()),
         }
     }
-    Err(format!("Get \"{url}\": stopped after {MAX_REDIRECTS} redirects"))
+    Err(GetError::Redirects(url))
 }
 
 async fn check_health(action: &GrpcAction, pod_ip: &str) -> Result<(), String> {

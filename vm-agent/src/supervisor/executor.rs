@@ -10,12 +10,11 @@ use vm_agent_proto::v1::PodStatus;
 
 use super::handle::{Request, RequestError, Runs, Supervisor, View};
 use super::host::Host;
-use super::model::{Effect, Outcome, PodModel, StartFailure, container, run_id};
+use super::model::{Effect, Images, Outcome, PodModel, StartFailure, container, run_id};
 use super::{actions, recovery};
 use crate::error_chain::error_chain;
-use crate::image::LocalImage;
 use crate::runtime::{self, Run, RunId};
-use crate::state::record::{Cause, Record};
+use crate::state::record::{Allocation, Cause, Record};
 use crate::state::{Recovered, StateError, Store};
 use crate::time::{self, Nanos};
 
@@ -220,19 +219,27 @@ impl Executor {
                 let live = histories.filter_map(|(name, history)| Some(run_id(name, history.live()?))).collect();
                 self.report(host.inspect_disk(spec, live));
             }
-            Effect::FindImage { container, request } => {
-                let (name, progress) = (container.clone(), self.progress.0.clone());
+            Effect::FindImage { user, request } => {
+                let (name, progress) = (user.clone(), self.progress.0.clone());
                 let search = self.report(async move {
-                    let pulling =
-                        Outcome::Pulling { container: container.clone(), reference: request.reference.clone() };
+                    let pulling = Outcome::Pulling { user: user.clone(), reference: request.reference.clone() };
                     let result = host.find_image(&request, async move { drop(progress.send(pulling).await) }).await;
-                    Outcome::ImageFound { container, request, result }
+                    Outcome::ImageFound { user, request, result }
                 });
                 if let Some(outdated) = self.image_searches.insert(name, search) {
                     outdated.abort();
                 }
             }
-            Effect::Start { run, image, once } => self.start(run, image, once),
+            Effect::ReadEnvFiles { container } => drop(self.report(host.read_env_files(spec, container))),
+            Effect::Start { run, images, once } => self.start(run, images, once),
+            Effect::Resize(id) => {
+                let Some(container) = container(&spec, &id.container).cloned() else { return };
+                self.while_running(id, |id, _| async move {
+                    let allocation = Allocation::of(&container);
+                    let result = host.runtime.resize(&id, spec, container).await.map_err(|error| error_chain(&error));
+                    Outcome::Resized { run: id, allocation, result }
+                });
+            }
             Effect::Hook { run: id, hook, action } => self.while_running(id, |id, run| async move {
                 Outcome::Hooked { run: id, hook, result: actions::hook(&action, &*run, &spec.ip).await }
             }),
@@ -252,7 +259,7 @@ impl Executor {
         }
     }
 
-    fn start(&mut self, id: RunId, image: Arc<LocalImage>, once: bool) {
+    fn start(&mut self, id: RunId, images: Images, once: bool) {
         let (host, spec, disk) = (self.host.clone(), self.model.spec().clone(), self.store.disk());
         let Some(container) = container(&spec, &id.container).cloned() else { return };
         let target = self.model.record().containers.get(&container.target).and_then(|history| history.latest.as_ref());
@@ -265,7 +272,7 @@ impl Executor {
                     let message = format!("cannot record the start: {}", error_chain(&error));
                     return Err(StartFailure::Wait(Cause::new("CreateContainerError", message).caused_by(&error)));
                 }
-                host.clone().start(id.clone(), spec.clone(), container.clone(), &image, target).await
+                host.clone().start(id.clone(), spec.clone(), container.clone(), images, target).await
             };
             match started.await {
                 Ok(run) => Done::Started(id, run, host.runtime.unapplied(spec, container).await),

@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use vm_agent_proto::v1::{self, Container, PodSpec};
 
 use super::eviction;
-use super::model::{Image, Outcome, StartFailure, container};
+use super::model::{Image, Images, Outcome, StartFailure, container};
 use crate::blocking::blocking;
 use crate::error_chain::error_chain;
-use crate::image::{ImageStore, LocalImage};
+use crate::image::ImageStore;
 use crate::logs;
 use crate::network::Firewall;
 use crate::runtime::{Error, Run, RunId, RunImage, Runtime, StartRequest};
@@ -70,16 +70,24 @@ impl Host {
         Ok(Image::Pulled(image, began.elapsed()))
     }
 
+    pub(super) async fn read_env_files(self: Arc<Self>, spec: Arc<PodSpec>, name: String) -> Outcome {
+        blocking(move || {
+            let keys = container(&spec, &name).map_or(&[][..], |container| &container.env_file_keys);
+            Outcome::EnvFilesRead { values: self.volumes.env_file_values(&spec, keys), container: name }
+        })
+        .await
+    }
+
     pub(super) async fn start(
         self: Arc<Self>,
         id: RunId,
         pod: Arc<PodSpec>,
         container: Container,
-        image: &LocalImage,
+        Images { root: image, volumes }: Images,
         target: Option<RunId>,
     ) -> Result<Arc<dyn Run>, StartFailure> {
         let (host, spec, mounter) = (self.clone(), pod.clone(), container.clone());
-        let mounts = blocking(move || host.volumes.mounts(&spec, &mounter)).await;
+        let mounts = blocking(move || host.volumes.mounts(&spec, &mounter, &volumes)).await;
         let mounts = mounts.map_err(|error| StartFailure::Wait(Cause::from(error.cause()).caused_by(&error)))?;
         let (hosts_file, resolv_conf) = (Some(self.volumes.hosts_file()), Some(self.volumes.resolv_conf()));
         let image = RunImage { layers: image.layers.clone(), config: image.config.clone() };

@@ -26,6 +26,23 @@ pub(super) fn is_written(volume: &Path) -> bool {
     volume.join(DATA).exists()
 }
 
+/// Makes the directory, with the directories in it on which other volumes are mounted.
+pub(super) fn prepare(
+    volume: &Path,
+    mode: u32,
+    mount_points: &BTreeSet<PathBuf>,
+    fs_group: Option<u32>,
+) -> io::Result<()> {
+    make_dirs(volume)?;
+    set_dir_access(volume, fs_group, mode)?;
+    let dirs: BTreeSet<_> = mount_points.iter().flat_map(|path| path.ancestors()).collect();
+    for dir in dirs.into_iter().map(|dir| volume.join(dir)).filter(|dir| !dir.exists()) {
+        fs::create_dir(&dir)?;
+        set_dir_access(&dir, fs_group, 0o755)?;
+    }
+    Ok(())
+}
+
 pub(super) fn write(volume: &Path, files: &[File], fs_group: Option<u32>) -> io::Result<()> {
     let paths = files.iter().map(|file| checked(&file.path)).collect::<io::Result<Vec<_>>>()?;
     let (record, fingerprint) = (volume.with_extension("written"), fingerprint(files, fs_group));
@@ -33,8 +50,6 @@ pub(super) fn write(volume: &Path, files: &[File], fs_group: Option<u32>) -> io:
         return Ok(());
     }
     replace(&record, &[])?;
-    make_dirs(volume)?;
-    set_dir_access(volume, fs_group, 0o755)?;
 
     let version = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%N").to_string();
     let dir = volume.join(&version);
@@ -86,7 +101,7 @@ fn fill(dir: &Path, files: &[File], paths: &[PathBuf], fs_group: Option<u32>) ->
     Ok(())
 }
 
-/// Links the names that are wanted, and removes other links and versions. Directories that sub-paths made stay.
+/// Links the names that are wanted, and removes other links and versions. Mount points, and directories that sub-paths made, stay.
 fn relink(volume: &Path, version: &str, names: BTreeSet<&OsStr>) -> io::Result<()> {
     for name in &names {
         match symlink(Path::new(DATA).join(name), volume.join(name)) {

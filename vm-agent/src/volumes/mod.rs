@@ -4,29 +4,39 @@
 
 mod access;
 mod empty_dir;
+mod env_file;
 mod etc_files;
 mod files;
 mod host_path;
+mod mount_points;
 mod mounting;
 mod resolver;
 mod sub_path;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use vm_agent_proto::v1::env_file_value::Outcome;
 use vm_agent_proto::v1::volume::Source;
-use vm_agent_proto::v1::{Cause, Container, Mount, PodSpec, Volume};
+use vm_agent_proto::v1::{Cause, Container, EnvFileKey, EnvFileValue, Files, Mount, PodSpec, Volume};
 
 use self::access::{invalid, make_dirs};
 pub(crate) use self::mounting::Backing;
+use self::sub_path::Missing;
 use crate::disk_use;
 use crate::dns_label::is_dns_label;
 use crate::error_chain::error_chain;
+use crate::image::LocalImage;
 use crate::quantity::quantity;
 use crate::runtime::HostMount;
+
+/// Of all the values that one container reads from files. They travel in the pod's status.
+const MAX_ENV_FILE_BYTES: usize = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum VolumeError {
@@ -57,13 +67,25 @@ pub(crate) struct Volumes {
     disk: PathBuf,
     memory: PathBuf,
     backing: Backing,
+    /// Whether volumes are mounted into containers. Plain processes get links, and nothing keeps them from writing.
+    for_containers: bool,
     writing: Mutex<()>,
 }
 
 impl Volumes {
     /// `memory` holds what must not reach a disk. With [`Backing::Directories`] it is the caller who sees to that.
     pub(crate) fn new(disk: &Path, memory: &Path, backing: Backing) -> Self {
-        Self { disk: disk.to_owned(), memory: memory.to_owned(), backing, writing: Mutex::new(()) }
+        Self {
+            disk: disk.to_owned(),
+            memory: memory.to_owned(),
+            backing,
+            for_containers: false,
+            writing: Mutex::new(()),
+        }
+    }
+
+    pub(crate) fn for_containers(self, for_containers: bool) -> Self {
+        Self { for_containers, ..self }
     }
 
     /// Sets up or updates everything. One volume's failure does not hold up the others; the first is returned.
@@ -77,22 +99,47 @@ impl Volumes {
         resolv_conf.map_err(|source| VolumeError::PodFile { file: "resolv.conf", source })
     }
 
-    /// Resolves the container's mounts for one run, after [`Self::sync`].
-    pub(crate) fn mounts(&self, spec: &PodSpec, container: &Container) -> Result<Vec<HostMount>, VolumeError> {
+    /// Resolves the container's mounts for one run, after [`Self::sync`]. `images` has those of its image volumes.
+    pub(crate) fn mounts(
+        &self,
+        spec: &PodSpec,
+        container: &Container,
+        images: &BTreeMap<String, Arc<LocalImage>>,
+    ) -> Result<Vec<HostMount>, VolumeError> {
         let _guard = self.writing.lock();
         let resolve = |(index, mount): (usize, &Mount)| {
             let unknown = || VolumeError::Unknown(mount.volume.clone());
             let volume = spec.volumes.iter().find(|volume| volume.name == mount.volume).ok_or_else(unknown)?;
             let mut source = self.path(volume).map_err(|error| set_up_error(volume, error))?;
+            if let Some(image) = images.get(&volume.name) {
+                self.mount_image(&source, image).map_err(|error| set_up_error(volume, error))?;
+            }
             if !mount.sub_path.is_empty() {
                 source = self.mount_sub_path(&source, &mount.sub_path, container, index).map_err(|source| {
                     VolumeError::SubPath { volume: mount.volume.clone(), path: mount.sub_path.clone(), source }
                 })?;
             }
-            let read_only = mount.read_only || matches!(volume.source, Some(Source::Files(_) | Source::Unavailable(_)));
+            let read_only =
+                mount.read_only || !matches!(volume.source, Some(Source::EmptyDir(_) | Source::HostPath(_)));
             Ok(HostMount { source, mount: Mount { read_only, ..mount.clone() } })
         };
         container.mounts.iter().enumerate().map(resolve).collect()
+    }
+
+    pub(crate) fn env_file_values(&self, spec: &PodSpec, keys: &[EnvFileKey]) -> Vec<EnvFileValue> {
+        let mut total = 0;
+        let mut read = |wanted: &EnvFileKey| {
+            let volume = spec.volumes.iter().find(|volume| volume.name == wanted.volume);
+            let volume = self.path(volume.ok_or_else(|| invalid("there is no such volume"))?)?;
+            let value = env_file::read(&volume, &wanted.path, &wanted.key)?;
+            total += value.as_ref().map_or(0, String::len);
+            if total > MAX_ENV_FILE_BYTES {
+                return Err(invalid(format!("the container reads more than {MAX_ENV_FILE_BYTES} bytes from files")));
+            }
+            Ok(value.map(Outcome::Value))
+        };
+        let failed = |error: io::Error| Some(Outcome::Error(error.to_string()));
+        keys.iter().map(|key| EnvFileValue { outcome: read(key).unwrap_or_else(failed) }).collect()
     }
 
     pub(crate) fn hosts_file(&self) -> PathBuf {
@@ -126,6 +173,7 @@ impl Volumes {
             Some(Source::EmptyDir(_)) => self.disk.join("empty").join(name),
             Some(Source::Files(_) | Source::Unavailable(_)) => self.files_dir().join(name),
             Some(Source::HostPath(host)) => PathBuf::from(&host.path),
+            Some(Source::Image(_)) => self.memory.join("images").join(name),
             None => return Err(invalid("this agent does not know its kind")),
         })
     }
@@ -138,24 +186,36 @@ impl Volumes {
         let path = self.path(volume).map_err(|error| set_up_error(volume, error))?;
         let done = match &volume.source {
             Some(Source::EmptyDir(settings)) => empty_dir::set_up(&path, settings, spec, self.backing),
-            Some(Source::Files(content)) => {
-                self.make_files_dir().and_then(|()| files::write(&path, &content.files, spec.fs_group))
-            }
+            Some(Source::Files(content)) => self.write_files(&path, &volume.name, content, spec),
             Some(Source::HostPath(host)) => host_path::set_up(host),
             Some(Source::Unavailable(cause)) if !files::is_written(&path) => {
                 return Err(VolumeError::Unavailable(cause.clone()));
             }
-            Some(Source::Unavailable(_)) | None => Ok(()),
+            Some(Source::Unavailable(_) | Source::Image(_)) | None => Ok(()),
         };
         done.map_err(|error| set_up_error(volume, error))
     }
 
-    fn make_files_dir(&self) -> io::Result<()> {
+    fn write_files(&self, path: &Path, name: &str, content: &Files, spec: &PodSpec) -> io::Result<()> {
         make_dirs(&self.files_dir())?;
-        match self.backing {
-            Backing::Mounts => mounting::ensure_tmpfs(&self.files_dir(), "mode=711"),
-            Backing::Directories => Ok(()),
+        if self.backing == Backing::Mounts {
+            mounting::ensure_tmpfs(&self.files_dir(), "mode=711")?;
         }
+        let (mode, mount_points) = match self.for_containers {
+            true => (content.mode | 0o755, mount_points::within(spec, name)),
+            false => (0o755, BTreeSet::new()),
+        };
+        files::prepare(path, mode, &mount_points, spec.fs_group)?;
+        files::write(path, &content.files, spec.fs_group)
+    }
+
+    /// It stays for the life of the pod, so that all containers and all their runs see the same files.
+    fn mount_image(&self, path: &Path, image: &LocalImage) -> io::Result<()> {
+        if !self.for_containers {
+            return Err(invalid("an image volume needs the container runtime"));
+        }
+        make_dirs(path)?;
+        mounting::ensure_overlay(path, &image.layers)
     }
 
     fn mount_sub_path(
@@ -165,7 +225,7 @@ impl Volumes {
         container: &Container,
         index: usize,
     ) -> io::Result<PathBuf> {
-        let found = sub_path::open(volume, Path::new(sub_path))?;
+        let found = sub_path::open(volume, Path::new(sub_path), Missing::Create)?;
         if self.backing == Backing::Directories {
             return Ok(found.path);
         }

@@ -1,9 +1,9 @@
 //! The mount calls, which only Linux has.
 
 #[cfg(not(target_os = "linux"))]
-pub(super) use elsewhere::{ensure_tmpfs, pin};
+pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin};
 #[cfg(target_os = "linux")]
-pub(super) use linux::{ensure_tmpfs, pin};
+pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin};
 
 /// How volumes are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,16 +21,29 @@ mod linux {
     use std::io;
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::MetadataExt;
-    use std::path::Path;
+    use std::path::{Path, PathBuf};
 
     use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
     /// Mounts a tmpfs on the directory unless something is mounted there.
     pub(crate) fn ensure_tmpfs(dir: &Path, options: &str) -> io::Result<()> {
-        if fs::metadata(dir)?.dev() != fs::metadata(dir.parent().unwrap_or(dir))?.dev() {
+        if is_mounted(dir)? {
             return Ok(());
         }
         Ok(mount("tmpfs", dir, "tmpfs", MountFlags::empty(), &*CString::new(options)?)?)
+    }
+
+    /// Shows the layers, read-only, in the directory unless something is mounted there.
+    pub(crate) fn ensure_overlay(dir: &Path, layers: &[PathBuf]) -> io::Result<()> {
+        if is_mounted(dir)? {
+            return Ok(());
+        }
+        // The empty directory itself serves as the second layer that overlayfs needs.
+        crate::overlay::mount(&[&[dir.to_owned()], layers].concat(), None, dir)
+    }
+
+    fn is_mounted(dir: &Path) -> io::Result<bool> {
+        Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.parent().unwrap_or(dir))?.dev())
     }
 
     /// Makes `place` show the very file or directory that is open, whatever becomes of the path that led to it.
@@ -55,7 +68,11 @@ mod linux {
 mod elsewhere {
     use std::fs::File;
     use std::io;
-    use std::path::Path;
+    use std::path::{Path, PathBuf};
+
+    pub(crate) fn ensure_overlay(_: &Path, _: &[PathBuf]) -> io::Result<()> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "overlayfs needs Linux"))
+    }
 
     pub(crate) fn ensure_tmpfs(_: &Path, _: &str) -> io::Result<()> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "tmpfs needs Linux"))

@@ -28,8 +28,16 @@ pub(super) struct Found {
     pub(super) path: PathBuf,
 }
 
-/// Follows links that stay inside the volume, and makes missing directories with the volume's own mode.
-pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
+/// What to do about a part of the path that does not exist.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Missing {
+    /// Make a directory with the volume's own mode.
+    Create,
+    Fail,
+}
+
+/// Follows links that stay inside the volume.
+pub(super) fn open(volume: &Path, sub_path: &Path, missing: Missing) -> io::Result<Found> {
     if sub_path.components().any(|part| !matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Err(invalid("it must be a relative path, and must not contain '..'"));
     }
@@ -50,7 +58,7 @@ pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
         }
         let dir = trail.last().map_or(&root, |(_, dir)| dir);
         let Ok(target) = readlinkat(dir, &name, Vec::new()) else {
-            let file = open_or_make(dir, &name, mode)?;
+            let file = open_or_make(dir, &name, mode, missing)?;
             trail.push((name, file));
             continue;
         };
@@ -69,9 +77,9 @@ pub(super) fn open(volume: &Path, sub_path: &Path) -> io::Result<Found> {
     Ok(Found { file: trail.pop().map_or(root, |(_, file)| file), path })
 }
 
-fn open_or_make(dir: &File, name: &OsStr, mode: Mode) -> io::Result<File> {
+fn open_or_make(dir: &File, name: &OsStr, mode: Mode, missing: Missing) -> io::Result<File> {
     let file = match openat(dir, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
-        Err(Errno::NOENT) => {
+        Err(Errno::NOENT) if missing == Missing::Create => {
             mkdirat(dir, name, mode)?;
             let made = openat(dir, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
             // `mkdirat` applied the umask to the mode.

@@ -25,7 +25,7 @@ impl Fixture {
         self.volumes().sync(spec)?;
         let mount = Mount { volume: "v".into(), sub_path: sub_path.into(), ..Mount::default() };
         let container = Container { name: "c".into(), mounts: vec![mount], ..Container::default() };
-        let found = self.volumes().mounts(spec, &container)?.remove(0);
+        let found = self.volumes().mounts(spec, &container, &Default::default())?.remove(0);
         let writable = matches!(spec.volumes[0].source, Some(Source::EmptyDir(_) | Source::HostPath(_)));
         assert_eq!(found.mount.read_only, !writable);
         Ok(found.source)
@@ -47,7 +47,7 @@ fn files(entries: &[(&str, &'static str)]) -> PodSpec {
         mode: 0o600,
         owner: None,
     };
-    pod(Source::Files(Files { files: entries.iter().map(file).collect() }))
+    pod(Source::Files(Files { files: entries.iter().map(file).collect(), mode: 0 }))
 }
 
 fn read(path: impl AsRef<Path>) -> String {
@@ -101,9 +101,10 @@ fn an_fs_group_may_read_files_and_owns_scratch_space() {
         (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
     };
     let token = File { path: "token".into(), mode: 0o600, owner: Some(user), ..File::default() };
-    for (spec, path, expected) in
-        [(pod(Source::Files(Files { files: vec![token] })), "token", 0o640), (scratch(false, 0), "made", 0o2777)]
-    {
+    for (spec, path, expected) in [
+        (pod(Source::Files(Files { files: vec![token], mode: 0 })), "token", 0o640),
+        (scratch(false, 0), "made", 0o2777),
+    ] {
         let fixture = Fixture::new(Backing::Directories);
         let path = fixture.mount(&PodSpec { fs_group: Some(group), ..spec }, path).unwrap();
         let found = fs::metadata(&path).unwrap();

@@ -1,7 +1,7 @@
 //! Exec and attach.
 
 use bytes::Bytes;
-use vm_agent::runtime::{Error, Session};
+use vm_agent::runtime::{Error, Session, Signal};
 use vm_agent_proto::v1::session_input::Input;
 use vm_agent_proto::v1::session_output::Output;
 use vm_agent_proto::v1::{Empty, SessionStart, TerminalSize, Variable};
@@ -41,10 +41,14 @@ async fn execs(fixture: Fixture) {
     let missing = run.session(SessionStart { command: vec!["no-such-program".into()], ..exec_of("") }).await;
     assert!(matches!(missing, Err(Error::Session(message)) if message.contains("no-such-program")));
 
-    let session = exec(exec_of("sleep $((1001 + 1)); true")).await;
+    let session = exec(SessionStart { end_with_caller: true, ..exec_of("sleep $((1001 + 1)); true") }).await;
     eventually(|| !processes("sleep 1002").is_empty()).await;
     drop(session);
     eventually(|| processes("sleep 1002").is_empty()).await;
+
+    // Its input ends when it is left, and it then writes more than a pipe holds.
+    drop(exec(SessionStart { stdin: true, ..exec_of("cat; head -c 3000000 /dev/zero && sleep $((1003 + 1))") }).await);
+    eventually(|| !processes("sleep 1004").is_empty()).await;
 
     // Far more than the pipes and channels hold, so both directions must push back.
     let sent: Bytes = (0..=250).collect::<Vec<u8>>().repeat(64 << 10).into();
@@ -88,8 +92,16 @@ async fn attachments(fixture: Fixture) {
     let run = start("flood", "read x; head -c 24000000 /dev/zero", false, false).await;
     let mut slow = run.session(attachment(true)).await.unwrap();
     slow.input.send(typed("\n")).await.unwrap();
-    assert_eq!(run.wait().await.code, 0);
-    assert!(matches!(collect(&mut slow).await, Err(Error::Session(message)) if message.contains("behind")));
+    eventually(|| slow.output.capacity() == 0 && !processes("head -c 24000000").is_empty()).await;
+    assert_eq!(collect(&mut slow).await.unwrap().0.len(), 24_000_000);
+
+    let run = start("stalled", "read x; yes", false, false).await;
+    let stalled = run.session(attachment(true)).await.unwrap();
+    stalled.input.send(typed("\n")).await.unwrap();
+    eventually(|| stalled.output.capacity() == 0).await;
+    run.signal(Signal::Kill).await.unwrap();
+    assert_eq!(run.wait().await.code, 137);
+    drop(stalled);
     fixture.release().await;
 }
 

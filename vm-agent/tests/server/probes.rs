@@ -96,14 +96,30 @@ async fn http_with_headers_and_redirects() {
 }
 
 #[tokio::test]
-async fn https_with_an_unknown_certificate() {
+async fn http_2_with_an_unknown_certificate() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let action = v1::HttpAction { https: true, ..http(listener.local_addr().unwrap(), "/") };
     let tls = ServerTlsConfig::new().identity(Authority::new().identity("app.test", &[]));
     let routes = axum::Router::new().route("/", get(async || "fine"));
-    let mut server = Server::builder().accept_http1(true).tls_config(tls).unwrap();
+    let mut server = Server::builder().tls_config(tls).unwrap();
     tokio::spawn(server.add_routes(routes.into()).serve_with_incoming(TcpIncoming::from(listener)));
     check(vec![(Kind::Http(action), None)]).await;
+}
+
+#[tokio::test]
+async fn an_https_hook_reaches_a_server_without_tls_but_a_probe_does_not() {
+    let (sender, mut calls) = tokio::sync::mpsc::unbounded_channel();
+    let record = async move |headers: HeaderMap| sender.send(headers.contains_key("authorization")).unwrap();
+    let server = serve(axum::Router::new().route("/", get(record))).await;
+    let headers = vec![v1::Variable { name: "Authorization".into(), value: "secret".into() }];
+    let kind = Kind::Http(v1::HttpAction { https: true, headers, ..http(server, "/") });
+    let failure = format!("Get \"https://{server}/\": http: server gave HTTP response to HTTPS client");
+    check(vec![(kind.clone(), Some(failure))]).await;
+
+    let hooked = Container { post_start: Some(v1::Action { kind: Some(kind) }), ..shell(IDLE) };
+    let instance = Instance::running(RestartPolicy::Never, vec![hooked]).await;
+    instance.status_where(|status| status.containers[0].ready).await;
+    assert_eq!(calls.try_recv(), Ok(false), "one call, without the login");
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ use crate::instance::{IDLE, Instance, command, shell};
 
 fn exec(container: &str, script: &str) -> Input {
     let (container, command) = (container.into(), command(script));
-    Input::Start(SessionStart { container, command, stdin: true, stdout: true, stderr: true, tty: false })
+    Input::Start(SessionStart { container, command, stdin: true, stdout: true, stderr: true, ..Default::default() })
 }
 
 async fn session(instance: &Instance, inputs: Vec<Input>) -> Result<Vec<Output>, Code> {

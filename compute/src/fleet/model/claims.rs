@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::{Cause, node_name, recorded_placement};
-use provider_core::{Instance, InstanceId, PodUid};
+use provider_core::{Allocatable, Instance, InstanceId, PodUid};
 
 use super::catalog::{InstanceTypes, class_of};
 use super::drift::pod_details;
@@ -149,6 +149,14 @@ impl Model {
         let instance = managed.for_pod()?;
         self.pending.set_status(ticket, WaitStatus::Queued);
         Some((instance, format!("{} {}", managed.observed.market, managed.observed.instance_type)))
+    }
+
+    /// What the instance can give its pod. If the pod's class has gone, the default overhead is left for the system.
+    pub fn allocatable(&self, pod: &Pod, id: &InstanceId) -> Option<Allocatable> {
+        let name = &self.instances.get(id)?.observed.instance_type;
+        let instance_type = self.catalog.types.as_ref()?.iter().find(|known| known.name == *name)?;
+        let class = self.catalog.classes.get(class_of(pod, &self.settings)).and_then(|class| class.spec.as_ref().ok());
+        crate::class::allocatable(instance_type, class.map(|spec| spec.overhead).unwrap_or_default())
     }
 
     /// Gives up the pod's place, and an instance that was not handed over.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::Cause;
-use provider_core::{ComputeError, InstanceId, PodUid, Presence, error_chain};
+use provider_core::{Allocatable, ComputeError, InstanceId, PodUid, Presence, error_chain};
 
 use super::context::Context;
 use crate::fleet::model::{LookUp, Model, Trigger};
@@ -55,6 +55,11 @@ pub async fn release(context: &Context, pod: &PodUid, id: &InstanceId) -> Result
     let Some(mut failures) = controller.watch_worker(id).filter(|_| is_terminating) else { return Ok(()) };
     let failure = failures.changed().await.ok().and_then(|()| failures.borrow().clone());
     failure.map_or(Ok(()), |error| Err(ComputeError::Cloud(error.into())))
+}
+
+pub async fn allocatable(context: &Context, pod: &Pod, id: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
+    wait_for(context, Model::is_synced).await?;
+    Ok(context.controller.read(|model| model.allocatable(pod, id)))
 }
 
 fn is_anothers(id: &InstanceId) -> Presence {

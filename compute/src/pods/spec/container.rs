@@ -1,17 +1,14 @@
 //! One container of the agent's spec.
 
-use std::collections::BTreeMap;
-
-use k8s_openapi::api::core::v1::{Container, PodSecurityContext, ResourceRequirements, VolumeMount};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use provider_core::ParsedQuantity;
+use k8s_openapi::api::core::v1::{
+    Container, ContainerRestartRule, FileKeySelector, PodSecurityContext, PodSpec, VolumeMount,
+};
 use provider_core::pod::{ContainerKind, ResolvedContainer};
 use vm_agent_proto::v1;
 
-use super::{cause, probes, refusal, unsigned, variable};
-use crate::class::GPU_RESOURCES;
+use super::{cause, image, parse_restart_policy, probes, refusal, unsigned, variable};
 
-pub(super) fn build(resolved: &ResolvedContainer, pod_security: &PodSecurityContext) -> v1::Container {
+pub(super) fn build(resolved: &ResolvedContainer, pod: &PodSpec, resources: v1::Resources) -> v1::Container {
     let spec = &resolved.spec;
     let (kind, target) = match &resolved.kind {
         ContainerKind::Init => (v1::ContainerKind::Init, None),
@@ -20,19 +17,24 @@ pub(super) fn build(resolved: &ResolvedContainer, pod_security: &PodSecurityCont
         _ => (v1::ContainerKind::App, None),
     };
     let hooks = spec.lifecycle.as_ref();
+    // Only an ephemeral container comes after the pod was admitted.
+    let refused = (kind == v1::ContainerKind::Ephemeral).then(|| refusal::of_container(pod, spec)).flatten();
+    let restarts_for = |resource: &str| {
+        let mut policies = spec.resize_policy.iter().flatten();
+        policies.any(|policy| policy.resource_name == resource && policy.restart_policy == "RestartContainer")
+    };
     v1::Container {
         name: spec.name.clone(),
         kind: kind.into(),
-        // An ephemeral container comes after the pod was admitted.
-        blocked: refusal::of_container(spec).as_ref().or(resolved.blocked.as_ref()).map(cause),
-        image: Some(image(resolved)),
+        blocked: refused.as_ref().or(resolved.blocked.as_ref()).map(cause),
+        image: Some(image::build(&spec.image, &spec.image_pull_policy, &resolved.credentials)),
         command: spec.command.clone().unwrap_or_default(),
         args: spec.args.clone().unwrap_or_default(),
         env: spec.env.iter().flatten().map(|env| variable(&env.name, env.value.as_deref().unwrap_or(""))).collect(),
         working_dir: spec.working_dir.clone().unwrap_or_default(),
         mounts: spec.volume_mounts.iter().flatten().map(mount).collect(),
-        resources: Some(spec.resources.as_ref().map(resources).unwrap_or_default()),
-        security: Some(security(spec, pod_security)),
+        resources: Some(resources),
+        security: Some(security(spec, &pod.security_context.clone().unwrap_or_default())),
         startup_probe: spec.startup_probe.as_ref().map(|probe| probes::probe(probe, spec)),
         readiness_probe: spec.readiness_probe.as_ref().map(|probe| probes::probe(probe, spec)),
         liveness_probe: spec.liveness_probe.as_ref().map(|probe| probes::probe(probe, spec)),
@@ -45,28 +47,24 @@ pub(super) fn build(resolved: &ResolvedContainer, pod_security: &PodSecurityCont
         termination_message_from_log: spec.termination_message_policy.as_deref() == Some("FallbackToLogsOnError"),
         target: target.unwrap_or_default(),
         first_restart_count: 0,
+        restart_policy: spec.restart_policy.as_deref().map(|policy| parse_restart_policy(policy).into()),
+        restart_rules: spec.restart_policy_rules.iter().flatten().filter_map(restart_rule).collect(),
+        stop_signal: hooks.and_then(|hooks| hooks.stop_signal.clone()).unwrap_or_default(),
+        restart_on_cpu_resize: restarts_for("cpu"),
+        restart_on_memory_resize: restarts_for("memory"),
+        has_mutable_env: resolved.has_mutable_env,
+        env_file_keys: resolved.env_file_keys.iter().map(env_file_key).collect(),
+        env_request: resolved.env_request.unwrap_or_default(),
     }
 }
 
-fn image(resolved: &ResolvedContainer) -> v1::Image {
-    let policy = match resolved.spec.image_pull_policy.as_deref() {
-        Some("Always") => v1::PullPolicy::Always,
-        Some("Never") => v1::PullPolicy::Never,
-        _ => v1::PullPolicy::IfNotPresent,
-    };
-    let logins = resolved.credentials.iter().cloned();
-    v1::Image {
-        reference: resolved.spec.image.clone().unwrap_or_default(),
-        pull_policy: policy.into(),
-        resolved: None,
-        credentials: logins
-            .map(|login| v1::Credential {
-                username: login.username,
-                password: login.password,
-                mirror: login.mirror.unwrap_or_default(),
-            })
-            .collect(),
-    }
+fn restart_rule(rule: &ContainerRestartRule) -> Option<v1::RestartRule> {
+    let codes = rule.exit_codes.as_ref()?;
+    Some(v1::RestartRule { exit_codes: codes.values.clone().unwrap_or_default(), not_in: codes.operator == "NotIn" })
+}
+
+fn env_file_key(selector: &FileKeySelector) -> v1::EnvFileKey {
+    v1::EnvFileKey { volume: selector.volume_name.clone(), path: selector.path.clone(), key: selector.key.clone() }
 }
 
 fn mount(mount: &VolumeMount) -> v1::Mount {
@@ -82,25 +80,6 @@ fn mount(mount: &VolumeMount) -> v1::Mount {
         read_only: mount.read_only.unwrap_or_default(),
         propagation: propagation.into(),
         recursive_read_only: matches!(mount.recursive_read_only.as_deref(), Some("Enabled" | "IfPossible")),
-    }
-}
-
-pub(super) fn resources(resources: &ResourceRequirements) -> v1::Resources {
-    let amount = |list: &Option<BTreeMap<String, Quantity>>, name: &str| {
-        list.as_ref().and_then(|list| ParsedQuantity::try_from(list.get(name)?).ok()).unwrap_or_default()
-    };
-    v1::Resources {
-        cpu_request_millis: amount(&resources.requests, "cpu").millis(),
-        cpu_limit_millis: amount(&resources.limits, "cpu").millis(),
-        memory_request_bytes: amount(&resources.requests, "memory").units(),
-        memory_limit_bytes: amount(&resources.limits, "memory").units(),
-        // An instance has one kind at most.
-        gpus: GPU_RESOURCES
-            .map(|(name, _)| unsigned(amount(&resources.limits, name).units()))
-            .into_iter()
-            .max()
-            .unwrap_or(0),
-        storage_limit_bytes: amount(&resources.limits, "ephemeral-storage").units(),
     }
 }
 

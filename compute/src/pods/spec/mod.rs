@@ -1,17 +1,19 @@
 //! From a Kubernetes pod to the agent's spec. Pure.
 
 mod container;
+mod image;
 mod probes;
 mod refusal;
+pub(super) mod resources;
 #[cfg(test)]
 mod tests;
 mod volumes;
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec, Volume};
 use provider_core::Instance;
-use provider_core::pod::{Cause, ContainerKind, DesiredPod, recorded_containers};
+use provider_core::pod::{Cause, ContainerKind, DesiredPod, ResolvedContainer, recorded_containers};
 use vm_agent_proto::v1;
 
 pub(super) use refusal::refusal;
@@ -20,13 +22,21 @@ use crate::untrusted::nanos;
 
 const DEFAULT_GRACE_SECONDS: u64 = 30;
 
-/// The spec for `instance`, without what [`continue_from`] adds and without a generation.
-pub(super) fn build(desired: &DesiredPod, instance: &Instance) -> v1::PodSpec {
+/// The spec for `instance`, without what [`continue_from`] adds and without a generation. Requests and limits
+/// are those of `allocated`, as a resize may have been turned down.
+pub(super) fn build(desired: &DesiredPod, allocated: &PodSpec, instance: &Instance) -> v1::PodSpec {
     let (pod, inputs, none) = (&desired.pod, &desired.inputs, PodSpec::default());
     let spec = pod.spec.as_ref().unwrap_or(&none);
     let security = spec.security_context.clone().unwrap_or_default();
     let dns = inputs.dns.clone();
     let long_lived = inputs.containers.iter().filter(|c| matches!(c.kind, ContainerKind::App | ContainerKind::Sidecar));
+    let sized = |resolved: &ResolvedContainer| {
+        container::build(resolved, spec, resources::of_container(allocated, &resolved.spec.name))
+    };
+    let containers: Vec<_> = inputs.containers.iter().map(sized).collect();
+    // As on a kubelet, a volume that nothing uses is not set up.
+    let is_used = |volume: &&Volume| containers.iter().any(|container| volumes::is_used_by(container, &volume.name));
+    let volumes = spec.volumes.iter().flatten().filter(is_used).filter_map(|it| volumes::build(it, inputs)).collect();
     v1::PodSpec {
         generation: 0,
         uid: desired.uid.to_string(),
@@ -36,8 +46,8 @@ pub(super) fn build(desired: &DesiredPod, instance: &Instance) -> v1::PodSpec {
         restart_policy: restart_policy(pod).into(),
         termination_grace_seconds: spec.termination_grace_period_seconds.map_or(DEFAULT_GRACE_SECONDS, unsigned),
         deadline: deadline(pod).unwrap_or_default(),
-        containers: inputs.containers.iter().map(|resolved| container::build(resolved, &security)).collect(),
-        volumes: spec.volumes.iter().flatten().map(|volume| volumes::build(volume, inputs)).collect(),
+        containers,
+        volumes,
         hosts_file: inputs.hosts_file.clone(),
         dns: Some(v1::Dns {
             inherit_servers: dns.inherit_servers,
@@ -54,7 +64,7 @@ pub(super) fn build(desired: &DesiredPod, instance: &Instance) -> v1::PodSpec {
         sysctls: security.sysctls.iter().flatten().map(|sysctl| variable(&sysctl.name, &sysctl.value)).collect(),
         allow_metadata: instance.has_profile,
         ip: instance.ip.to_string(),
-        resources: spec.resources.as_ref().map(container::resources),
+        resources: Some(resources::of_pod(allocated)),
         port_mappings: long_lived.flat_map(|resolved| container::port_mappings(&resolved.spec)).collect(),
     }
 }
@@ -70,9 +80,13 @@ pub(super) fn continue_from(spec: &mut v1::PodSpec, pod: &Pod, agent_knows: impl
 }
 
 pub(super) fn restart_policy(pod: &Pod) -> v1::RestartPolicy {
-    match pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) {
-        Some("Never") => v1::RestartPolicy::Never,
-        Some("OnFailure") => v1::RestartPolicy::OnFailure,
+    parse_restart_policy(pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()).unwrap_or_default())
+}
+
+fn parse_restart_policy(name: &str) -> v1::RestartPolicy {
+    match name {
+        "Never" => v1::RestartPolicy::Never,
+        "OnFailure" => v1::RestartPolicy::OnFailure,
         _ => v1::RestartPolicy::Always,
     }
 }

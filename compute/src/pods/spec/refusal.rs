@@ -4,18 +4,15 @@ use k8s_openapi::api::core::v1::{AppArmorProfile, Container, Pod, PodSpec, SELin
 use provider_core::pod::Cause;
 use serde_json::Value;
 
-const SUPPORTED_VOLUMES: [&str; 6] = ["emptyDir", "configMap", "secret", "downwardAPI", "projected", "hostPath"];
 /// Fields that came after Kubernetes 1.34, each with the key of the object or list that holds it. They go by name, as
 /// a program may be built with types that lack them.
-const NEWER_FIELDS: [(&str, &str); 12] = [
-    ("clusterTrustBundle", "user"),
+const NEWER_FIELDS: [(&str, &str); 10] = [
     ("configMap", "defaultUser"),
     ("downwardAPI", "defaultUser"),
     ("emptyDir", "mode"),
     ("grpc", "mode"),
     ("httpGet", "protocol"),
     ("items", "user"),
-    ("podCertificate", "user"),
     ("projected", "defaultUser"),
     ("secret", "defaultUser"),
     ("serviceAccountToken", "user"),
@@ -27,10 +24,8 @@ pub(in crate::pods) fn refusal(pod: &Pod, agent_port: u16) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let containers = || spec.init_containers.iter().flatten().chain(&spec.containers);
     (of_pod(spec))
-        .or_else(|| spec.volumes.iter().flatten().find_map(of_volume))
-        .or_else(|| containers().find_map(of_container))
+        .or_else(|| containers().find_map(|container| of_container(spec, container)))
         .or_else(|| containers().find_map(|container| of_ports(container, agent_port)))
-        .or_else(|| newer_field("spec", &serde_json::to_value(spec).ok()?).map(unsupported))
 }
 
 /// The first of [`NEWER_FIELDS`] below `value` that asks for more than was done before the field existed.
@@ -68,29 +63,60 @@ fn of_pod(spec: &PodSpec) -> Option<Cause> {
 }
 
 fn of_volume(volume: &Volume) -> Option<Cause> {
-    let medium = volume.empty_dir.as_ref().and_then(|empty| empty.medium.as_deref());
-    if let Some(medium) = medium.filter(|medium| !["", "Memory"].contains(medium)) {
-        return Some(unsupported(format!("volume {:?}: emptyDir medium {medium}", volume.name)));
-    }
-    // By its field's name, so that a kind that Kubernetes adds is refused too.
-    let Value::Object(fields) = serde_json::to_value(volume).ok()? else { return None };
-    let kind = fields.keys().map(String::as_str).find(|key| *key != "name").unwrap_or("its kind");
-    (!SUPPORTED_VOLUMES.contains(&kind)).then(|| unsupported(format!("volume {:?}: {kind}", volume.name)))
+    let sources = || volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+    let source = first_used([
+        (sources().any(|source| source.cluster_trust_bundle.is_some()), "a projected clusterTrustBundle"),
+        (sources().any(|source| source.pod_certificate.is_some()), "a projected podCertificate"),
+    ]);
+    let what = of_volume_kind(volume)
+        .or_else(|| source.map(str::to_owned))
+        .or_else(|| newer_field("", &serde_json::to_value(volume).ok()?))?;
+    Some(unsupported(format!("volume {:?}: {what}", volume.name)))
 }
 
-pub(super) fn of_container(container: &Container) -> Option<Cause> {
+pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
+    match volume {
+        Volume { empty_dir: Some(empty), .. } => {
+            let medium = empty.medium.as_deref().filter(|medium| !["", "Memory"].contains(medium))?;
+            Some(format!("emptyDir medium {medium}"))
+        }
+        Volume { config_map: Some(_), .. }
+        | Volume { secret: Some(_), .. }
+        | Volume { downward_api: Some(_), .. }
+        | Volume { projected: Some(_), .. }
+        | Volume { host_path: Some(_), .. }
+        | Volume { image: Some(_), .. } => None,
+        // By its field's name, so that a kind that Kubernetes adds is named too.
+        _ => {
+            let fields = serde_json::to_value(volume).unwrap_or_default();
+            let kind = fields.as_object().and_then(|fields| fields.keys().find(|key| *key != "name"));
+            Some(kind.map_or("its kind", String::as_str).to_owned())
+        }
+    }
+}
+
+/// A volume counts only where it is mounted.
+pub(super) fn of_container(pod: &PodSpec, container: &Container) -> Option<Cause> {
+    let is_mounted = |volume: &&Volume| container.volume_mounts.iter().flatten().any(|mount| mount.name == volume.name);
+    let mut volumes = pod.volumes.iter().flatten().filter(is_mounted);
+    volumes
+        .find_map(of_volume)
+        .or_else(|| Some(unsupported(format!("container {:?}: {}", container.name, of_fields(container)?))))
+}
+
+fn of_fields(container: &Container) -> Option<String> {
+    let other_action = container.restart_policy_rules.iter().flatten().find(|rule| rule.action != "Restart");
     let security = container.security_context.as_ref();
     let mut limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
     let feature = first_used([
         (container.volume_devices.iter().flatten().next().is_some(), "volumeDevices"),
-        (container.restart_policy_rules.iter().flatten().next().is_some(), "restartPolicyRules"),
-        (container.restart_policy.as_ref().is_some_and(|policy| policy != "Always"), "a restartPolicy of its own"),
-        (container.lifecycle.as_ref().is_some_and(|hooks| hooks.stop_signal.is_some()), "lifecycle.stopSignal"),
         (limits.any(|(name, _)| name.starts_with("hugepages-")), "a hugepages resource"),
         (security.is_some_and(|own| labels(&own.se_linux_options)), "securityContext.seLinuxOptions"),
         (security.is_some_and(|own| confines(&own.app_armor_profile)), "securityContext.appArmorProfile"),
-    ])?;
-    Some(unsupported(format!("container {:?}: {feature}", container.name)))
+    ]);
+    (feature.map(str::to_owned))
+        .or_else(|| other_action.map(|rule| format!("the restartPolicyRules action {}", rule.action)))
+        .or_else(|| newer_field("", &serde_json::to_value(container).ok()?))
 }
 
 fn of_ports(container: &Container, agent_port: u16) -> Option<Cause> {

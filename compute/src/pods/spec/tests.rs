@@ -5,7 +5,13 @@ use super::*;
 use crate::pods::fixtures::{desired, instance, pod};
 
 fn built(spec: Value) -> v1::PodSpec {
-    build(&desired(pod(json!({ "spec": spec }))), &instance("i-1"))
+    let pod = pod(json!({ "spec": spec }));
+    build(&desired(pod.clone()), &pod.spec.unwrap(), &instance("i-1"))
+}
+
+/// A pod that mounts the volume `d`.
+fn mounting(volume: Value) -> Value {
+    json!({ "volumes": [volume], "containers": [{ "name": "c", "volumeMounts": [{ "name": "d", "mountPath": "/d" }] }] })
 }
 
 fn refused(spec: Value) -> Option<String> {
@@ -49,7 +55,7 @@ fn a_moved_pod_keeps_its_counts_and_does_not_debug_again() {
         "containerStatuses": [status("c", json!({ "waiting": {} }))],
         "ephemeralContainerStatuses": [status("debug", json!({ "terminated": { "exitCode": 137 } }))],
     } }));
-    let mut spec = build(&desired(moved.clone()), &instance("i-2"));
+    let mut spec = build(&desired(moved.clone()), moved.spec.as_ref().unwrap(), &instance("i-2"));
     spec.containers.push(v1::Container {
         name: "debug".into(),
         kind: v1::ContainerKind::Ephemeral.into(),
@@ -67,7 +73,7 @@ fn a_moved_pod_keeps_its_counts_and_does_not_debug_again() {
 
 #[test]
 fn each_refusal_names_its_field() {
-    let volume = |source: Value| json!({ "volumes": [source] });
+    let volume = mounting;
     let container = |fields: Value| json!({ "containers": [fields] });
     for (spec, expected) in [
         (
@@ -76,6 +82,14 @@ fn each_refusal_names_its_field() {
         ),
         (volume(json!({ "name": "d", "nfs": { "server": "x", "path": "/" } })), r#"volume "d": nfs is not"#),
         (volume(json!({ "name": "d", "emptyDir": { "medium": "HugePages" } })), "emptyDir medium HugePages"),
+        (
+            volume(json!({ "name": "d", "projected": { "sources": [{ "clusterTrustBundle": {} }] } })),
+            "clusterTrustBundle",
+        ),
+        (
+            container(json!({ "name": "c", "restartPolicyRules": [{ "action": "RestartAllContainers" }] })),
+            "action RestartAllContainers",
+        ),
         (json!({ "runtimeClassName": "gvisor" }), "spec.runtimeClassName"),
         (json!({ "hostUsers": false }), "spec.hostUsers"),
         (json!({ "securityContext": { "seLinuxOptions": { "level": "s0" } } }), "seLinuxOptions"),
@@ -103,9 +117,31 @@ fn what_charts_commonly_write_is_admitted() {
 
 #[test]
 fn a_field_from_after_kubernetes_1_34_is_refused_and_not_dropped() {
-    let volume = json!({ "volumes": [{ "name": "v", "secret": { "secretName": "s", "defaultUser": 7 } }] });
+    let volume = mounting(json!({ "name": "d", "secret": { "secretName": "s", "defaultUser": 7 } }));
     assert!(refused(volume).unwrap().contains("secret.defaultUser"));
     let probed = |protocol| json!({ "containers": [{ "name": "c", "livenessProbe": { "httpGet": { "port": 80, "protocol": protocol } } }] });
     assert!(refused(probed("HTTP2")).unwrap().contains("httpGet.protocol"));
     assert_eq!(refused(probed("HTTP1")), None);
+}
+
+#[test]
+fn a_volume_that_nothing_mounts_is_neither_refused_nor_set_up() {
+    let spec =
+        json!({ "volumes": [{ "name": "a", "nfs": { "server": "x", "path": "/" } }, { "name": "b", "secret": {} }] });
+    assert_eq!((refused(spec.clone()), built(spec).volumes), (None, Vec::new()));
+}
+
+#[test]
+fn limits_follow_from_the_pods_and_from_the_sum_of_the_containers() {
+    let limited = |name: &str, memory: &str| json!({ "name": name, "resources": { "limits": { "memory": memory } } });
+    let limits = |spec: Value| {
+        let spec = built(spec);
+        let all = spec.containers.iter().map(|container| container.resources).chain([spec.resources]);
+        all.map(|resources| resources.unwrap().memory_limit_bytes).collect::<Vec<_>>()
+    };
+    let mixed = json!([limited("a", "1"), { "name": "b" }]);
+    assert_eq!(limits(json!({ "containers": mixed })), [1, 0, 0]);
+    assert_eq!(limits(json!({ "containers": mixed, "resources": { "limits": { "memory": "8" } } })), [1, 8, 8]);
+    assert_eq!(limits(json!({ "containers": [limited("a", "1"), limited("b", "2")] })), [1, 2, 3]);
+    assert_eq!(limits(json!({ "containers": [limited("a", "1")], "initContainers": [limited("i", "5")] })), [1, 5]);
 }

@@ -5,10 +5,18 @@ use provider_core::ParsedQuantity;
 use provider_core::pod::{Cause, PodInputs, VolumeFile};
 use vm_agent_proto::v1::{self, HostPathKind, volume::Source};
 
-use super::cause;
+use super::{cause, image, refusal};
 
-pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> v1::Volume {
-    let source = if let Some(empty) = &volume.empty_dir {
+pub(super) fn is_used_by(container: &v1::Container, volume: &str) -> bool {
+    container.mounts.iter().any(|mount| mount.volume == volume)
+        || container.env_file_keys.iter().any(|key| key.volume == volume)
+}
+
+/// `None` for one that only an ephemeral container has come to want, which is refused for it.
+pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> Option<v1::Volume> {
+    let source = if refusal::of_volume_kind(volume).is_some() {
+        return None;
+    } else if let Some(empty) = &volume.empty_dir {
         let limit =
             empty.size_limit.as_ref().and_then(|limit| ParsedQuantity::try_from(limit).ok()).unwrap_or_default();
         Source::EmptyDir(v1::EmptyDir {
@@ -17,14 +25,19 @@ pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> v1::Volume {
         })
     } else if let Some(host) = &volume.host_path {
         Source::HostPath(host_path(host))
+    } else if let Some(source) = &volume.image {
+        let logins = inputs.image_volume_credentials.get(&volume.name).map_or(&[][..], Vec::as_slice);
+        Source::Image(image::build(&source.reference, &source.pull_policy, logins))
     } else {
+        // A kubelet has these modes from the emptyDir that it writes to, on disk or in memory.
+        let mode = if volume.config_map.is_some() { 0o777 } else { 0o1777 };
         match inputs.volumes.get(&volume.name) {
-            Some(Ok(files)) => Source::Files(v1::Files { files: files.iter().map(file).collect() }),
+            Some(Ok(files)) => Source::Files(v1::Files { files: files.iter().map(file).collect(), mode }),
             Some(Err(why)) => Source::Unavailable(cause(why)),
             None => Source::Unavailable(cause(&Cause::new("ContainerCreating", ""))),
         }
     };
-    v1::Volume { name: volume.name.clone(), source: Some(source) }
+    Some(v1::Volume { name: volume.name.clone(), source: Some(source) })
 }
 
 fn file(file: &VolumeFile) -> v1::File {

@@ -13,9 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 /// Frames that are ready together leave in writes of up to about this size.
 pub(super) const WRITE_BATCH: usize = 128 * 1024;
-const MAX_FRAME_DATA: usize = 64 * 1024;
+/// What a kubelet sends. Some WebSocket clients take each part of a larger message for a message.
+const MAX_FRAME_DATA: usize = 32 * 1024;
 const INPUT_QUEUE: usize = 8;
-const OUTPUT_QUEUE: usize = 16;
+const OUTPUT_QUEUE: usize = 32;
 
 /// While a process does not read its input, only a write can detect that the client has gone.
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(30);

@@ -9,6 +9,8 @@ use kube::ResourceExt;
 use super::scope::Scope;
 use super::sources::ResolveError;
 use crate::ParsedQuantity;
+use crate::kubelet::status::RESIZE_PENDING;
+use crate::pod::recorded_containers;
 
 /// The value of a `fieldRef`.
 pub(super) fn field(scope: &Scope, path: &str) -> Result<String, ResolveError> {
@@ -53,17 +55,16 @@ pub(super) fn resource(
     let container = container.ok_or_else(|| {
         ResolveError::Failed(format!("container {} not found", selector.container_name.as_deref().unwrap_or_default()))
     })?;
+    let own = applied_resources(scope, container);
     let limit =
         |resources: &Option<ResourceRequirements>, name| resources.as_ref()?.limits.as_ref()?.get(name).cloned();
     let candidates = match selector.resource.split_once('.') {
         Some(("requests", name)) => {
-            vec![container.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get(name).cloned())]
+            vec![own.as_ref().and_then(|resources| resources.requests.as_ref()?.get(name).cloned())]
         }
-        Some(("limits", name)) => vec![
-            limit(&container.resources, name),
-            limit(&scope.spec.resources, name),
-            scope.environment.allocatable.get(name).cloned(),
-        ],
+        Some(("limits", name)) => {
+            vec![limit(own, name), limit(&scope.spec.resources, name), scope.environment.allocatable.get(name).cloned()]
+        }
         _ => return Err(ResolveError::Failed(format!("unsupported container resource : {}", selector.resource))),
     };
     let positive =
@@ -72,6 +73,14 @@ pub(super) fn resource(
     let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(ParsedQuantity::from_units(1));
     let measure = if selector.resource.ends_with(".cpu") { ParsedQuantity::millis } else { ParsedQuantity::units };
     Ok(measure(amount).div_ceil(measure(divisor)).to_string())
+}
+
+/// A resize that was turned down changes the spec, and not what the container has.
+fn applied_resources<'a>(scope: &Scope<'a>, container: &'a Container) -> &'a Option<ResourceRequirements> {
+    let mut conditions = scope.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let is_pending = conditions.any(|condition| condition.type_ == RESIZE_PENDING);
+    let recorded = recorded_containers(scope.pod).find(|status| status.name == container.name);
+    recorded.filter(|status| is_pending && status.resources.is_some()).map_or(&container.resources, |it| &it.resources)
 }
 
 fn lines(map: &BTreeMap<String, String>) -> String {

@@ -1,6 +1,6 @@
 //! A container's variables, and everything in its spec that refers to them.
 
-use k8s_openapi::api::core::v1::{Container, EnvVar, EnvVarSource, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, EnvVar, EnvVarSource, FileKeySelector, VolumeMount};
 use kube::ResourceExt;
 
 use super::downward;
@@ -8,19 +8,23 @@ use super::expand::expand;
 use super::scope::Scope;
 use super::sources::{Kind, ResolveError, Variables};
 
-/// Leaves only literal values in `container`.
-pub(super) fn substitute(scope: &Scope, container: &mut Container) -> Result<(), ResolveError> {
-    let variables = container_variables(scope, container)?;
-    for word in [&mut container.command, &mut container.args].into_iter().flatten().flatten() {
-        *word = expand_variables(scope, word, &variables)?;
-    }
-    // As on a kubelet, a probe sees only what the spec spells out: its command can show in an event.
+/// As on a kubelet, a probe sees only what the spec spells out: its command can show in an event.
+pub(super) fn substitute_in_probes(scope: &Scope, container: &mut Container) -> Result<(), ResolveError> {
     let as_written = |variable: &EnvVar| (variable.name.clone(), variable.value.clone().unwrap_or_default());
     let written: Variables = container.env.iter().flatten().map(as_written).collect();
     let probes = [&mut container.startup_probe, &mut container.readiness_probe, &mut container.liveness_probe];
     let probes = probes.into_iter().filter_map(|probe| Some(&mut probe.as_mut()?.exec.as_mut()?.command));
     for word in probes.flatten().flatten() {
         *word = expand_variables(scope, word, &written)?;
+    }
+    Ok(())
+}
+
+/// Leaves only literal values in `container`.
+pub(super) fn substitute(scope: &Scope, container: &mut Container) -> Result<(), ResolveError> {
+    let variables = container_variables(scope, container)?;
+    for word in [&mut container.command, &mut container.args].into_iter().flatten().flatten() {
+        *word = expand_variables(scope, word, &variables)?;
     }
     for mount in container.volume_mounts.iter_mut().flatten() {
         expand_sub_path(scope, mount, &variables)?;
@@ -47,14 +51,31 @@ fn container_variables(scope: &Scope, container: &Container) -> Result<Variables
             variables.insert(name, to_text(scope, value)?);
         }
     }
+    let mut file_values = scope.sources.env_requests.get(&container.name).into_iter().flat_map(|it| &it.file_values);
     for variable in container.env.iter().flatten() {
         let value = match &variable.value_from {
+            Some(EnvVarSource { file_key_ref: Some(file), .. }) => from_file(scope, file, file_values.next())?,
             Some(source) => look_up(scope, source, container)?,
             None => Some(expand_variables(scope, variable.value.as_deref().unwrap_or_default(), &variables)?),
         };
         variables.extend(value.map(|value| (variable.name.clone(), value)));
     }
     Ok(variables)
+}
+
+/// As on a kubelet, an empty value counts as none.
+fn from_file(
+    scope: &Scope,
+    FileKeySelector { key, optional, path, volume_name }: &FileKeySelector,
+    found: Option<&Result<Option<String>, String>>,
+) -> Result<Option<String>, ResolveError> {
+    let file = format!("file {path:?} of volume {volume_name:?}");
+    match found.ok_or(ResolveError::Loading)? {
+        Ok(Some(value)) if !value.is_empty() => to_text(scope, value.as_bytes()).map(Some),
+        Ok(_) if *optional == Some(true) => Ok(None),
+        Ok(_) => Err(ResolveError::Failed(format!("environment variable key {key:?} not found in {file}"))),
+        Err(why) => Err(ResolveError::Failed(format!("couldn't parse env {file}: {why}"))),
+    }
 }
 
 fn to_text(scope: &Scope, bytes: &[u8]) -> Result<String, ResolveError> {
@@ -76,7 +97,7 @@ fn look_up(scope: &Scope, source: &EnvVarSource, container: &Container) -> Resul
             (Kind::Secret, "Secret", &secret.name, &secret.key, secret.optional)
         }
         _ => {
-            let supported = "fieldRef, resourceFieldRef, configMapKeyRef and secretKeyRef";
+            let supported = "fieldRef, resourceFieldRef, configMapKeyRef, secretKeyRef and fileKeyRef";
             return Err(ResolveError::Failed(format!(
                 "of the sources of a variable, this node supports only {supported}"
             )));

@@ -17,25 +17,27 @@ mod tests;
 mod tokens;
 mod volumes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures::FutureExt;
-use futures::future::select_all;
+use futures::future::{BoxFuture, join_all, select_all};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
+use parking_lot::Mutex;
 
 use self::objects::Objects;
-use self::references::References;
+use self::references::{References, containers, env_objects};
 pub(super) use self::scope::Environment;
 use self::service_env::ServiceEnv;
 use self::sources::{FetchState, ObjectData, ObjectKey, Sources, TokenKey, Variables};
 use self::subscription::Subscription;
 use self::tokens::Tokens;
 use super::metrics::Metrics;
+use super::observed::UnknownFields;
 use crate::Clock;
-use crate::pod::{PodEvent, PodInputs, is_terminal};
+use crate::pod::{ContainerKind, EnvRequest, PodEvent, PodInputs, is_terminal};
 
 /// Fetches inputs for as long as a pod needs them.
 pub(super) struct InputStore {
@@ -65,6 +67,10 @@ pub(super) struct InputResolver {
     objects: Vec<(ObjectKey, Subscription<Option<Arc<ObjectData>>>)>,
     tokens: Vec<(TokenKey, Subscription<Bytes>)>,
     service_env: Option<Subscription<Arc<Variables>>>,
+    /// By container.
+    answered: BTreeMap<String, EnvRequest>,
+    /// Yields the requests that are being answered, once their objects have been read again.
+    rereading: Option<Mutex<BoxFuture<'static, BTreeMap<String, EnvRequest>>>>,
     /// The pod that `inputs` was resolved for. It is reset when an input changes.
     resolved_for: Weak<Pod>,
     inputs: Arc<PodInputs>,
@@ -78,6 +84,8 @@ impl InputResolver {
             objects: Vec::new(),
             tokens: Vec::new(),
             service_env: None,
+            answered: BTreeMap::new(),
+            rereading: None,
             resolved_for: Weak::new(),
             inputs: Arc::default(),
             warnings: Vec::new(),
@@ -86,11 +94,16 @@ impl InputResolver {
 
     /// The inputs as far as they are known, and the warnings that are new. It waits for nothing, and returns the same
     /// `Arc` as long as the inputs are the same.
-    pub(super) fn resolve(&mut self, store: &InputStore, pod: &Arc<Pod>) -> (Arc<PodInputs>, Vec<PodEvent>) {
+    pub(super) fn resolve(
+        &mut self,
+        store: &InputStore,
+        pod: &Arc<Pod>,
+        unknown: &UnknownFields,
+    ) -> (Arc<PodInputs>, Vec<PodEvent>) {
         if self.resolved_for.as_ptr() == Arc::as_ptr(pod) && !self.has_changed() {
             return (self.inputs.clone(), Vec::new());
         }
-        let (inputs, warnings) = match &pod.spec {
+        let (mut inputs, mut warnings) = match &pod.spec {
             Some(spec) if !is_terminal(pod) => {
                 let sources = self.subscribe(store, pod, References::of(spec));
                 resolve::resolve(pod, spec, &sources, &self.environment)
@@ -100,6 +113,12 @@ impl InputResolver {
                 Default::default()
             }
         };
+        // They were added after the pod's start, or it would have been refused.
+        warnings.extend(unknown.refusal().map(PodEvent::warning));
+        let ephemeral = inputs.containers.iter_mut().filter(|it| matches!(it.kind, ContainerKind::Ephemeral { .. }));
+        for (index, container) in ephemeral.enumerate() {
+            container.blocked = unknown.refusal_of_ephemeral_container(index).or(container.blocked.take());
+        }
         if *self.inputs != inputs {
             self.inputs = Arc::new(inputs);
         }
@@ -107,6 +126,26 @@ impl InputResolver {
         let new = warnings.iter().filter(|warning| !self.warnings.contains(warning)).cloned().collect();
         self.warnings = warnings;
         (self.inputs.clone(), new)
+    }
+
+    /// Begins to answer the requests that are new, and tells whether it has. [`Self::changed`] tells when it is done.
+    pub(super) fn begin_answering(
+        &mut self,
+        store: &InputStore,
+        pod: &Pod,
+        requests: &BTreeMap<String, EnvRequest>,
+    ) -> bool {
+        let mut new = requests.clone();
+        new.retain(|name, request| self.answered.get(name) != Some(request));
+        let Some(spec) = pod.spec.as_ref().filter(|_| !new.is_empty() && self.rereading.is_none()) else {
+            return false;
+        };
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let asking = containers(spec).into_iter().filter(|(_, container)| new.contains_key(&container.name));
+        let objects: BTreeSet<_> = asking.flat_map(|(_, container)| env_objects(&container)).collect();
+        let rereads = join_all(objects.iter().map(|key| store.objects.reread(namespace, key)));
+        self.rereading = Some(Mutex::new(rereads.map(|_| new).boxed()));
+        true
     }
 
     /// Stops fetching.
@@ -118,9 +157,13 @@ impl InputResolver {
     pub(super) async fn changed(&mut self) {
         let objects = self.objects.iter_mut().map(|(_, subscription)| subscription.changed());
         let tokens = self.tokens.iter_mut().map(|(_, subscription)| subscription.changed());
-        let never = std::future::pending().boxed();
-        select_all(objects.chain(tokens).chain(self.service_env.as_mut().map(Subscription::changed)).chain([never]))
-            .await;
+        let answered = async {
+            let Some(rereading) = &mut self.rereading else { return std::future::pending().await };
+            self.answered.extend(rereading.get_mut().await);
+            self.rereading = None;
+        };
+        let services = self.service_env.as_mut().map(Subscription::changed);
+        select_all(objects.chain(tokens).chain(services).chain([answered.boxed()])).await;
         self.resolved_for = Weak::new();
     }
 
@@ -137,6 +180,7 @@ impl InputResolver {
             objects: read_all(&mut self.objects, references.objects, |key| store.objects.subscribe(namespace, key)),
             tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key)),
             service_env: self.service_env.get_or_insert_with(|| store.service_env.subscribe(linked)).read(),
+            env_requests: self.answered.clone(),
         }
     }
 }

@@ -14,8 +14,8 @@ use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::sources::{FetchState, Kind, ObjectData, ObjectKey};
@@ -31,7 +31,11 @@ const RETRY: Duration = Duration::from_secs(5);
 type Content = Option<Arc<ObjectData>>;
 type Watches = Mutex<BTreeMap<(String, ObjectKey), SharedWatch>>;
 
+/// Dropped once the object has been read.
+type Reread = oneshot::Sender<()>;
+
 struct SharedWatch {
+    rereads: mpsc::UnboundedSender<Reread>,
     value: watch::Receiver<FetchState<Content>>,
     task: Weak<AbortOnDropHandle<()>>,
 }
@@ -70,20 +74,30 @@ impl Objects {
             return Subscription { value: shared.value.clone(), _task: Some(task) };
         }
         let (sender, value) = watch::channel(FetchState::Loading);
+        let (rereads, requests) = mpsc::unbounded_channel();
         let (reader, all, own_key) = (self.reader.clone(), self.watches.clone(), key.clone());
         let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(async move {
             let guard = WatchGuard { watches: all, key: own_key };
             match guard.key.1.kind {
-                Kind::ConfigMap => reader.follow(&guard.key, of_config_map, sender).await,
-                Kind::Secret => reader.follow(&guard.key, of_secret, sender).await,
+                Kind::ConfigMap => reader.follow(&guard.key, of_config_map, sender, requests).await,
+                Kind::Secret => reader.follow(&guard.key, of_secret, sender, requests).await,
             }
         })));
         // A task that is aborted before its first poll has no guard to remove its entry.
         if watches.len().is_power_of_two() {
             watches.retain(|_, shared| shared.task.strong_count() > 0);
         }
-        watches.insert(key, SharedWatch { value: value.clone(), task: Arc::downgrade(&task) });
+        watches.insert(key, SharedWatch { rereads, value: value.clone(), task: Arc::downgrade(&task) });
         Subscription { value, _task: Some(task) }
+    }
+
+    /// Resolves once subscribers have the object as it is now, or newer. A watch alone may lag behind.
+    pub(super) fn reread(&self, namespace: &str, object: &ObjectKey) -> oneshot::Receiver<()> {
+        let (request, done) = oneshot::channel();
+        if let Some(shared) = self.watches.lock().get(&(namespace.to_owned(), object.clone())) {
+            let _ = shared.rereads.send(request);
+        }
+        done
     }
 }
 
@@ -108,6 +122,7 @@ impl Reader {
         key: &(String, ObjectKey),
         reduce: fn(K) -> Arc<ObjectData>,
         sender: watch::Sender<FetchState<Content>>,
+        mut requests: mpsc::UnboundedReceiver<Reread>,
     ) where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
             + Clone
@@ -117,19 +132,33 @@ impl Reader {
             + 'static,
     {
         let open = || Watch::named(Api::namespaced(self.client.clone(), &key.0), &key.1.name, reduce);
-        let mut until_next_read = Duration::ZERO;
-        let _permit = loop {
-            if let Ok(permit) = timeout(until_next_read, self.watch_permits.acquire()).await {
-                break permit;
-            }
-            let state = fetch_state(self.reads.admit(|| async { open().next().await }).await);
-            until_next_read = if matches!(state, FetchState::Failed(_)) { RETRY } else { REREAD };
-            state.publish(&sender);
-        };
-        let (mut changes, _counted) = (open(), GaugeGuard::new(self.count.clone()));
-        fetch_state(self.reads.admit(|| changes.next()).await).publish(&sender);
+        let (mut permit, mut waiting) = (None, Vec::new());
+        // Each round begins with a consistent read, which serves all who asked before it.
         loop {
-            fetch_state(changes.next().await).publish(&sender);
+            if permit.is_none() {
+                permit = self.watch_permits.try_acquire().ok();
+            }
+            let mut changes = open();
+            let read = async {
+                waiting.extend(std::iter::from_fn(|| requests.try_recv().ok()));
+                changes.next().await
+            };
+            let mut state = fetch_state(self.reads.admit(|| read).await);
+            let _counted = permit.is_some().then(|| GaugeGuard::new(self.count.clone()));
+            loop {
+                let has_failed = matches!(state, FetchState::Failed(_));
+                state.publish(&sender);
+                if !has_failed {
+                    waiting.clear();
+                }
+                tokio::select! {
+                    biased;
+                    Some(request) = requests.recv() => break waiting.push(request),
+                    change = changes.next(), if permit.is_some() => state = fetch_state(change),
+                    free = self.watch_permits.acquire(), if permit.is_none() => break permit = free.ok(),
+                    () = sleep(if has_failed { RETRY } else { REREAD }), if permit.is_none() => break,
+                }
+            }
         }
     }
 }

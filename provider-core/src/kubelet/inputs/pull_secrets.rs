@@ -53,8 +53,10 @@ impl Keyring {
         let Some(image) = Location::of_image(image) else { return Vec::new() };
         let mut logins = self.covering(&image);
         for (_, mirror) in mirrors.iter().filter(|(registry, _)| Location::new(registry, "").covers(&image)) {
-            let for_mirror = self.covering(&Location::new(mirror, &image.path)).into_iter();
-            logins.extend(for_mirror.map(|login| RegistryCredential { mirror: Some(mirror.clone()), ..login }));
+            let at_mirror = format!("{mirror}/{}", image.path);
+            let (authority, path) = at_mirror.split_once('/').unwrap_or_default();
+            let for_mirror = self.covering(&Location::new(authority, path)).into_iter();
+            logins.extend(for_mirror.map(|login| RegistryCredential { mirror: Some(authority.into()), ..login }));
         }
         logins
     }

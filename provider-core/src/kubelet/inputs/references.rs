@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{Container, EphemeralContainer, PodSpec, Volume};
+use k8s_openapi::api::core::v1::{Container, EnvVarSource, EphemeralContainer, FileKeySelector, PodSpec, Volume};
 
 use super::sources::{Kind, ObjectKey, TokenKey};
 use super::volumes::{Part, parts};
@@ -21,14 +21,7 @@ impl References {
         let mut tokens = BTreeSet::new();
         let containers = containers(spec);
         for (_, container) in &containers {
-            for source in container.env_from.iter().flatten() {
-                objects.extend(source.config_map_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
-                objects.extend(source.secret_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
-            }
-            for source in container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref()) {
-                objects.extend(source.config_map_key_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
-                objects.extend(source.secret_key_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
-            }
+            objects.extend(env_objects(container));
         }
         for part in mounted_volumes(spec, &containers).filter_map(parts).flat_map(|(parts, _)| parts) {
             match part {
@@ -39,6 +32,34 @@ impl References {
         }
         Self { objects, tokens, has_service_links: spec.enable_service_links != Some(false) }
     }
+}
+
+/// The ConfigMaps and Secrets from which a container takes variables.
+pub(super) fn env_objects(container: &Container) -> BTreeSet<ObjectKey> {
+    let mut objects = BTreeSet::new();
+    for source in container.env_from.iter().flatten() {
+        objects.extend(source.config_map_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
+        objects.extend(source.secret_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
+    }
+    for source in env_sources(container) {
+        objects.extend(source.config_map_key_ref.as_ref().map(|map| Kind::ConfigMap.named(&map.name)));
+        objects.extend(source.secret_key_ref.as_ref().map(|secret| Kind::Secret.named(&secret.name)));
+    }
+    objects
+}
+
+pub(super) fn has_mutable_env(container: &Container) -> bool {
+    let mut fields = env_sources(container).filter_map(|source| source.field_ref.as_ref());
+    // Only a label or an annotation has a subscript.
+    fields.any(|field| field.field_path.ends_with(']')) || !env_objects(container).is_empty()
+}
+
+pub(super) fn env_file_keys(container: &Container) -> Vec<FileKeySelector> {
+    env_sources(container).filter_map(|source| source.file_key_ref.clone()).collect()
+}
+
+fn env_sources(container: &Container) -> impl Iterator<Item = &EnvVarSource> {
+    container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref())
 }
 
 pub(super) fn pull_secrets(spec: &PodSpec) -> impl Iterator<Item = ObjectKey> {

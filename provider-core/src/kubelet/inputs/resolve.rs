@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 
 use super::pull_secrets::Keyring;
-use super::references::{containers, mounted_volumes, pull_secrets};
+use super::references::{containers, env_file_keys, has_mutable_env, mounted_volumes, pull_secrets};
 use super::scope::{Environment, Scope};
 use super::sources::{Budget, ResolveError, Sources};
 use super::{env, network, volumes};
@@ -40,19 +40,34 @@ pub(super) fn resolve(
     let volume_blocker = volumes.values().find_map(|content| content.as_ref().err()).filter(|_| !has_started);
     let pod_blocker = hostname.as_ref().err().or(volume_blocker).or(keyring.as_ref().err());
 
+    let logins = |image: &Option<String>| match (&keyring, image) {
+        (Ok(keyring), Some(image)) => keyring.matching(image, &environment.registry_mirrors),
+        _ => Vec::new(),
+    };
+    let image_volume_credentials = mounted_volumes(spec, &containers)
+        .filter_map(|volume| Some((volume.name.clone(), logins(&volume.image.as_ref()?.reference))))
+        .collect();
     let mut resolved = Vec::with_capacity(containers.len());
     for (kind, mut spec) in containers {
-        let blocked = pod_blocker.cloned().or_else(|| resolve_container(&scope, &mut spec, &mut warnings).err());
-        let image = spec.image.as_deref().unwrap_or_default();
-        let credentials =
-            keyring.as_ref().map(|it| it.matching(image, &environment.registry_mirrors)).unwrap_or_default();
-        resolved.push(ResolvedContainer { kind, spec, blocked, credentials });
+        let (has_mutable_env, env_file_keys) = (has_mutable_env(&spec), env_file_keys(&spec));
+        let env_request = sources.env_requests.get(&spec.name).map(|request| request.id);
+        let blocked = resolve_container(&scope, &mut spec, pod_blocker, &mut warnings).err();
+        let credentials = logins(&spec.image);
+        resolved.push(ResolvedContainer {
+            kind,
+            spec,
+            blocked,
+            credentials,
+            has_mutable_env,
+            env_file_keys,
+            env_request,
+        });
     }
 
     let (dns, dns_warning) = network::dns(&scope);
     warnings.extend(dns_warning.filter(|_| !has_started).map(PodEvent::warning));
     let (hostname, hosts_file) = (hostname.unwrap_or_default(), network::hosts_file(&scope));
-    (PodInputs { containers: resolved, volumes, hostname, hosts_file, dns }, warnings)
+    (PodInputs { containers: resolved, volumes, image_volume_credentials, hostname, hosts_file, dns }, warnings)
 }
 
 fn creating(message: &str) -> Cause {
@@ -67,8 +82,19 @@ fn block_pod(error: ResolveError, event_reason: &str, prefix: &str, warnings: &m
     creating(&message)
 }
 
-fn resolve_container(scope: &Scope, container: &mut Container, warnings: &mut Vec<PodEvent>) -> Result<(), Cause> {
-    env::substitute(scope, container).map_err(|error| {
+fn resolve_container(
+    scope: &Scope,
+    container: &mut Container,
+    pod_blocker: Option<&Cause>,
+    warnings: &mut Vec<PodEvent>,
+) -> Result<(), Cause> {
+    // A container that is blocked may be running, and is then still probed.
+    let probes = env::substitute_in_probes(scope, container);
+    pod_blocker.cloned().map_or(Ok(()), Err)?;
+    if !env_file_keys(container).is_empty() && !scope.sources.env_requests.contains_key(&container.name) {
+        return Err(creating("the node has not read the files that its fileKeyRef names"));
+    }
+    probes.and_then(|()| env::substitute(scope, container)).map_err(|error| {
         let ResolveError::Failed(message) = error else { return creating("") };
         let status = recorded_containers(scope.pod).find(|status| status.name == container.name);
         if status.is_none_or(|status| running(status).is_none() && terminated(status).is_none()) {

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use k8s_openapi::api::core::v1::ServiceAccountTokenProjection;
 use tokio::sync::watch;
 
+use crate::pod::EnvRequest;
+
 pub(super) type Variables = BTreeMap<String, String>;
 
 /// How much text one pod's references may grow to. A few lines of `$(A)$(A)` could otherwise fill the memory.
@@ -105,6 +107,8 @@ pub(super) struct Sources {
     pub(super) objects: BTreeMap<ObjectKey, FetchState<Option<Arc<ObjectData>>>>,
     pub(super) tokens: BTreeMap<TokenKey, FetchState<Bytes>>,
     pub(super) service_env: FetchState<Arc<Variables>>,
+    /// Each container's latest request for which the objects have been read again.
+    pub(super) env_requests: BTreeMap<String, EnvRequest>,
 }
 
 impl Sources {

@@ -384,3 +384,45 @@ fn a_service_with_an_address_becomes_variables() {
     assert_eq!(link("fd00::9").unwrap().variables("s")["S_PORT"], "udp://[fd00::9]:53");
     assert!(link("None").is_none());
 }
+
+#[test]
+fn a_value_from_a_file_is_waited_for_and_then_expands_like_any_other() {
+    let from_file = |name: &str, optional| json!({ "name": name, "valueFrom": { "fileKeyRef": { "volumeName": "v", "path": "env", "key": "K", "optional": optional } } });
+    let env = [from_file("A", false), from_file("B", true), json!({ "name": "C", "value": "$(A)$(B)" })];
+    let mut case = Case::new(json!({ "env": env }), json!({}));
+    assert!(case.blocked().unwrap().contains("has not read the files"));
+    let mut answer = |file_values| {
+        case.sources.env_requests.insert("a".into(), EnvRequest { id: 7, file_values });
+        case.blocked().unwrap_or_else(|| case.variables().join(" "))
+    };
+    assert_eq!(answer(vec![Ok(Some("$(C)".into())), Ok(None)]), "A=$(C) C=$(C)$(B)");
+    assert!(answer(vec![Ok(None), Ok(None)]).ends_with(r#"key "K" not found in file "env" of volume "v""#));
+    assert!(answer(vec![Ok(Some("1".into())), Err("line 2".into())]).ends_with("line 2"));
+    assert_eq!(case.resolve().0.containers[0].env_request, Some(7));
+}
+
+#[test]
+fn the_probes_of_a_running_container_stay_expanded_when_its_secret_goes() {
+    let probe = json!({ "exec": { "command": ["$(A)"] } });
+    let container = json!({ "env": [{ "name": "A", "value": "1" }], "envFrom": [{ "secretRef": { "name": "s" } }], "livenessProbe": probe });
+    let case = Case::new(container, json!({})).knowing(Kind::Secret, "s", FetchState::Ready(None));
+    let container = case.resolve().0.containers.remove(0);
+    assert!(container.blocked.is_some() && container.has_mutable_env);
+    assert_eq!(container.spec.liveness_probe.unwrap().exec.unwrap().command.unwrap(), ["1"]);
+}
+
+#[test]
+fn a_login_for_a_cache_may_name_its_project() {
+    let config =
+        json!({ "auths": { "cache.test/hub": { "username": "robot" }, "cache.test/other": { "username": "other" } } });
+    let mut keyring = super::pull_secrets::Keyring::default();
+    keyring.add(&ObjectData {
+        entries: [(".dockerconfigjson".into(), config.to_string().into())].into(),
+        ..ObjectData::default()
+    });
+    let logins = keyring.matching("busybox", &[("docker.io".into(), "cache.test/hub".into())].into());
+    assert_eq!(
+        Vec::from_iter(logins.iter().map(|it| (&*it.username, it.mirror.as_deref()))),
+        [("robot", Some("cache.test"))]
+    );
+}

@@ -9,19 +9,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 pub(super) use self::context::WorkerContext;
+use self::store::PodEntry;
 pub(super) use self::store::PodStore;
-use self::store::{PodEntry, compact};
 pub(super) use self::worker::is_of_daemon_set;
 use self::worker::{Worker, sleep_until_some};
 use super::inputs::Environment;
 use super::node::NodeState;
+use super::observed::ObservedPod;
 use crate::pod::{LifecycleError, PodNotice, node_name};
 use crate::requests::RETRY;
 use crate::watch::{Change, Watch};
@@ -93,7 +93,7 @@ pub(super) async fn serve_node(
                 }
                 Change::Applied(pod) => drop(node.upsert(pod, PodEntry::update)),
                 Change::Deleted(pod) => {
-                    if let Some(entry) = PodUid::of(&pod).ok().and_then(|uid| node.context.store.get(&uid)) {
+                    if let Some(entry) = PodUid::of(&pod.pod).ok().and_then(|uid| node.context.store.get(&uid)) {
                         entry.mark_gone();
                         entry.update(pod);
                     }
@@ -114,12 +114,12 @@ struct NodeWorkers {
 }
 
 impl NodeWorkers {
-    fn watch(&self) -> Watch<Pod, Arc<Pod>> {
-        Watch::new(Api::all(self.context.client.clone()), Some(format!("spec.nodeName={}", self.name)), compact)
+    fn watch(&self) -> Watch<ObservedPod, ObservedPod> {
+        Watch::new(Api::all(self.context.client.clone()), Some(format!("spec.nodeName={}", self.name)), |pod| pod)
     }
 
-    fn upsert(&mut self, pod: Arc<Pod>, update: fn(&PodEntry, Arc<Pod>)) -> Option<PodUid> {
-        let uid = PodUid::of(&pod).inspect_err(|error| tracing::warn!(%error, "ignoring a pod")).ok()?;
+    fn upsert(&mut self, pod: ObservedPod, update: fn(&PodEntry, ObservedPod)) -> Option<PodUid> {
+        let uid = PodUid::of(&pod.pod).inspect_err(|error| tracing::warn!(%error, "ignoring a pod")).ok()?;
         match self.context.store.get(&uid) {
             Some(entry) => update(&entry, pod),
             None if !self.is_ours => {}
@@ -131,7 +131,7 @@ impl NodeWorkers {
         Some(uid)
     }
 
-    fn replace_all(&mut self, pods: Vec<Arc<Pod>>) {
+    fn replace_all(&mut self, pods: Vec<ObservedPod>) {
         let present: BTreeSet<_> =
             pods.into_iter().filter_map(|pod| self.upsert(pod, PodEntry::update_from_list)).collect();
         for entry in self.context.store.entries() {
@@ -146,7 +146,7 @@ impl NodeWorkers {
         for pod in self.context.provider.list_pods().await? {
             let Ok(uid) = PodUid::of(&pod) else { continue };
             if node_name(&pod) == self.name && self.context.store.get(&uid).is_none() {
-                let entry = self.context.store.insert(uid, pod);
+                let entry = self.context.store.insert(uid, pod.into());
                 entry.mark_gone();
                 self.workers.spawn(Worker::new(self.context.clone(), self.environment.clone(), entry).run());
             }

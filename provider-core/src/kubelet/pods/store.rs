@@ -8,14 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::PodUid;
+use crate::kubelet::observed::{ObservedPod, UnknownFields};
 use crate::pod::node_name;
-
-/// Drops what the kubelet never reads.
-pub(super) fn compact(mut pod: Pod) -> Arc<Pod> {
-    pod.metadata.managed_fields = None;
-    // Parsing leaves room for four in each list, and a Volume or Container takes kilobytes. A clone has no spare capacity.
-    Arc::new(pod.clone())
-}
 
 /// Each pod that has a worker.
 #[derive(Default)]
@@ -26,8 +20,8 @@ impl PodStore {
         self.0.lock().get(uid).cloned()
     }
 
-    pub(super) fn insert(&self, uid: PodUid, pod: Arc<Pod>) -> Arc<PodEntry> {
-        let state = Mutex::new(CachedPod { pod, is_gone: false, is_stale: false });
+    pub(super) fn insert(&self, uid: PodUid, ObservedPod { pod, unknown }: ObservedPod) -> Arc<PodEntry> {
+        let state = Mutex::new(CachedPod { pod, unknown, is_gone: false, is_stale: false });
         let entry = Arc::new(PodEntry { uid: uid.clone(), state, wake: Notify::new() });
         self.0.lock().insert(uid, entry.clone());
         entry
@@ -57,6 +51,7 @@ pub(super) struct PodEntry {
 #[derive(Clone)]
 pub(super) struct CachedPod {
     pub(super) pod: Arc<Pod>,
+    pub(super) unknown: UnknownFields,
     /// The API server no longer has the pod.
     pub(super) is_gone: bool,
     /// The pod must be read again before it is acted on.
@@ -69,21 +64,21 @@ impl PodEntry {
     }
 
     /// Takes `pod` if it is newer: the watch lags behind the replies to the worker's own writes.
-    pub(super) fn update(&self, pod: Arc<Pod>) {
+    pub(super) fn update(&self, ObservedPod { pod, unknown }: ObservedPod) {
         let mut state = self.state.lock();
         let is_newer = match (version(&pod), version(&state.pod)) {
             (Some(new), Some(known)) => new > known,
             _ => pod.metadata.resource_version != state.pod.metadata.resource_version,
         };
         if is_newer {
-            state.pod = pod;
+            (state.pod, state.unknown) = (pod, unknown);
             self.wake.notify_one();
         }
     }
 
     /// Like [`update`](Self::update), but an older version forces a reread: etcd may have been restored from a backup.
-    pub(super) fn update_from_list(&self, pod: Arc<Pod>) {
-        if version(&pod) < version(&self.read().pod) {
+    pub(super) fn update_from_list(&self, pod: ObservedPod) {
+        if version(&pod.pod) < version(&self.read().pod) {
             self.mark_stale();
         }
         self.update(pod);
@@ -95,12 +90,12 @@ impl PodEntry {
     }
 
     /// Takes a pod that was just read, whatever its version, unless another has come in since `asked_with`.
-    pub(super) fn confirm(&self, asked_with: &Arc<Pod>, pod: Arc<Pod>) {
+    pub(super) fn confirm(&self, asked_with: &Arc<Pod>, pod: ObservedPod) {
         {
             let mut state = self.state.lock();
             state.is_stale = false;
             if Arc::ptr_eq(&state.pod, asked_with) {
-                state.pod = pod.clone();
+                (state.pod, state.unknown) = (pod.pod.clone(), pod.unknown.clone());
             }
         }
         self.update(pod);
@@ -120,8 +115,8 @@ fn version(pod: &Pod) -> Option<u128> {
 mod tests {
     use super::*;
 
-    fn pod(version: &str) -> Arc<Pod> {
-        Arc::new(serde_json::from_value(serde_json::json!({ "metadata": { "resourceVersion": version } })).unwrap())
+    fn pod(version: &str) -> ObservedPod {
+        serde_json::from_value(serde_json::json!({ "metadata": { "resourceVersion": version } })).unwrap()
     }
 
     #[test]

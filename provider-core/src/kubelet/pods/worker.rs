@@ -16,6 +16,7 @@ use super::writer::Writer;
 use crate::error_chain;
 use crate::kubelet::inputs::{Environment, InputResolver};
 use crate::kubelet::metrics::GaugeGuard;
+use crate::kubelet::observed::UnknownFields;
 use crate::kubelet::status::{self, Phase};
 use crate::pod::{Cause, DesiredPod, LifecycleError, PodEvent, PodReport, is_terminal, recorded_placement};
 use crate::requests::{RETRY, RequestError};
@@ -65,7 +66,7 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) fn new(context: Arc<WorkerContext>, environment: Arc<Environment>, entry: Arc<PodEntry>) -> Self {
-        let is_new = entry.read().pod.status.as_ref().is_none_or(|status| status.start_time.is_none());
+        let is_new = !has_started(&entry.read().pod);
         Self {
             writer: Writer::new(context.clone(), entry.clone()),
             inputs: InputResolver::new(environment),
@@ -123,11 +124,11 @@ impl Worker {
             return self.teardown(&pod).await;
         }
         self.update_metrics(&pod);
-        if is_of_daemon_set(&pod) {
-            return self.refuse(&pod).await;
+        if let Some(cause) = refusal(&pod, &state.unknown).filter(|_| self.accepted.is_none()) {
+            return self.refuse(&pod, cause).await;
         }
 
-        let synced = self.sync_to_provider(&pod).await;
+        let synced = self.sync_to_provider(&pod, &state.unknown).await;
         if let (Err(error), None) = (&synced, &self.accepted) {
             self.report_rejection(&pod, error).await?;
         } else {
@@ -150,8 +151,8 @@ impl Worker {
     }
 
     /// Gives the provider the pod and its inputs, if either has changed.
-    async fn sync_to_provider(&mut self, pod: &Arc<Pod>) -> Result<(), LifecycleError> {
-        let (inputs, warnings) = self.inputs.resolve(&self.context.inputs, pod);
+    async fn sync_to_provider(&mut self, pod: &Arc<Pod>, unknown: &UnknownFields) -> Result<(), LifecycleError> {
+        let (inputs, warnings) = self.inputs.resolve(&self.context.inputs, pod, unknown);
         warnings.into_iter().for_each(|warning| self.context.record(pod, warning));
         let desired = DesiredPod::new(self.entry.uid.clone(), pod.clone(), inputs);
         let outcome = match &self.accepted {
@@ -189,6 +190,10 @@ impl Worker {
         }
         if !status::is_about_recorded_machine(pod, &report) {
             report = PodReport::default();
+        }
+        if self.inputs.begin_answering(&self.context.inputs, pod, &report.env_requests) {
+            // Its own labels and annotations are sources too.
+            self.entry.mark_stale();
         }
 
         let next = status::next_status(pod, &report, now);
@@ -231,12 +236,7 @@ impl Worker {
         Ok(())
     }
 
-    async fn refuse(&mut self, pod: &Pod) -> Result<Next, SyncError> {
-        let cause = Cause::new(
-            "DaemonSetNotSupported",
-            "a virtual node has no machine for a DaemonSet's pod to serve; keep the DaemonSet away with the node \
-             affinity `type NotIn virtual-kubelet`",
-        );
+    async fn refuse(&mut self, pod: &Pod, cause: Cause) -> Result<Next, SyncError> {
         let status = status::refused_status(pod, cause.clone());
         self.store(pod, &status, &BTreeMap::new()).await?;
         let reason = |pod: &Pod| pod.status.as_ref().and_then(|status| status.reason.clone());
@@ -309,10 +309,20 @@ fn can_wait(pod: &Pod, report: &PodReport, next: &PodStatus) -> bool {
         && report.placement.as_ref().is_none_or(|placement| recorded_placement(pod) == Some(&placement.id))
 }
 
+/// Why the pod is not given to the provider. One that has started belongs to the provider whatever it has become.
+fn refusal(pod: &Pod, unknown: &UnknownFields) -> Option<Cause> {
+    let message = "a virtual node has no machine for a DaemonSet's pod to serve; keep the DaemonSet away with the node \
+                   affinity `type NotIn virtual-kubelet`";
+    let of_daemon_set = is_of_daemon_set(pod).then(|| Cause::new("DaemonSetNotSupported", message));
+    of_daemon_set.or_else(|| unknown.refusal().filter(|_| !has_started(pod)))
+}
+
+fn has_started(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
+}
+
 pub(in crate::kubelet) fn is_of_daemon_set(pod: &Pod) -> bool {
-    // One that was adopted after it started belongs to the provider all the same.
-    let has_started = pod.status.as_ref().is_some_and(|status| status.start_time.is_some());
-    !has_started
+    !has_started(pod)
         && pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet" && owner.controller == Some(true))
 }
 
@@ -342,5 +352,17 @@ mod tests {
         {
             assert_eq!(delay_end(since, at(now), is_busy), end.map(at), "{now} ms");
         }
+    }
+
+    #[test]
+    fn an_unknown_field_refuses_only_a_pod_that_has_not_started() {
+        let is_refused = |status| {
+            let pod = serde_json::json!({"spec": {"novel": true}, "status": status});
+            let crate::kubelet::observed::ObservedPod { pod, unknown } = serde_json::from_value(pod).unwrap();
+            refusal(&pod, &unknown).is_some()
+        };
+        assert!(
+            is_refused(serde_json::json!({})) && !is_refused(serde_json::json!({"startTime": "2026-01-01T00:00:00Z"}))
+        );
     }
 }

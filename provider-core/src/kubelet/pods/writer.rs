@@ -10,8 +10,9 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::context::WorkerContext;
-use super::store::{PodEntry, compact};
+use super::store::PodEntry;
 use crate::PodUid;
+use crate::kubelet::observed::ObservedPod;
 use crate::kubelet::status::difference;
 use crate::requests::{RequestError, delete_exactly};
 
@@ -30,7 +31,7 @@ impl Writer {
         Self { context, entry, last_write: None, are_annotations_refused: false, has_deleted: false }
     }
 
-    fn api(&self, pod: &Pod) -> Api<Pod> {
+    fn api(&self, pod: &Pod) -> Api<ObservedPod> {
         Api::namespaced(self.context.client.clone(), &pod.namespace().unwrap_or_default())
     }
 
@@ -38,9 +39,7 @@ impl Writer {
     pub(super) async fn reread(&self, pod: &Arc<Pod>) -> Result<bool, RequestError> {
         let (api, name) = (self.api(pod), pod.name_any());
         match self.context.requests.send(|| api.get_opt(&name)).await? {
-            Some(found) if PodUid::of(&found).as_ref() == Ok(&self.entry.uid) => {
-                self.entry.confirm(pod, compact(found))
-            }
+            Some(found) if PodUid::of(&found.pod).as_ref() == Ok(&self.entry.uid) => self.entry.confirm(pod, found),
             _ => return Ok(false),
         }
         Ok(true)
@@ -78,8 +77,8 @@ impl Writer {
         match self.context.requests.send(|| api.patch_status(&name, &params, &patch)).await {
             Ok(written) => {
                 self.context.metrics.status_writes.inc();
-                self.last_write = Some(fingerprint(&content, &written));
-                self.entry.update(compact(written));
+                self.last_write = Some(fingerprint(&content, &written.pod));
+                self.entry.update(written);
                 self.entry.wake.notify_one();
             }
             Err(error) if matches!(error.code(), Some(404 | 409)) => {

@@ -6,11 +6,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::containers::{has_run, incomplete_inits, is_sidecar};
 use super::phase::Phase;
-use crate::pod::{Cause, PLACED_CONDITION, PodReport, recorded_placement};
+use crate::pod::{Cause, PLACED_CONDITION, PodReport, Resize, recorded_placement};
 
 const SANDBOX_READY: &str = "PodReadyToStartContainers";
 const READY: &str = "Ready";
 const DISRUPTED: &str = "DisruptionTarget";
+pub(in crate::kubelet) const RESIZE_PENDING: &str = "PodResizePending";
+const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";
 
 /// Brings the conditions in line with the rest of `status`, whose phase and containers are already up to date.
 pub(super) fn update(status: &mut PodStatus, pod: &Pod, spec: &PodSpec, report: &PodReport, now: Timestamp) {
@@ -57,6 +59,9 @@ pub(super) fn update(status: &mut PodStatus, pod: &Pod, spec: &PodSpec, report: 
     if let Some(cause) = &report.disruption {
         conditions.set(DISRUPTED, true, Some(cause.clone()));
     }
+    if !report.containers.is_empty() {
+        conditions.set_resize(report.resize.as_ref().filter(|_| !report.finished));
+    }
     status.conditions = Some(conditions.list);
 }
 
@@ -102,6 +107,20 @@ impl Conditions {
                 *condition = next;
             }
             None => self.list.push(next),
+        }
+    }
+
+    /// These two conditions are never false: they are there or not.
+    fn set_resize(&mut self, resize: Option<&Resize>) {
+        let shown = resize.map(|resize| match resize {
+            Resize::Infeasible(message) => (RESIZE_PENDING, Some(Cause::new("Infeasible", message))),
+            Resize::InProgress => (RESIZE_IN_PROGRESS, None),
+            Resize::Failing(message) => (RESIZE_IN_PROGRESS, Some(Cause::new("Error", message))),
+        });
+        let is_shown = |type_: &str| shown.as_ref().is_some_and(|(shown, _)| *shown == type_);
+        self.list.retain(|it| is_shown(&it.type_) || ![RESIZE_PENDING, RESIZE_IN_PROGRESS].contains(&&*it.type_));
+        if let Some((type_, cause)) = shown {
+            self.set(type_, true, cause);
         }
     }
 

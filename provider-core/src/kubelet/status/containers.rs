@@ -36,12 +36,22 @@ pub(super) fn is_sidecar(spec: &PodSpec, name: &str) -> bool {
     inits.any(|init| init.name == name && init.restart_policy.as_deref() == Some("Always"))
 }
 
-pub(super) fn may_restart(policy: Option<&str>, exit_code: i32) -> bool {
-    match policy {
-        Some("Never") => false,
-        Some("OnFailure") => exit_code != 0,
-        _ => true,
-    }
+/// Whether another run may follow this exit: by the container's rules, its own policy or else the pod's.
+pub(super) fn may_restart(spec: &PodSpec, name: &str, exit_code: i32) -> bool {
+    // An ephemeral container is in neither list.
+    let Some(container) = spec.init_containers.iter().flatten().chain(&spec.containers).find(|it| it.name == name)
+    else {
+        return false;
+    };
+    let mut rules = container.restart_policy_rules.iter().flatten().filter_map(|rule| rule.exit_codes.as_ref());
+    let has_rule =
+        rules.any(|codes| codes.values.iter().flatten().any(|code| *code == exit_code) == (codes.operator == "In"));
+    has_rule
+        || match container.restart_policy.as_deref().or(spec.restart_policy.as_deref()) {
+            Some("Never") => false,
+            Some("OnFailure") => exit_code != 0,
+            _ => true,
+        }
 }
 
 /// The init containers that the app containers still wait for.
@@ -59,16 +69,13 @@ pub(super) fn incomplete_inits<'a>(spec: &PodSpec, status: &'a PodStatus) -> Vec
 /// Lays the report over the recorded statuses, and gives each container of the spec one.
 pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, is_moving: bool) {
     let inits = spec.init_containers.as_deref().unwrap_or_default();
-    let merger = Merger { report, is_moving, first_reason: if inits.is_empty() { CREATING } else { INITIALIZING } };
-    let pod_policy = spec.restart_policy.as_deref();
+    let merger =
+        Merger { spec, report, is_moving, first_reason: if inits.is_empty() { CREATING } else { INITIALIZING } };
     let merge_list = |containers: &[Container], recorded: &mut Option<Vec<ContainerStatus>>, are_inits: bool| {
         let mut list = Vec::with_capacity(containers.len());
         for container in containers {
             let recorded = find(recorded.as_deref(), &container.name);
-            // Whether a restart rule applies is for the provider to say.
-            let has_rules = container.restart_policy.is_some() && !is_sidecar(spec, &container.name);
-            let policy = if has_rules { None } else { container.restart_policy.as_deref().or(pod_policy) };
-            let mut next = merger.next(&container.name, &container.image, policy, recorded);
+            let mut next = merger.next(&container.name, &container.image, recorded);
             if are_inits && !is_sidecar(spec, &container.name) {
                 next.ready = exit_code(&next) == Some(0);
             }
@@ -76,6 +83,7 @@ pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, 
             if next.allocated_resources.is_none() {
                 next.allocated_resources = container.resources.as_ref().and_then(|wanted| wanted.requests.clone());
             }
+            next.stop_signal = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.stop_signal.clone());
             add_mounts(&mut next, &container.volume_mounts);
             list.push(next);
         }
@@ -87,7 +95,7 @@ pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, 
     let merger = Merger { first_reason: CREATING, ..merger };
     let ephemeral = spec.ephemeral_containers.iter().flatten().map(|container| {
         let recorded = find(status.ephemeral_container_statuses.as_deref(), &container.name);
-        let mut next = merger.next(&container.name, &container.image, Some("Never"), recorded);
+        let mut next = merger.next(&container.name, &container.image, recorded);
         next.ready = false;
         add_mounts(&mut next, &container.volume_mounts);
         next
@@ -97,7 +105,9 @@ pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, 
 
 /// Makes the statuses of a finished pod final.
 pub(super) fn finalize(status: &mut PodStatus, spec: &PodSpec) {
-    let is_initialized = incomplete_inits(spec, status).is_empty();
+    // Sidecars that have been stopped no longer show it.
+    let was_initialized = status.conditions.iter().flatten().any(|it| it.type_ == "Initialized" && it.status == "True");
+    let is_initialized = was_initialized || incomplete_inits(spec, status).is_empty();
     let lists =
         [&mut status.init_container_statuses, &mut status.container_statuses, &mut status.ephemeral_container_statuses];
     for container in lists.into_iter().flatten().flatten().filter(|container| terminated(container).is_none()) {
@@ -111,21 +121,16 @@ pub(super) fn finalize(status: &mut PodStatus, spec: &PodSpec) {
 }
 
 struct Merger<'a> {
+    spec: &'a PodSpec,
     report: &'a PodReport,
     is_moving: bool,
     first_reason: &'static str,
 }
 
 impl Merger<'_> {
-    fn next(
-        &self,
-        name: &str,
-        image: &Option<String>,
-        policy: Option<&str>,
-        recorded: Option<&ContainerStatus>,
-    ) -> ContainerStatus {
+    fn next(&self, name: &str, image: &Option<String>, recorded: Option<&ContainerStatus>) -> ContainerStatus {
         let reported = find(Some(&self.report.containers), name);
-        let is_final = recorded.and_then(exit_code).is_some_and(|code| !may_restart(policy, code));
+        let is_final = recorded.and_then(exit_code).is_some_and(|code| !may_restart(self.spec, name, code));
         let mut next = match (reported, recorded) {
             // The API server would refuse the whole status.
             (Some(reported), Some(recorded)) if is_final && terminated(reported).is_none() => recorded.clone(),

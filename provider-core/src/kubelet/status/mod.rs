@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{ContainerStatus, HostIP, Pod, PodIP, PodSpec, P
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Map, Value, json};
 
+pub(super) use self::conditions::RESIZE_PENDING;
 use self::conditions::{is_moving, split};
 pub(super) use self::containers::{CREATING, has_run, running, terminated};
 use self::containers::{exit_code, is_sidecar, whole_seconds};
@@ -115,7 +116,7 @@ fn phase(spec: &PodSpec, status: &PodStatus, is_finished: bool, has_failed: bool
 fn ended_by_itself_before(deadline: Timestamp, spec: &PodSpec, status: &PodStatus) -> bool {
     let is_done = |container: &ContainerStatus| {
         terminated(container).is_some_and(|end| {
-            !containers::may_restart(spec.restart_policy.as_deref(), end.exit_code)
+            !containers::may_restart(spec, &container.name, end.exit_code)
                 && end.finished_at.as_ref().is_some_and(|time| time.0 < deadline)
         })
     };

@@ -50,6 +50,13 @@ impl Cluster {
         Self::start_from(SANDBOX.into(), flags).await
     }
 
+    /// Lays `settings` over the sandbox's own.
+    pub async fn with_settings(settings: serde_json::Value, flags: &[&str]) -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, settings.to_string()).unwrap();
+        Self::start(&[flags, &["--config", file.path().to_str().unwrap()]].concat()).await
+    }
+
     /// With the `node-agent` and `vm-agent` that lie beside this copy of `sandbox`.
     pub async fn start_from(program: PathBuf, flags: &[&str]) -> Self {
         let _turn = turn().await;

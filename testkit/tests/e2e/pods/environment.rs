@@ -124,3 +124,20 @@ async fn a_service_that_exists_is_named_in_variables() {
     );
     assert_eq!(found["KUBERNETES_SERVICE_PORT"], "443");
 }
+
+#[tokio::test]
+async fn a_container_sees_what_was_written_to_a_secret_while_its_init_container_ran() {
+    let space = TestNamespace::new().await;
+    space.apply(secret("login", json!({"token": "old"}))).await;
+    let env = json!({"env": [from("TOKEN", "secretKeyRef", json!({"name": "login", "key": "token"}))]});
+    let init = shell("init", "until [ -e /tmp/done ]; do sleep 0.01; done", json!({}));
+    space.apply(pod("late", spec_of([shell("main", "echo $TOKEN", env)], json!({"initContainers": [init]})))).await;
+    space.pod_where("late", "run its init container", |pod| is_running(pod, "init")).await;
+
+    space.apply(secret("login", json!({"token": "new"}))).await;
+    // The container may end before the command does.
+    space.try_kubectl(&["exec", "late", "-c", "init", "--", "touch", "/tmp/done"], b"").await;
+
+    space.ended("late", "Succeeded").await;
+    assert_eq!(space.log_of("late", "main").await, "new\n");
+}

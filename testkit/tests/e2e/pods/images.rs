@@ -5,8 +5,8 @@ use testkit::registry::ECR_PASSWORD;
 use testkit::registry::{ECR_HOST, HOST, PASSWORD, USERNAME};
 
 use super::support::*;
-use crate::harness::TestNamespace;
 use crate::harness::pods::{IDLE, container, instance, pod, with};
+use crate::harness::{Cluster, TestNamespace};
 
 fn image(name: &str) -> Value {
     json!({"image": format!("{HOST}/{name}")})
@@ -42,6 +42,47 @@ async fn an_image_gives_its_user_variables_dir_and_stop_signal() {
     space.delete("app").await;
 
     assert_eq!(log.line().await, "USR1");
+}
+
+#[tokio::test]
+async fn a_containers_stop_signal_replaces_its_images() {
+    let space = TestNamespace::new().await;
+    let script = "trap 'echo USR2; exit 0' USR2; echo up; sleep 3600 & wait";
+    let main = shell("main", script, with(image("user:1"), json!({"lifecycle": {"stopSignal": "SIGUSR2"}})));
+    let fields = json!({"os": {"name": "linux"}, "terminationGracePeriodSeconds": AGES});
+    assert_eq!(status(&space.start("app", spec_of([main], fields)).await, "main")["stopSignal"], "SIGUSR2");
+    let mut log = space.follow("app", "main");
+    assert_eq!(log.line().await, "up");
+
+    space.delete("app").await;
+
+    assert_eq!(log.line().await, "USR2");
+}
+
+#[tokio::test]
+async fn an_images_volume_has_its_files_and_can_hold_an_overlay_as_docker_needs() {
+    let space = TestNamespace::new().await;
+    let script = "set -e; cd /data; stat -c '%n %a %u:%g' . seed; mkdir lower upper work merged
+        mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work merged; touch merged/new; ls upper";
+    let fields = json!({"securityContext": {"privileged": true, "readOnlyRootFilesystem": true}});
+    let main = shell("main", script, with(image("volume:1"), fields));
+    assert_eq!(space.output("docker", spec_of([main], json!({}))).await, ". 750 1234:2345\nseed 640 1234:2345\nnew\n");
+}
+
+#[tokio::test]
+async fn an_image_is_mounted_as_a_read_only_volume_whole_or_in_part() {
+    let space = TestNamespace::new().await;
+    let mounts = json!([mount("model", "/whole"), with(mount("model", "/part"), json!({"subPath": "data"}))]);
+    let script = "cat /whole/data/seed /part/seed; touch /whole/new /part/new 2>&1; true";
+    let volumes = |name| json!({"volumes": [{"name": "model", "image": {"reference": format!("{HOST}/{name}")}}]});
+    let reader = |name| spec_of([shell("main", script, json!({"volumeMounts": mounts}))], volumes(name));
+    assert_eq!(
+        space.output("reader", reader("volume:1")).await,
+        "seed\nseed\ntouch: /whole/new: Read-only file system\ntouch: /part/new: Read-only file system\n"
+    );
+
+    space.apply(pod("typo", reader("volume:none"))).await;
+    assert_holds(&space.held_up("typo", "main", "ImagePullBackOff").await, "volume:none");
 }
 
 #[tokio::test]
@@ -114,4 +155,21 @@ async fn an_image_in_ecr_needs_no_secret_and_its_instance_gets_no_login() {
 
     space.apply(pod("typo", spec_of([from_ecr("main", "true", "private/busybox:none")], json!({})))).await;
     assert_holds(&space.held_up("typo", "main", "ImagePullBackOff").await, "Requested image not found");
+}
+
+#[tokio::test]
+async fn a_cache_in_ecr_serves_as_a_mirror_and_the_registry_is_asked_for_what_it_lacks() {
+    let cache = format!("https://{ECR_HOST}/v2/private");
+    let cluster = Cluster::with_settings(json!({"agent": {"registryMirrors": {"hub.test": cache}}}), &[]).await;
+    let space = cluster.space().await;
+    let main = shell("main", "echo $PRIVATE", json!({"image": "hub.test/busybox:1"}));
+    assert_eq!(space.output("cached", spec_of([main], json!({}))).await, "true\n");
+
+    let main = shell("main", "true", json!({"image": "hub.test/busybox:none"}));
+    space.apply(pod("absent", spec_of([main], json!({})))).await;
+    let message = space.held_up("absent", "main", "ImagePullBackOff").await;
+    assert_holds(&message, "Requested image not found");
+    assert_holds(&message, "hub.test/v2/");
+    drop(space);
+    cluster.finish().await;
 }

@@ -9,8 +9,9 @@ use crate::harness::pods::{condition, pod, spec, with};
 #[tokio::test]
 async fn an_unsupported_feature_is_named_in_an_event_and_the_status_and_gets_no_instance() {
     let space = TestNamespace::new().await;
-    let volume = |source| json!({"volumes": [with(json!({"name": "data"}), source)]});
     let main = |fields| json!({"containers": [shell("main", "true", fields)]});
+    let mounted = main(json!({"volumeMounts": [mount("data", "/data")]}));
+    let volume = |source| with(mounted.clone(), json!({"volumes": [with(json!({"name": "data"}), source)]}));
     let port = space.agent_port();
     let cases = [
         (

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::support::*;
 use crate::harness::TestNamespace;
-use crate::harness::pods::{IDLE, pod, spec};
+use crate::harness::pods::{IDLE, condition, pod, spec, with};
 
 #[tokio::test]
 async fn a_container_is_held_to_its_limits() {
@@ -22,6 +22,35 @@ async fn a_container_is_held_to_its_limits() {
     let pod = space.ended("limited", "Failed").await;
     assert_eq!((&end(&pod, "greedy")["reason"], &end(&pod, "greedy")["exitCode"]), (&json!("OOMKilled"), &json!(137)));
     assert_eq!(space.logs("limited").await.split_whitespace().next(), Some("50000"));
+}
+
+#[tokio::test]
+async fn a_container_is_resized_in_place_while_its_instance_has_room() {
+    let space = TestNamespace::new().await;
+    let limits = |cpu, memory| json!({"resources": {"requests": {"cpu": cpu, "memory": memory}, "limits": {"cpu": cpu, "memory": memory}}});
+    let resize = async |cpu, memory| {
+        let patch = json!({"spec": {"containers": [with(json!({"name": "main"}), limits(cpu, memory))]}});
+        space.kubectl(&["patch", "pod", "app", "--subresource=resize", "--patch", &patch.to_string()]).await;
+    };
+    let in_force = async || {
+        let files = "cpu.max cpu/cpu.cfs_quota_us memory.max memory/memory.limit_in_bytes";
+        space.exec("app", &format!("cd /sys/fs/cgroup; cat {files} 2>&- | cut -d' ' -f1")).await
+    };
+    let shows = |pod: &Value| status(pod, "main")["resources"] == limits("300m", "96Mi")["resources"];
+    space.start("app", spec_of([shell("main", IDLE, limits("100m", "64Mi"))], json!({}))).await;
+
+    resize("300m", "96Mi").await;
+    space.pod_where("app", "grow", |pod| shows(pod) && condition(pod, "PodResizeInProgress").is_null()).await;
+    assert_eq!(in_force().await, "30000\n100663296\n");
+
+    resize("300m", "900Gi").await;
+    let refused = |pod: &Value| condition(pod, "PodResizePending")["reason"] == "Infeasible";
+    let pod = space.pod_where("app", "refuse to grow", refused).await;
+    assert!(shows(&pod) && restarts(&pod, "main") == 0, "{pod:#}");
+    assert_eq!(in_force().await, "30000\n100663296\n");
+
+    resize("300m", "96Mi").await;
+    space.pod_where("app", "drop the condition", |pod| condition(pod, "PodResizePending").is_null()).await;
 }
 
 #[tokio::test]

@@ -90,6 +90,39 @@ async fn attach_talks_to_the_containers_own_process_and_leaves_it_running() {
 }
 
 #[tokio::test]
+async fn a_client_that_does_not_read_holds_up_the_container_and_then_gets_every_byte() {
+    const LINES: usize = 9_000_000;
+    let space = TestNamespace::new().await;
+    let main = shell("main", &format!("read go; echo begin; seq {LINES}"), json!({"stdin": true}));
+    space.start("dump", spec_of([main], json!({}))).await;
+    let mut attach = kubectl(&space, Transport::WebSocket, &["attach", "-qi", "dump"]);
+    attach.say("go\n").await;
+    assert_eq!(attach.line().await, "begin");
+    let is_stuck =
+        "a=$(cat /proc/$(pidof seq || echo 1)/io); sleep 1; [ \"$a\" = \"$(cat /proc/$(pidof seq || echo 1)/io)\" ]";
+    space.comes_true("dump", "main", is_stuck).await;
+
+    let (code, output, errors) = attach.finish().await;
+
+    assert_eq!(code, 0, "{errors}");
+    assert!(output.lines().map(str::parse).eq((1..=LINES).map(Ok)), "{} bytes came", output.len());
+}
+
+#[tokio::test]
+async fn an_execs_command_outlives_its_client() {
+    let space = TestNamespace::new().await;
+    space.start("idle", spec(IDLE)).await;
+    for transport in TRANSPORTS {
+        // Its input ends only once the client has gone.
+        let script = format!("echo up; cat; seq 200000; touch /tmp/{transport:?}");
+        let mut exec = kubectl(&space, transport, &["exec", "-i", "idle", "--", "sh", "-c", &script]);
+        assert_eq!(exec.line().await, "up");
+        drop(exec);
+        space.comes_true("idle", "main", &format!("[ -e /tmp/{transport:?} ]")).await;
+    }
+}
+
+#[tokio::test]
 async fn a_file_copied_in_and_out_is_unchanged() {
     let space = TestNamespace::new().await;
     space.start("idle", spec(IDLE)).await;

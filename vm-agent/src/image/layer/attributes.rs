@@ -10,46 +10,47 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags, lgetxattr, lsetxattr, utimensat};
 use rustix::io::Errno;
 
-use super::headers::extended_attributes;
+use super::archive::Entry;
 use crate::image::error::invalid;
 use crate::privilege::{lacks_privilege, needs_userxattr};
+
+const EPOCH: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 #[derive(Debug)]
 pub(super) struct Attributes {
     user: u32,
     group: u32,
     mode: u32,
-    pub(super) modified: i64,
+    pub(super) modified: Timespec,
     extended: Vec<(OsString, Vec<u8>)>,
 }
 
 impl Attributes {
     /// For a directory that no layer describes.
-    pub(super) const PLAIN_DIR: Self = Self { user: 0, group: 0, mode: 0o755, modified: 0, extended: Vec::new() };
+    pub(super) const PLAIN_DIR: Self = Self { user: 0, group: 0, mode: 0o755, modified: EPOCH, extended: Vec::new() };
 
-    /// A blank number counts as 0, as it does for the tools that write layers.
-    pub(super) fn of_entry(header: &tar::Header, recorded_headers: &[u8]) -> io::Result<Self> {
-        let id = |id: io::Result<u64>| {
-            u32::try_from(id.unwrap_or(0))
-                .ok()
-                .filter(|id| *id != u32::MAX)
-                .ok_or_else(|| invalid("its owner is out of range"))
+    pub(super) fn of_entry(entry: &Entry) -> io::Result<Self> {
+        let id = |id: i64| {
+            u32::try_from(id).ok().filter(|id| *id != u32::MAX).ok_or_else(|| invalid("its owner is out of range"))
         };
-        let (user, group, mode) = (id(header.uid())?, id(header.gid())?, header.mode().unwrap_or(0) & 0o7777);
-        let modified = header.mtime().ok().and_then(|time| time.try_into().ok()).unwrap_or(0);
-        let mut extended = Vec::new();
-        for (name, value) in extended_attributes(recorded_headers) {
-            // These would steer overlayfs or the machine's own security labels.
-            if ![&b"trusted."[..], b"user.overlay.", b"security.selinux"].iter().any(|it| name.starts_with(it)) {
-                extended.push((OsStr::from_bytes(name).to_owned(), value.to_owned()));
-            }
-        }
-        Ok(Self { user, group, mode, modified, extended })
+        // These would steer overlayfs or the machine's own security labels.
+        let is_reserved = |name: &[u8]| {
+            [&b"trusted."[..], b"user.overlay.", b"security.selinux"].iter().any(|it| name.starts_with(it))
+        };
+        let kept = entry.extended_attributes.iter().filter(|(name, _)| !is_reserved(name));
+        let extended = kept.map(|(name, value)| (OsStr::from_bytes(name).to_owned(), value.clone())).collect();
+        // As under containerd, a time that does not fit nanoseconds since 1970 becomes that year's start.
+        let modified = match entry.modified {
+            (seconds @ 0..=9_223_372_035, nanos) => Timespec { tv_sec: seconds, tv_nsec: nanos.into() },
+            _ => EPOCH,
+        };
+        Ok(Self { user: id(entry.user)?, group: id(entry.group)?, mode: entry.mode, modified, extended })
     }
 
     pub(super) fn of_dir(found: &Metadata) -> Self {
         let (user, group, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
-        Self { user, group, mode, modified: found.mtime(), extended: Vec::new() }
+        let modified = Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() };
+        Self { user, group, mode, modified, extended: Vec::new() }
     }
 
     /// In this order, because a change of owner clears setuid bits and file capabilities.
@@ -75,8 +76,7 @@ impl Attributes {
     }
 }
 
-pub(super) fn set_time(path: &Path, seconds: i64) -> io::Result<()> {
-    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+pub(super) fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
     Ok(utimensat(CWD, path, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 

@@ -3,19 +3,21 @@
 //! Nobody else can reach the directory meanwhile, so paths are resolved here, link by link and as if the
 //! directory were the root, and the kernel is handed only paths that have no link above their last name.
 
+mod archive;
 mod attributes;
-mod headers;
+mod header;
 mod paths;
+mod pax;
+mod sparse;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod tests;
 mod tree;
 
-use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
-use headers::Recorder;
+use archive::Archive;
 pub(super) use tree::Unpacked;
 use tree::{BUFFER_BYTES, Tree};
 
@@ -28,7 +30,7 @@ pub(super) struct Limits {
     bytes: u64,
     entries: u64,
     /// One entry's headers, with its long names and extended attributes, which are read into memory.
-    header_bytes: usize,
+    header_bytes: u64,
     /// The paths of all its directories together, which are kept in memory.
     dir_bytes: usize,
 }
@@ -42,25 +44,19 @@ impl Default for Limits {
 /// Reads `source` to its end. The compression is told from the content, as media types often lie about it.
 pub(super) fn unpack(source: impl Read, root: &Path, limits: Limits) -> io::Result<Unpacked> {
     let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
-    let headers = RefCell::new(None);
-    let plain = BufReader::with_capacity(BUFFER_BYTES, decompress(&mut source)?);
-    let mut archive = tar::Archive::new(Recorder { inner: plain, headers: &headers, limit: limits.header_bytes });
-    let mut tree = Tree::new(root, limits.dir_bytes)?;
-    let (mut entries, mut count, mut bytes) = (archive.entries()?, 0, 0_u64);
-    loop {
-        headers.replace(Some(Vec::new()));
-        let Some(mut entry) = entries.next().transpose()? else { break };
-        (count, bytes) = (count + 1, bytes.saturating_add(entry.size()));
+    let mut archive =
+        Archive::new(BufReader::with_capacity(BUFFER_BYTES, decompress(&mut source)?), limits.header_bytes);
+    let (mut tree, mut count, mut bytes) = (Tree::new(root, limits.dir_bytes)?, 0, 0_u64);
+    while let Some(entry) = archive.next_entry()? {
+        (count, bytes) = (count + 1, bytes.saturating_add(entry.extents.iter().map(|extent| extent.length).sum()));
         if count > limits.entries {
             return Err(invalid(format!("it has more than the limit of {} entries", limits.entries)));
         }
         if bytes > limits.bytes {
             return Err(invalid(format!("it unpacks to more than the limit of {} bytes", limits.bytes)));
         }
-        let recorded = headers.take().unwrap_or_default();
-        let added = tree.add(&mut entry, &recorded).and_then(|()| io::copy(&mut entry, &mut io::sink()));
-        added.map_err(|error| {
-            let name = excerpt(&String::from_utf8_lossy(&entry.path_bytes()));
+        tree.add(&entry, &mut archive).map_err(|error| {
+            let name = excerpt(&String::from_utf8_lossy(&entry.path));
             io::Error::new(error.kind(), format!("{name:?}: {error}"))
         })?;
     }

@@ -42,8 +42,23 @@ impl Archive {
         self
     }
 
-    fn attribute(mut self, name: &str, value: &[u8]) -> Self {
-        self.0.append_pax_extensions([(format!("SCHILY.xattr.{name}").as_str(), value)]).unwrap();
+    fn attribute(self, name: &str, value: &[u8]) -> Self {
+        self.records(&[(&format!("SCHILY.xattr.{name}"), value)])
+    }
+
+    fn records(mut self, records: &[(&str, &[u8])]) -> Self {
+        self.0.append_pax_extensions(records.iter().copied()).unwrap();
+        self
+    }
+
+    /// Changes the last header, which must have no content.
+    fn edited(mut self, edit: impl FnOnce(&mut tar::Header)) -> Self {
+        let start = self.0.get_ref().len() - 512;
+        let block = &mut self.0.get_mut()[start..];
+        let mut header = tar::Header::from_byte_slice(block).clone();
+        edit(&mut header);
+        header.set_cksum();
+        block.copy_from_slice(header.as_bytes());
         self
     }
 
@@ -181,6 +196,87 @@ fn compression_is_told_from_the_content_and_the_source_is_drained() {
 }
 
 #[test]
+fn an_archive_may_end_after_any_last_byte() {
+    let whole = Archive::new().add(Regular, "a", "text").bytes();
+    for (length, expected) in [
+        (516, Ok(())),
+        (600, Ok(())),
+        (1024, Ok(())),
+        (1536, Ok(())),
+        (515, Err("within the file")),
+        (100, Err("within a header")),
+    ] {
+        let root = tempdir().unwrap();
+        match (unpack(&whole[..length], root.path(), Limits::default()), expected) {
+            (Ok(_), Ok(())) => assert_eq!(fs::read(root.path().join("a")).unwrap(), b"text"),
+            (Err(error), Err(cause)) => assert!(error.to_string().contains(cause), "{error}"),
+            (other, _) => panic!("{length}: {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn every_form_of_sparse_file_gives_the_same_bytes() {
+    let named = |archive: Archive, content: &str| archive.add(Regular, "GNUSparseFile.0/holes", content);
+    let (name, size) = (("GNU.sparse.name", &b"holes"[..]), ("GNU.sparse.size", &b"9"[..]));
+    let extent = |offset: &'static [u8]| [("GNU.sparse.offset", offset), ("GNU.sparse.numbytes", b"2")];
+    let mut gnu = Archive::new().add(EntryType::GNUSparse, "holes", "").edited(|header| {
+        header.set_size(4);
+        let gnu = header.as_gnu_mut().unwrap();
+        gnu.set_real_size(9);
+        gnu.sparse[0].set_offset(1);
+        gnu.sparse[0].set_length(2);
+        gnu.set_is_extended(true);
+    });
+    let mut more = tar::GnuExtSparseHeader::new();
+    more.sparse_mut()[0].set_offset(5);
+    more.sparse_mut()[0].set_length(2);
+    gnu.0.get_mut().extend([more.as_bytes(), format!("{:\0<512}", "abcd").as_bytes()].concat());
+    for archive in [
+        gnu,
+        Archive::new().records(&[&[size][..], &extent(b"1"), &extent(b"5")].concat()).add(Regular, "holes", "abcd"),
+        named(Archive::new().records(&[name, size, ("GNU.sparse.map", b"1,2,5,2")]), "abcd"),
+        named(
+            Archive::new().records(&[
+                name,
+                ("GNU.sparse.major", b"1"),
+                ("GNU.sparse.minor", b"0"),
+                ("GNU.sparse.realsize", b"9"),
+            ]),
+            &format!("{:\0<512}abcd", "3\n1\n2\n5\n2\n9\n0\n"),
+        ),
+    ] {
+        let root = archive.add(Regular, "next", "").unpack_on(&[]).unwrap();
+        assert_eq!(listing(root.path()), ["holes", "next"]);
+        assert_eq!(fs::read(root.path().join("holes")).unwrap(), b"\0ab\0\0cd\0\0");
+    }
+}
+
+#[test]
+fn headers_mean_what_they_mean_to_containerd() {
+    let archive = Archive::new()
+        .records(&[("SCHILY.xattr.user.note", b"\n14 path=wrong\n"), ("path", b"two\nlines"), ("mtime", b"7.25")])
+        .add(Regular, "short", "")
+        .add(Regular, "target", "text")
+        .owned(Link, "sized", "target", 0o600, 0)
+        .edited(|header| header.set_size(4))
+        .add(Regular, "old/", "")
+        .edited(|header| header.as_old_mut().linkflag = [0])
+        .add(Regular, "name", "")
+        .edited(|header| header.as_mut_bytes()[345..351].copy_from_slice(b"prefix"))
+        .records(&[("mtime", b"-5")])
+        .add(Regular, "early", "");
+    let root = archive.unpack_on(&[]).unwrap();
+    let stat = |path| fs::metadata(root.path().join(path)).unwrap();
+    assert_eq!(listing(root.path()), ["early", "old", "prefix", "prefix/name", "sized", "target", "two\nlines"]);
+    assert_eq!(
+        (stat("two\nlines").mtime(), stat("two\nlines").mtime_nsec(), stat("early").mtime()),
+        (7, 250_000_000, 0)
+    );
+    assert_eq!((stat("target").mode() & 0o777, stat("old").is_dir()), (0o600, true));
+}
+
+#[test]
 fn bad_entries_are_refused_by_name() {
     for (archive, expected) in [
         (Archive::new().add(Regular, "a/../../b", ""), r#""a/../../b": the path leaves the image's root"#),
@@ -189,6 +285,14 @@ fn bad_entries_are_refused_by_name() {
         (Archive::new().add(Regular, ".wh...", ""), "names no file"),
         (Archive::new().add(Symlink, "a", "a").add(Regular, "a/b", ""), "too many levels"),
         (Archive::new().add(Regular, "a", "").add(Regular, "a/b", ""), "not a directory"),
+        (Archive::new().records(&[("GNU.sparse.major", b"2")]).add(Regular, "a", ""), "form of sparse file"),
+        (
+            Archive::new()
+                .records(&[("GNU.sparse.size", b"9"), ("GNU.sparse.map", b"4,1,0,1")])
+                .add(Regular, "a", "xy"),
+            "does not fit",
+        ),
+        (Archive::new().add(EntryType::new(b'V'), "a", ""), "not supported"),
         (Archive::new().owned(Regular, "a", "", 0o644, u32::MAX.into()), "out of range"),
     ] {
         let message = archive.unpack_on(&[]).unwrap_err().to_string();

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::FileType;
-use tar::{Entry, EntryType};
+use rustix::fs::{FileType, Timespec};
 
+use super::archive::Entry;
 use super::attributes::{Attributes, is_opaque, is_whiteout, make_opaque, make_special, make_whiteout, set_time};
+use super::header::Kind;
 use super::paths::{Lookup, clean, inspect, look_up, resolve_dir};
 use crate::image::error::invalid;
 
@@ -24,7 +25,7 @@ const AUFS_INTERNAL: &[u8] = b".wh..wh.";
 #[derive(Clone, Copy, Debug)]
 enum DirOrigin {
     /// It has an entry. Its time is set last, as each file put in it changes that.
-    Described { modified: i64 },
+    Described { modified: Timespec },
     /// It was made only to hold something.
     Implied,
 }
@@ -45,13 +46,11 @@ impl Tree {
         Ok(Self { root, dirs: BTreeMap::new(), dir_bytes_left, latest_parent: None, buffer })
     }
 
-    pub(super) fn add(&mut self, entry: &mut Entry<'_, impl Read>, recorded_headers: &[u8]) -> io::Result<()> {
-        let kind = match entry.header().entry_type() {
-            EntryType::XGlobalHeader => return Ok(()),
-            EntryType::Regular if entry.path_bytes().ends_with(b"/") => EntryType::Directory,
-            kind => kind,
-        };
-        let written = clean(&entry.path_bytes())?;
+    pub(super) fn add(&mut self, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+        if entry.kind == Kind::GlobalPax {
+            return Ok(());
+        }
+        let written = clean(&entry.path)?;
         let (Some(parent), Some(name)) = (written.parent(), written.file_name()) else { return Ok(()) };
         if written.iter().map(OsStr::as_bytes).any(|name| name.starts_with(AUFS_INTERNAL) && name != OPAQUE) {
             return Ok(());
@@ -64,38 +63,37 @@ impl Tree {
             return self.hide(&parent, hidden);
         }
 
-        let (relative, attributes) = (parent.join(name), Attributes::of_entry(entry.header(), recorded_headers)?);
+        let (relative, attributes) = (parent.join(name), Attributes::of_entry(entry)?);
         let path = self.root.join(&relative);
-        let link = entry.link_name_bytes().unwrap_or_default().into_owned();
-        match kind {
-            EntryType::Directory => {
-                self.make_dir(&relative, DirOrigin::Described { modified: attributes.modified })?;
-            }
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+        match entry.kind {
+            Kind::Directory => self.make_dir(&relative, DirOrigin::Described { modified: attributes.modified })?,
+            Kind::File | Kind::OldFile | Kind::Sparse => {
                 self.clear(&path)?;
-                self.write_file(&path, entry)?;
+                self.write_file(&path, entry, content)?;
             }
-            EntryType::Symlink => {
+            Kind::Symlink => {
                 self.clear(&path)?;
-                symlink(OsStr::from_bytes(&link), &path)?;
+                symlink(OsStr::from_bytes(&entry.link), &path)?;
             }
-            EntryType::Link => return self.hard_link(&path, &link),
-            EntryType::Fifo | EntryType::Char | EntryType::Block => {
+            Kind::HardLink => {
+                self.hard_link(&path, &entry.link)?;
+                // What it links to may be a symbolic link, which must not be followed.
+                return attributes.apply(&path, path.is_symlink());
+            }
+            Kind::Fifo | Kind::CharDevice | Kind::BlockDevice => {
                 self.clear(&path)?;
-                let number = |number: io::Result<Option<u32>>| number.ok().flatten().unwrap_or(0);
-                let device = (number(entry.header().device_major()), number(entry.header().device_minor()));
-                let kind = match kind {
-                    EntryType::Fifo => FileType::Fifo,
-                    EntryType::Char => FileType::CharacterDevice,
+                let kind = match entry.kind {
+                    Kind::Fifo => FileType::Fifo,
+                    Kind::CharDevice => FileType::CharacterDevice,
                     _ => FileType::BlockDevice,
                 };
-                if !make_special(&path, kind, device)? {
+                if !make_special(&path, kind, entry.device)? {
                     return Ok(());
                 }
             }
-            other => return Err(invalid(format!("entries of type {:?} are not supported", other.as_byte() as char))),
+            other => return Err(invalid(format!("entries of the type {other:?} are not supported"))),
         }
-        attributes.apply(&path, kind == EntryType::Symlink)
+        attributes.apply(&path, entry.kind == Kind::Symlink)
     }
 
     pub(super) fn finish(self) -> io::Result<Unpacked> {
@@ -171,17 +169,19 @@ impl Tree {
         fs::hard_link(target, path)
     }
 
-    fn write_file(&mut self, path: &Path, entry: &mut Entry<'_, impl Read>) -> io::Result<()> {
-        let (mut file, mut left) = (File::create_new(path)?, entry.size());
-        while left > 0 {
-            let count = entry.read(&mut self.buffer)?;
-            if count == 0 {
-                return Err(invalid("the archive ends within the file"));
+    fn write_file(&mut self, path: &Path, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
+        let (mut file, mut position) = (File::create_new(path)?, 0);
+        for extent in entry.extents.iter().filter(|extent| extent.length > 0) {
+            if extent.offset != position {
+                file.seek(SeekFrom::Start(extent.offset))?;
             }
-            file.write_all(&self.buffer[..count])?;
-            left = left.saturating_sub(count as u64);
+            let mut part = content.take(extent.length);
+            while let count @ 1.. = part.read(&mut self.buffer)? {
+                file.write_all(&self.buffer[..count])?;
+            }
+            position = extent.offset + extent.length;
         }
-        Ok(())
+        if position < entry.size { file.set_len(entry.size) } else { Ok(()) }
     }
 
     /// A later entry replaces an earlier one.

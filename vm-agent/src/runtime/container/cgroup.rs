@@ -64,6 +64,7 @@ impl Cgroups {
         Placement { path: self.parent.join("pod").join(id.to_string()), v2: self.v2, limits_swap }
     }
 
+    /// Sets the limits only while no container has a cgroup below the pod's.
     pub fn prepare(&self, limits: &Resources) -> io::Result<()> {
         let [cpu, memory] = ["cpu", "memory"].map(|controller| self.dir(controller, "pod"));
         self.monitor_dirs().iter().chain([&cpu, &memory]).try_for_each(fs::create_dir_all)?;
@@ -76,19 +77,26 @@ impl Cgroups {
                 }
             }
         }
+        let has_containers = fs::read_dir(&memory)?.flatten().any(|entry| entry.path().is_dir());
+        if has_containers { Ok(()) } else { self.limit_pod(limits) }
+    }
+
+    /// A memory limit below what is in use is not set, as the kernel would kill for it.
+    pub fn limit_pod(&self, limits: &Resources) -> io::Result<()> {
+        let [cpu, memory] = ["cpu", "memory"].map(|controller| self.dir(controller, "pod"));
         let set = |file: PathBuf, value: String| {
             fs::write(&file, &value).map_err(|error| io::Error::other(format!("{}: {value}: {error}", file.display())))
         };
-        match cpu_quota(limits) {
-            Some(quota) if self.v2 => set(cpu.join("cpu.max"), format!("{quota} {CPU_PERIOD_MICROS}"))?,
-            Some(quota) => set(cpu.join("cpu.cfs_quota_us"), quota.to_string())?,
-            None => {}
-        }
-        if limits.memory_limit_bytes > 0 {
+        let cpu_set = match cpu_quota(limits) {
+            Some(quota) if self.v2 => set(cpu.join("cpu.max"), format!("{quota} {CPU_PERIOD_MICROS}")),
+            Some(quota) => set(cpu.join("cpu.cfs_quota_us"), quota.to_string()),
+            None => Ok(()),
+        };
+        if limits.memory_limit_bytes > self.working_set("pod").unwrap_or(0) {
             let file = if self.v2 { "memory.max" } else { "memory.limit_in_bytes" };
             set(memory.join(file), limits.memory_limit_bytes.to_string())?;
         }
-        Ok(())
+        cpu_set
     }
 
     /// The CPU time of the cgroup `name` and of all that were ever below it.
@@ -99,15 +107,19 @@ impl Cgroups {
     }
 
     pub fn usage(&self, id: &RunId) -> io::Result<Usage> {
-        let read = |file| fs::read_to_string(self.run_file(id, "memory", file));
+        let name = format!("pod/{id}");
+        Ok(Usage { memory_working_set_bytes: self.working_set(&name)?, cpu_nanos: self.cpu_nanos(&name)? })
+    }
+
+    fn working_set(&self, name: &str) -> io::Result<u64> {
+        let read = |file| fs::read_to_string(self.dir("memory", name).join(file));
         let (file, reclaimable) = if self.v2 {
             ("memory.current", "inactive_file")
         } else {
             ("memory.usage_in_bytes", "total_inactive_file")
         };
         let reclaimable = counter(&read("memory.stat")?, reclaimable).unwrap_or(0);
-        let memory_working_set_bytes = number(&read(file)?)?.saturating_sub(reclaimable);
-        Ok(Usage { cpu_nanos: self.cpu_nanos(&format!("pod/{id}"))?, memory_working_set_bytes })
+        Ok(number(&read(file)?)?.saturating_sub(reclaimable))
     }
 
     /// Removes those that are empty. A monitor that is still serving a session keeps its own.

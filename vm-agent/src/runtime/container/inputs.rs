@@ -24,7 +24,7 @@ pub(super) struct Inputs<'a> {
     pub namespaces: &'a PodNamespaces,
     pub files: &'a RunFiles,
     pub pid_namespace: PidNamespace,
-    /// The image's `VOLUME`s, which stay writable in a read-only root, and where they are on the instance.
+    /// The image's `VOLUME`s, and where they are on the instance.
     pub image_volumes: Vec<(String, PathBuf)>,
     pub seccomp: seccomp::Profile,
     /// The instance's, for a privileged container.

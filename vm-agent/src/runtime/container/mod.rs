@@ -11,7 +11,6 @@ pub(super) mod pause;
 mod rootfs;
 mod seccomp;
 mod spec;
-mod stop_signal;
 mod user;
 
 use std::path::Path;
@@ -28,6 +27,7 @@ use super::api::{Error, RunId, StartRequest, Usage};
 use super::backend::{Backend, is_limited};
 use super::files::{self, RunFiles};
 use super::invocation::{self, Invocation};
+use super::os::run_to_success;
 use super::plan::Launcher;
 use super::process;
 use super::runc::Runc;
@@ -58,10 +58,16 @@ impl Containers {
             state_dir: self.settings.run_dir.join("runc"),
             id: id.to_string(),
             rootless: self.host.user_namespace,
-            stop_signal: libc::SIGTERM,
             owns_pid_namespace: true,
             oom_counter: self.cgroups.as_ref().map(|cgroups| cgroups.oom_counter(id)),
             monitor_cgroups: self.cgroups.as_ref().map(Cgroups::monitor_files).unwrap_or_default(),
+        }
+    }
+
+    /// After a resize. A limit that cannot be lowered yet stays, and each container's own still holds.
+    fn follow_pod_limits(&self, pod: &PodSpec) {
+        if let Some(Err(error)) = self.cgroups.as_ref().map(|it| it.limit_pod(&pod.resources.unwrap_or_default())) {
+            tracing::debug!(%error, "the pod's limits stay as they were");
         }
     }
 
@@ -110,7 +116,7 @@ impl Backend for Containers {
         let user = user::resolve(&security, image_user, &root.read("etc/passwd"), &root.read("etc/group"))?;
         let user = self.host.admit(user)?;
         let gpus = cdi::gpu_edits(&self.settings.cdi_dirs, pod, container, &user)?;
-        let image_volumes = image.config.volumes().iter().flatten().filter(|_| security.read_only_root);
+        let image_volumes = root.copy_volumes(request, files).map_err(Error::io("copy the image's volumes"))?;
         let inputs = Inputs {
             request,
             invocation: Invocation::new(pod, container, &image.config, &user)?,
@@ -120,7 +126,7 @@ impl Backend for Containers {
             namespaces: &self.namespaces,
             files,
             pid_namespace: self.pid_namespace(request)?,
-            image_volumes: image_volumes.filter_map(|path| Some((path.clone(), root.locate(path)?))).collect(),
+            image_volumes,
             seccomp: seccomp::profile(&security, &self.settings.seccomp_dir)?,
             devices: if security.privileged { host::devices(Path::new("/dev")) } else { Vec::new() },
             gpus,
@@ -129,11 +135,31 @@ impl Backend for Containers {
         };
         let config = spec::config_json(&inputs).map_err(|error| Error::Create(error.to_string()))?;
         fs::write(files.bundle.join("config.json"), config).map_err(Error::io("write the OCI spec"))?;
+        self.follow_pod_limits(pod);
         Ok(Launcher::Runc(Runc {
-            stop_signal: stop_signal::parse(image.config.stop_signal().as_deref().unwrap_or_default())?,
             owns_pid_namespace: matches!(inputs.pid_namespace, PidNamespace::Own),
             ..self.runc(id)
         }))
+    }
+
+    fn resize(&self, id: &RunId, pod: &PodSpec, container: &Container) -> Result<(), Error> {
+        let Some(cgroups) = &self.cgroups else { return Ok(()) };
+        let wanted = container.resources.unwrap_or_default();
+        let limit = wanted.memory_limit_bytes;
+        let used = cgroups.usage(id).map_err(Error::io("read the container's usage"))?.memory_working_set_bytes;
+        if (1..=used).contains(&limit) {
+            return Err(Error::Config(format!("the memory limit of {limit} bytes is below what the container uses")));
+        }
+        let file = RunFiles::new(&self.settings, id).bundle.join("resources.json");
+        let update = || {
+            fs::write(&file, serde_json::to_vec(&cgroups.placement(id).resources(&wanted))?)?;
+            run_to_success(&mut self.runc(id).update_command(&file))
+        };
+        // The pod's limits must rise before the container's, and can fall only after them.
+        self.follow_pod_limits(pod);
+        update().map_err(Error::io("update the container's cgroup"))?;
+        self.follow_pod_limits(pod);
+        Ok(())
     }
 
     fn unapplied(&self, pod: &PodSpec, container: &Container) -> Vec<String> {

@@ -19,7 +19,7 @@ pub(super) fn list(inputs: &Inputs<'_>) -> Vec<Mount> {
     // A volume on `/dev` brings its own terminals and queues.
     mounts.retain(|mount| !(is_taken(Path::new("/dev")) && mount.destination().starts_with("/dev")));
     mounts.extend(pod_files(inputs));
-    mounts.extend(inputs.image_volumes.iter().map(|(path, source)| bind(source, path, &["rw"])));
+    mounts.extend(inputs.image_volumes.iter().map(|(path, source)| bind(source, path, &["rprivate", "rw"])));
     mounts.extend_from_slice(&inputs.gpus.mounts);
     mounts.retain(|mount| !is_taken(mount.destination()));
     mounts.extend(volumes);
@@ -85,12 +85,13 @@ fn pod_files(inputs: &Inputs<'_>) -> Vec<Mount> {
     let Inputs { request, namespaces, files, .. } = inputs;
     let shm = if request.pod.host_ipc { "/dev/shm".into() } else { namespaces.shm() };
     let mut mounts = vec![bind(&shm, "/dev/shm", &["rprivate", "rw"])];
+    let like_root = access(inputs.security.read_only_root);
     let etc = [
-        (Some(&namespaces.hostname_file()), "/etc/hostname"),
-        (request.hosts_file.as_ref(), "/etc/hosts"),
-        (request.resolv_conf.as_ref(), "/etc/resolv.conf"),
+        (Some(&namespaces.hostname_file()), "/etc/hostname", like_root),
+        (request.hosts_file.as_ref(), "/etc/hosts", "rw"),
+        (request.resolv_conf.as_ref(), "/etc/resolv.conf", like_root),
     ]
-    .map(|(source, path)| Some(bind(source?, path, &["rprivate", access(inputs.security.read_only_root)])));
+    .map(|(source, path, access)| Some(bind(source?, path, &["rprivate", access])));
     mounts.extend(etc.into_iter().flatten());
     let path = &request.container.termination_message_path;
     mounts.extend((!path.is_empty()).then(|| bind(&files.termination_message(), path, &["rprivate", "rw"])));

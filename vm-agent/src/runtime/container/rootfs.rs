@@ -1,22 +1,22 @@
 //! A container's root: a writable overlay on its image's layers.
 
-use std::ffi::CString;
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::MountFlags;
 
 use crate::files::create_private_dir;
+use crate::runtime::api::StartRequest;
 use crate::runtime::files::RunFiles;
-use crate::runtime::os::descriptor_path;
+use crate::runtime::invocation::absolute;
+use crate::runtime::os::{descriptor_path, run_to_success};
 
 const MAX_ACCOUNT_FILE_BYTES: u64 = 8 << 20;
-/// The kernel reads no more than a page of mount options.
-const MAX_OPTION_BYTES: usize = 4095;
 
 pub(super) struct Root(File);
 
@@ -26,25 +26,12 @@ impl Root {
         let [upper, work, empty] = ["upper", "work", "empty"].map(|name| files.writable_layer().join(name));
         [&upper, &work, &empty, &files.root()].into_iter().try_for_each(fs::create_dir)?;
         fs::set_permissions(&upper, fs::Permissions::from_mode(0o755))?;
-
-        // Overlayfs wants the top layer first, and refuses one that is named twice.
-        let mut lower = Vec::new();
-        for layer in layers.iter().rev().chain(layers.is_empty().then_some(&empty)) {
-            if !lower.contains(&layer) {
-                lower.push(layer);
-            }
-        }
-        // Naming the directories by descriptor keeps the options short, and free of characters that need escaping.
-        let dirs = [&upper, &work].into_iter().chain(lower).map(File::open).collect::<io::Result<Vec<_>>>()?;
-        let names: Vec<_> = dirs.iter().map(|dir| descriptor_path(dir).display().to_string()).collect();
-        let attributes = if crate::privilege::needs_userxattr() { ",userxattr" } else { "" };
-        // With `volatile`, the layer is never synced: it ends with its run, and unmounting would sync the whole disk.
-        let (upper, work, lower) = (&names[0], &names[1], names[2..].join(":"));
-        let options = CString::new(format!("upperdir={upper},workdir={work},lowerdir={lower}{attributes},volatile"))?;
-        if options.count_bytes() > MAX_OPTION_BYTES {
-            return Err(Errno::TOOBIG.into());
-        }
-        rustix::mount::mount("overlay", files.root(), "overlay", MountFlags::empty(), options.as_c_str())?;
+        let no_layers = [empty];
+        crate::overlay::mount(
+            if layers.is_empty() { &no_layers } else { layers },
+            Some([&upper, &work]),
+            &files.root(),
+        )?;
         Ok(Self(File::open(files.root())?))
     }
 
@@ -72,8 +59,25 @@ impl Root {
         String::from_utf8_lossy(&content).into_owned()
     }
 
-    /// Where a path of the container's is on the instance.
-    pub fn locate(&self, path: &str) -> Option<PathBuf> {
-        fs::read_link(descriptor_path(&self.find(path).ok()?)).ok()
+    /// Gives each `VOLUME` of the image that no mount replaces a directory on disk, which begins as a copy of the
+    /// image's. There `fsync` works, and so does another overlay, as for Docker in a pod.
+    pub fn copy_volumes(&self, request: &StartRequest, files: &RunFiles) -> io::Result<Vec<(String, PathBuf)>> {
+        let mut paths: BTreeSet<_> = request.image.config.volumes().iter().flatten().map(|it| absolute(it)).collect();
+        paths.retain(|path| path != "/" && !request.mounts.iter().any(|it| absolute(&it.mount.path) == *path));
+        let copy = |(index, path): (usize, String)| {
+            let dir = files.writable_layer().join(format!("volume-{index}"));
+            fs::create_dir(&dir)?;
+            fs::set_permissions(&dir, fs::Permissions::from_mode(0o755))?;
+            if let Ok(found) = self.find(&path) {
+                copy_tree(&fs::read_link(descriptor_path(&found))?, &dir)?;
+            }
+            Ok((path, dir))
+        };
+        paths.into_iter().enumerate().map(copy).collect()
     }
+}
+
+/// With owners, modes, times, links and extended attributes, those of the directory itself included.
+fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+    run_to_success(Command::new("cp").arg("-aT").arg(from).arg(to))
 }

@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 
 use oci_spec::OciSpecError;
 use oci_spec::runtime::LinuxSeccompAction::{ScmpActAllow, ScmpActErrno};
-use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpMaskedEq, ScmpCmpNe};
+use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpGt, ScmpCmpLt, ScmpCmpMaskedEq};
 use oci_spec::runtime::{Arch, Capabilities, Capability, LinuxSeccomp, LinuxSeccompArgBuilder, LinuxSyscallBuilder};
 use serde_json::Value;
 use vm_agent_proto::v1::{Seccomp, Security};
@@ -24,7 +24,8 @@ const ALLOWED: &[&str] = &[
      fchdir mkdir mkdirat rmdir mknod mknodat link linkat symlink symlinkat readlink readlinkat unlink unlinkat \
      rename renameat renameat2 umask chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime utimes \
      utimensat futimesat name_to_handle_at getxattr lgetxattr fgetxattr getxattrat setxattr lsetxattr fsetxattr \
-     setxattrat listxattr llistxattr flistxattr listxattrat removexattr lremovexattr fremovexattr removexattrat",
+     setxattrat listxattr llistxattr flistxattr listxattrat removexattr lremovexattr fremovexattr removexattrat \
+     statmount listmount",
     // Waiting for events.
     "select pselect6 poll ppoll epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait epoll_pwait2 eventfd \
      eventfd2 inotify_init inotify_init1 inotify_add_watch inotify_rm_watch fanotify_mark",
@@ -35,7 +36,7 @@ const ALLOWED: &[&str] = &[
     "fork vfork execve execveat exit exit_group wait4 waitid getpid getppid gettid getpgid getpgrp setpgid getsid \
      setsid prctl arch_prctl modify_ldt set_tid_address set_thread_area get_thread_area set_robust_list \
      get_robust_list rseq futex futex_wait futex_waitv futex_wake futex_requeue pidfd_open process_mrelease ptrace \
-     process_vm_readv process_vm_writev",
+     process_vm_readv process_vm_writev uretprobe",
     // Scheduling and limits.
     "sched_yield sched_getaffinity sched_setaffinity sched_getattr sched_setattr sched_getparam sched_setparam \
      sched_getscheduler sched_setscheduler sched_get_priority_min sched_get_priority_max sched_rr_get_interval \
@@ -43,7 +44,7 @@ const ALLOWED: &[&str] = &[
     // Identity, and giving up rights.
     "getuid geteuid getresuid setuid setreuid setresuid setfsuid getgid getegid getresgid setgid setregid setresgid \
      setfsgid getgroups setgroups capget capset seccomp landlock_create_ruleset landlock_add_rule \
-     landlock_restrict_self",
+     landlock_restrict_self lsm_get_self_attr lsm_set_self_attr lsm_list_modules",
     // Signals.
     "kill tkill tgkill pidfd_send_signal pause alarm sigaltstack signalfd signalfd4 restart_syscall rt_sigaction \
      rt_sigprocmask rt_sigpending rt_sigsuspend rt_sigtimedwait rt_sigqueueinfo rt_tgsigqueueinfo rt_sigreturn",
@@ -138,10 +139,14 @@ pub(super) fn runtime_default(capabilities: &Capabilities) -> Result<LinuxSeccom
         let first_argument = LinuxSeccompArgBuilder::default().index(0_usize).op(op).value(value).build()?;
         rule(vec![call.into()], ScmpActAllow).args([first_argument]).build()
     };
+    // AF_ALG opens the kernel's cryptography, whose flaws have given root. AF_VSOCK reaches the hypervisor, past the
+    // network's rules. Runc would join two "not equal" tests with "or", so the families around these are allowed.
+    let [algorithms, hypervisor] = [libc::AF_ALG, libc::AF_VSOCK].map(i32::cast_unsigned);
     let mut rules = vec![
         rule(names, ScmpActAllow).build()?,
-        // Such a socket reaches the hypervisor, past the network's rules.
-        allow_if("socket", ScmpCmpNe, libc::AF_VSOCK.cast_unsigned())?,
+        allow_if("socket", ScmpCmpLt, algorithms)?,
+        allow_if("socket", ScmpCmpEq, algorithms + 1)?,
+        allow_if("socket", ScmpCmpGt, hypervisor)?,
     ];
     for personality in PERSONALITIES {
         rules.push(allow_if("personality", ScmpCmpEq, personality)?);
@@ -159,4 +164,26 @@ pub(super) fn runtime_default(capabilities: &Capabilities) -> Result<LinuxSeccom
     let mut profile = LinuxSeccomp::default();
     profile.set_default_action(ScmpActErrno).set_architectures(Some(architectures)).set_syscalls(Some(rules));
     Ok(profile)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_socket_families_of_the_kernels_cryptography_and_the_hypervisor_are_refused() {
+        let profile = runtime_default(&[Capability::SysAdmin].into()).unwrap();
+        let rules = || profile.syscalls().iter().flatten().filter(|rule| rule.names().contains(&"socket".into()));
+        let is_allowed = |family: u64| {
+            rules().any(|rule| {
+                rule.args().iter().flatten().all(|argument| match argument.op() {
+                    ScmpCmpLt => family < argument.value(),
+                    ScmpCmpEq => family == argument.value(),
+                    ScmpCmpGt => family > argument.value(),
+                    other => panic!("{other:?}"),
+                })
+            })
+        };
+        assert_eq!(Vec::from_iter((0..64).filter(|family| !is_allowed(*family))), [38, 40]);
+    }
 }

@@ -6,29 +6,25 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags};
 
+use super::attachments::Attachments;
 use super::launch;
 use super::reaper::{Child, Reaper};
 use crate::runtime::api::{Exit, Signal};
-use crate::runtime::plan::{Launcher, Plan};
+use crate::runtime::plan::Plan;
 use crate::runtime::stdio::{StdioConfig, resize};
 use crate::runtime::wire::{self, Frame, Message};
 use crate::time::now;
 
-/// An attachment that falls this far behind is cut, so that it never holds up the container.
-const MAX_BACKLOG_BYTES: usize = 16 << 20;
-/// What a queued frame costs beyond its own bytes.
-const FRAME_OVERHEAD: usize = 64;
 const MAX_SESSIONS: usize = 256;
 /// How long sessions get to take their last output once the run has ended.
-const LINGER: Duration = Duration::from_secs(60);
+const LINGER: Duration = Duration::from_mins(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub(super) struct Clients {
@@ -36,6 +32,7 @@ pub(super) struct Clients {
     reaper: Arc<Reaper>,
     child: Child,
     terminal: Option<File>,
+    pub attachments: Attachments,
     state: Mutex<Connections>,
     session_ended: Condvar,
 }
@@ -46,24 +43,7 @@ struct Connections {
     exit: Option<Exit>,
     cleaned_up: bool,
     watchers: BTreeMap<u64, UnixStream>,
-    attached: BTreeMap<u64, Outbox>,
     sessions: usize,
-}
-
-/// Frames on their way to an attachment.
-struct Outbox {
-    frames: mpsc::Sender<Vec<u8>>,
-    backlog: Arc<AtomicUsize>,
-}
-
-impl Outbox {
-    /// Returns the size of the backlog.
-    fn push(&self, frame: impl Into<Frame>) -> usize {
-        let frame = frame.into().encode().unwrap_or_default();
-        let backlog = self.backlog.fetch_add(frame.len() + FRAME_OVERHEAD, Ordering::Relaxed);
-        let _ = self.frames.send(frame);
-        backlog
-    }
 }
 
 /// Counts as a session while it lives.
@@ -86,7 +66,8 @@ impl Clients {
         terminal: Option<File>,
     ) -> io::Result<Arc<Self>> {
         let state = Mutex::new(Connections { stdin: stdin.map(Arc::new), ..Connections::default() });
-        let clients = Arc::new(Self { plan, reaper, child, terminal, state, session_ended: Condvar::new() });
+        let (attachments, session_ended) = Default::default();
+        let clients = Arc::new(Self { plan, reaper, child, terminal, attachments, state, session_ended });
         let shared = clients.clone();
         thread::Builder::new().spawn(move || {
             for (number, connection) in (0..).zip(listener.incoming()) {
@@ -100,27 +81,13 @@ impl Clients {
         Ok(clients)
     }
 
-    pub fn broadcast(&self, stderr: bool, data: &[u8]) {
-        let frame = if stderr { Frame::Stderr } else { Frame::Stdout };
-        self.state.lock().attached.retain(|_, outbox| {
-            let keeps_up = outbox.push(frame(Bytes::copy_from_slice(data))) < MAX_BACKLOG_BYTES;
-            if !keeps_up {
-                let megabytes = MAX_BACKLOG_BYTES >> 20;
-                outbox.push(Message::Failed(format!("the attachment fell {megabytes} MiB behind the container")));
-            }
-            keeps_up
-        });
-    }
-
     pub fn announce(&self, exit: Exit) {
         let mut state = self.state.lock();
         state.exit = Some(exit);
         for watcher in state.watchers.values() {
             let _ = wire::write_blocking(watcher, Message::Exited(exit));
         }
-        for outbox in std::mem::take(&mut state.attached).values() {
-            outbox.push(Message::Exited(exit));
-        }
+        self.attachments.announce(exit);
     }
 
     /// Tells watchers that the run is cleaned up.
@@ -142,8 +109,8 @@ impl Clients {
                 wire::write_blocking(stream, Message::Accepted)
             }
             Frame::Message(Message::Attach { stdin }) => self.attach(number, stream, stdin),
-            Frame::Message(Message::Exec { command, stdin, tty }) => {
-                self.exec(number, stream, &command, StdioConfig { stdin, tty })
+            Frame::Message(Message::Exec { command, stdin, tty, end_with_caller }) => {
+                self.exec(number, stream, &ExecRequest { command, stdio: StdioConfig { stdin, tty }, end_with_caller })
             }
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
@@ -166,14 +133,14 @@ impl Clients {
         Ok(())
     }
 
-    #[allow(unsafe_code, reason = "an image may name a real-time signal, for which there is no safe constructor")]
+    #[allow(unsafe_code, reason = "a container may name a real-time signal, for which there is no safe constructor")]
     fn signal(&self, signal: Signal) {
-        match (signal, &self.plan.launcher) {
-            (Signal::Kill, _) => self.child.kill(),
-            (Signal::Stop, Launcher::Host(_)) => self.child.signal(rustix::process::Signal::TERM),
-            (Signal::Stop, Launcher::Runc(runc)) => {
+        match signal {
+            Signal::Kill => self.child.kill(),
+            Signal::Stop => {
                 // SAFETY: the number was checked to be a signal's, and it goes to another process than this.
-                self.child.signal(unsafe { rustix::process::Signal::from_raw_unchecked(runc.stop_signal) });
+                let signal = unsafe { rustix::process::Signal::from_raw_unchecked(self.plan.stop_signal) };
+                self.child.signal(signal);
             }
         }
     }
@@ -191,31 +158,17 @@ impl Clients {
         Ok(SessionPermit(self))
     }
 
-    fn attach(&self, number: u64, mut stream: &UnixStream, stdin: bool) -> io::Result<()> {
+    fn attach(&self, number: u64, stream: &UnixStream, stdin: bool) -> io::Result<()> {
         let permit = match self.acquire_session() {
             Ok(permit) => permit,
             Err(refusal) => return wire::write_blocking(stream, refusal),
         };
-        let (frames, queued) = mpsc::channel();
-        let backlog = Arc::new(AtomicUsize::new(0));
-        {
-            let outbox = Outbox { frames, backlog: backlog.clone() };
-            outbox.push(Message::Accepted);
-            let mut state = self.state.lock();
-            match state.exit {
-                Some(exit) => drop(outbox.push(Message::Exited(exit))),
-                None => drop(state.attached.insert(number, outbox)),
-            }
-        }
+        self.attachments.add(number);
         thread::scope(|scope| {
             let input = thread::Builder::new().spawn_scoped(scope, move || self.take_input(number, stream, stdin));
-            let sent = input.and_then(|_| {
-                queued.iter().try_for_each(|frame: Vec<u8>| {
-                    backlog.fetch_sub(frame.len() + FRAME_OVERHEAD, Ordering::Relaxed);
-                    stream.write_all(&frame)
-                })
-            });
-            self.state.lock().attached.remove(&number);
+            let mut frames = std::iter::from_fn(|| self.attachments.next(number));
+            let sent = input.and_then(|_| frames.try_for_each(|frame| wire::write_blocking(stream, frame)));
+            self.attachments.remove(number);
             let _ = stream.shutdown(Shutdown::Both);
             drop(permit);
             sent
@@ -241,21 +194,18 @@ impl Clients {
                 _ => {}
             }
         }
-        let mut state = self.state.lock();
         if closes_stdin {
-            state.stdin = None;
+            self.state.lock().stdin = None;
         }
-        if let Some(outbox) = state.attached.remove(&number) {
-            outbox.push(Message::Detached);
-        }
+        self.attachments.detach(number);
     }
 
-    fn exec(&self, number: u64, stream: &UnixStream, command: &[String], stdio: StdioConfig) -> io::Result<()> {
+    fn exec(&self, number: u64, stream: &UnixStream, request: &ExecRequest) -> io::Result<()> {
         let launch = |permit| {
-            let launched = launch::exec(&self.plan, &self.reaper, number, command, stdio);
+            let launched = launch::exec(&self.plan, &self.reaper, number, &request.command, request.stdio);
             Ok((permit, launched.map_err(|error| Message::Failed(error.to_string()))?))
         };
-        let (_permit, (child, streams)) = match self.acquire_session().and_then(launch) {
+        let (permit, (child, mut streams)) = match self.acquire_session().and_then(launch) {
             Ok(started) => started,
             Err(refusal) => {
                 wire::send_descriptors(stream, &[])?;
@@ -264,11 +214,17 @@ impl Clients {
         };
         let outcome = thread::scope(|scope| {
             wire::send_descriptors(stream, &streams.in_order().map(AsFd::as_fd).collect::<Vec<_>>())?;
-            drop(streams);
+            streams.stdin = None;
             wire::write_blocking(stream, Message::Accepted)?;
             thread::Builder::new().spawn_scoped(scope, || {
                 wait_for_hang_up(stream);
-                child.kill();
+                // Commands that were left behind must not use up the sessions, which probes need too.
+                drop(permit);
+                if request.end_with_caller {
+                    child.kill();
+                } else if !child.has_exited() {
+                    [streams.stdout].into_iter().chain(streams.stderr).for_each(discard);
+                }
             })?;
             let exit = Exit { code: child.wait(), oom_killed: false, lost: false, finished_at: now() };
             let sent = wire::write_blocking(stream, Message::Exited(exit));
@@ -278,6 +234,23 @@ impl Clients {
         child.kill();
         outcome
     }
+}
+
+struct ExecRequest {
+    command: Vec<String>,
+    stdio: StdioConfig,
+    end_with_caller: bool,
+}
+
+/// Reads an output to its end, so that its writer neither blocks nor gets SIGPIPE.
+fn discard(mut output: File) {
+    // The agent has made it non-blocking.
+    let read_all = move || {
+        while io::copy(&mut output, &mut io::sink()).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            let _ = rustix::event::poll(&mut [PollFd::new(&output, PollFlags::IN)], None);
+        }
+    };
+    let _ = thread::Builder::new().spawn(read_all);
 }
 
 fn wait_for_hang_up(mut stream: &UnixStream) {

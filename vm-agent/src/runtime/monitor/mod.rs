@@ -3,6 +3,7 @@
 //! It is started in the bundle, with its listening socket as stdin, and reports the start on stdout.
 //! It uses a few threads and no async runtime, to stay small.
 
+mod attachments;
 mod clients;
 mod launch;
 mod output;
@@ -103,6 +104,7 @@ impl Monitor {
         let pump = output::Pump::start(streams.stdout, streams.stderr, log, clients.clone())?;
 
         let code = child.wait();
+        clients.attachments.begin_draining();
         let exit = Exit { code, oom_killed: oom_killed(&plan.launcher), lost: false, finished_at: now() };
         // The kernel has emptied a PID namespace of the run's own, so then the agent need not wait for runc.
         let emptied = matches!(&plan.launcher, Launcher::Runc(runc) if runc.owns_pid_namespace);

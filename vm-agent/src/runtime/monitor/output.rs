@@ -5,10 +5,12 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags};
 
 use super::clients::Clients;
 use crate::logs::Writer;
+use crate::runtime::wire::Frame;
 use crate::time::now;
 
 const READ_BYTES: usize = 32 << 10;
@@ -59,9 +61,10 @@ fn pump(mut sources: Vec<Source>, stopped: &PipeReader, mut log: Writer, clients
                 Ok(0) | Err(_) => source.open = false,
                 Ok(length) => {
                     final_bytes += if stopping { length } else { 0 };
-                    clients.broadcast(source.stderr, &buffer[..length]);
                     source.held.extend_from_slice(&buffer[..length]);
                     source.release(releasable(&source.held), &mut log);
+                    let frame = if source.stderr { Frame::Stderr } else { Frame::Stdout };
+                    clients.attachments.broadcast(|| frame(Bytes::copy_from_slice(&buffer[..length])));
                 }
             }
         }

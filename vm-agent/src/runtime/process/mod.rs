@@ -116,6 +116,11 @@ impl Backend for Processes {
         unapplied::warning(pod, container).into_iter().collect()
     }
 
+    /// A plain process has no limits to change.
+    fn resize(&self, _: &RunId, _: &PodSpec, _: &Container) -> Result<(), Error> {
+        Ok(())
+    }
+
     fn clean_up(&self, _: &RunId, files: &RunFiles) -> io::Result<()> {
         if files.recorded_exit().is_none() {
             table::kill(files)?;

@@ -1,5 +1,6 @@
 //! What the model asks for, and what it is told in return.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use vm_agent_proto::v1;
 
 use crate::image::LocalImage;
 use crate::runtime::{RunId, Signal};
-use crate::state::record::{Cause, End};
+use crate::state::record::{Allocation, Cause, End};
 use crate::time::Nanos;
 
 /// Each is carried out with the spec that is in force.
@@ -16,14 +17,17 @@ pub(crate) enum Effect {
     /// Set up or update network rules, volumes and shared namespaces.
     SyncSandbox,
     InspectDisk,
-    /// Replaces an earlier search for this container's image.
+    /// Replaces an earlier search for the same user, which is a container or an image volume.
     FindImage {
-        container: String,
+        user: String,
         request: v1::Image,
+    },
+    ReadEnvFiles {
+        container: String,
     },
     Start {
         run: RunId,
-        image: Arc<LocalImage>,
+        images: Images,
         /// It must never run twice, so its start marker has to be on disk first.
         once: bool,
     },
@@ -38,6 +42,7 @@ pub(crate) enum Effect {
         action: v1::Action,
         limit: Duration,
     },
+    Resize(RunId),
     Signal(RunId, Signal),
     /// Delete a run that no status mentions any more.
     Remove(RunId),
@@ -45,18 +50,28 @@ pub(crate) enum Effect {
     Release,
 }
 
+/// What a run is made from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Images {
+    pub root: Arc<LocalImage>,
+    /// By the name of the volume.
+    pub volumes: BTreeMap<String, Arc<LocalImage>>,
+}
+
 #[derive(Debug)]
 pub(crate) enum Outcome {
     SandboxSynced { generation: u64, result: Result<(), Cause> },
     ServicesArrived,
     DiskInspected { full: bool, over_limit: Option<String> },
-    Pulling { container: String, reference: String },
-    ImageFound { container: String, request: v1::Image, result: Result<Image, Cause> },
+    Pulling { user: String, reference: String },
+    ImageFound { user: String, request: v1::Image, result: Result<Image, Cause> },
+    EnvFilesRead { container: String, values: Vec<v1::EnvFileValue> },
     Started { container: String, container_id: String, at: Nanos },
     Unapplied { container: String, warning: String },
     NotStarted { container: String, failure: StartFailure },
     Hooked { run: RunId, hook: Hook, result: Result<(), String> },
     Probed { run: RunId, kind: ProbeKind, result: ProbeResult },
+    Resized { run: RunId, allocation: Allocation, result: Result<(), String> },
     Ended { run: RunId, end: End },
 }
 

@@ -2,12 +2,15 @@
 //!
 //! Requests and [`Outcome`]s go in. [`PodModel::advance`] then says what to do now, and when to ask again.
 
+mod env;
+mod images;
 mod messages;
 mod order;
 mod pod;
 mod probes;
 mod progress;
 mod requests;
+mod resize;
 mod sandbox;
 mod start;
 mod status;
@@ -17,7 +20,7 @@ mod tests;
 
 use vm_agent_proto::v1::Container;
 
-pub(crate) use self::messages::{Effect, Image, Outcome, ProbeResult, StartFailure};
+pub(crate) use self::messages::{Effect, Image, Images, Outcome, ProbeResult, StartFailure};
 use self::pod::Plan;
 pub(crate) use self::pod::{PodModel, container, run_id};
 pub(crate) use self::requests::Refusal;
@@ -30,13 +33,15 @@ impl PodModel {
             Outcome::SandboxSynced { generation, result } => self.sandbox_synced(generation, result),
             Outcome::ServicesArrived => self.sandbox.services_arrived = true,
             Outcome::DiskInspected { full, over_limit } => self.disk_inspected(full, over_limit),
-            Outcome::Pulling { container, reference } => self.pulling(&container, &reference),
-            Outcome::ImageFound { container, request, result } => self.image_found(&container, &request, result),
+            Outcome::Pulling { user, reference } => self.pulling(&user, &reference),
+            Outcome::ImageFound { user, request, result } => self.image_found(&user, &request, result),
+            Outcome::EnvFilesRead { container, values } => self.request_env(&container, values),
             Outcome::Started { container, container_id, at } => self.started(&container, container_id, at),
             Outcome::Unapplied { container, warning } => self.warn(&container, "NotApplied", warning),
             Outcome::NotStarted { container, failure } => self.not_started(&container, failure),
             Outcome::Hooked { run, hook, result } => self.hooked(&run, hook, result),
             Outcome::Probed { run, kind, result } => self.probed(&run, kind, result),
+            Outcome::Resized { run, allocation, result } => self.resized(&run, allocation, result),
             Outcome::Ended { run, end } => {
                 if let Some(run) = self.live_run(&run) {
                     run.end = Some(end);
@@ -66,6 +71,7 @@ impl PodModel {
 
     fn advance_run(&mut self, index: usize, container: &Container) {
         self.begin_kill_if_due(container);
+        self.advance_resize(container);
         self.advance_post_start(container);
         self.advance_probes(container);
         self.advance_kill(index, container);

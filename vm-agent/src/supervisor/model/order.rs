@@ -22,26 +22,45 @@ impl PodModel {
 
     /// Whether another run follows this ended one.
     fn runs_again(&self, container: &Container, run: &Run) -> bool {
-        let policy = self.spec.restart_policy();
+        let policy = self.restart_policy(container);
         let killed_for = run.kill.as_ref().map(|kill| kill.why);
-        let renewed = match container.kind() {
+        let is_init = match container.kind() {
             ContainerKind::Ephemeral => return false,
             ContainerKind::Sidecar => return true,
-            // What it set up in memory is gone.
-            ContainerKind::Init => run.before_reboot && policy != RestartPolicy::Never,
-            ContainerKind::App => policy == RestartPolicy::Always,
+            kind => kind == ContainerKind::Init,
         };
-        let failed = !succeeded(run) || killed_for == Some(KillReason::FailedProbe);
-        renewed || killed_for == Some(KillReason::NewImage) || failed && policy != RestartPolicy::Never
+        if is_init && succeeded(run) {
+            // What it set up in memory is gone.
+            return run.before_reboot && policy != RestartPolicy::Never;
+        }
+        matches!(killed_for, Some(KillReason::NewImage | KillReason::Resize))
+            || killed_for == Some(KillReason::FailedProbe) && policy != RestartPolicy::Never
+            || self.exit_brings_restart(container, run)
     }
 
-    /// Whether a container whose run was lost would stay ended.
-    pub(super) fn runs_once(&self, container: &Container) -> bool {
+    /// What the rules and the policy make of the run's exit code alone.
+    pub(super) fn exit_brings_restart(&self, container: &Container, run: &Run) -> bool {
+        let Some(end) = &run.end else { return false };
+        container.restart_rules.iter().any(|rule| rule.exit_codes.contains(&end.exit_code) != rule.not_in)
+            || match self.restart_policy(container) {
+                RestartPolicy::Always => true,
+                RestartPolicy::OnFailure => end.exit_code != 0,
+                RestartPolicy::Never => false,
+            }
+    }
+
+    pub(super) fn restart_policy(&self, container: &Container) -> RestartPolicy {
         match container.kind() {
-            ContainerKind::Ephemeral => true,
-            ContainerKind::Sidecar => false,
-            ContainerKind::Init | ContainerKind::App => self.spec.restart_policy() == RestartPolicy::Never,
+            ContainerKind::Ephemeral => RestartPolicy::Never,
+            ContainerKind::Sidecar => RestartPolicy::Always,
+            _ if container.restart_policy.is_some() => container.restart_policy(),
+            _ => self.spec.restart_policy(),
         }
+    }
+
+    /// Whether a container whose run was lost could stay ended.
+    pub(super) fn runs_once(&self, container: &Container) -> bool {
+        self.restart_policy(container) == RestartPolicy::Never
     }
 
     /// How long after the end of its latest run a container must wait.
@@ -80,10 +99,13 @@ impl PodModel {
         let container = &self.spec.containers[index];
         let is_busy = |earlier: &Container| {
             let history = self.history(&earlier.name);
-            let preparing = self.work.get(&earlier.name).is_some_and(|work| work.preparation.is_progressing());
+            let is_preparing = self.work.get(&earlier.name).is_some_and(|work| work.preparation.request.is_some())
+                && self.waiting_cause(earlier).is_none();
+            // One that reads files is blocked until it has asked for its variables.
+            let may_start = earlier.blocked.is_none() || !earlier.env_file_keys.is_empty();
             history.starting.is_some()
                 || history.live().is_some_and(|run| !run.hooked && run.kill.is_none())
-                || preparing && !self.has_begun(earlier) && earlier.blocked.is_none()
+                || is_preparing && may_start && !self.has_begun(earlier)
         };
         let mut apps = self.spec.containers[..index].iter().filter(|earlier| earlier.kind() == ContainerKind::App);
         container.kind() == ContainerKind::App && !self.has_begun(container) && apps.any(is_busy)

@@ -12,12 +12,17 @@ use crate::runtime::RunId;
 use crate::state::record::{Cause, Event, History, Record, Run};
 use crate::time::{Nanos, SECOND};
 
+/// How long a failure is shown as it is before the status says "back-off", as between two syncs of a kubelet.
+pub(super) const FAILURE_SHOWN: Nanos = SECOND;
+/// How long a container that could not be created waits for its next try.
+pub(super) const CREATE_RETRY: Nanos = 10 * SECOND;
+
 pub(crate) struct PodModel {
     pub(super) record: Record,
     /// Empty, with generation 0, until one is applied.
     pub(super) spec: Arc<PodSpec>,
     pub(super) sandbox: Sandbox,
-    /// By container.
+    /// By container. An image volume has an entry too, for its image.
     pub(super) work: BTreeMap<String, Work>,
     pub(super) now: Nanos,
     pub(super) plan: Plan,

@@ -7,7 +7,7 @@ use vm_agent_proto::v1;
 
 use super::messages::{Hook, ProbeKind};
 use crate::image::LocalImage;
-use crate::state::record::{Cause, Record};
+use crate::state::record::{Allocation, Cause, Record};
 use crate::time::Nanos;
 
 #[derive(Default)]
@@ -43,6 +43,14 @@ pub(super) struct Work {
     pub hook: Option<Hook>,
     pub hook_failure: Option<Cause>,
     pub probing: BTreeMap<ProbeKind, Probing>,
+    pub is_resizing: bool,
+    pub resize_failure: Option<ResizeFailure>,
+}
+
+pub(super) struct ResizeFailure {
+    pub at: Nanos,
+    pub allocation: Allocation,
+    pub message: String,
 }
 
 /// The steps before a container's next run.
@@ -57,6 +65,18 @@ pub(super) struct Preparation {
     /// Why the container waits, if it is more than its turn.
     pub waiting: Option<Cause>,
     pub waits_for_image: bool,
+    pub env: EnvState,
+}
+
+#[derive(Default)]
+pub(super) enum EnvState {
+    #[default]
+    NotRequested,
+    ReadingFiles,
+    Requested {
+        at: Nanos,
+        request: v1::EnvRequest,
+    },
 }
 
 #[derive(Default)]
@@ -74,12 +94,6 @@ pub(super) enum ImageState {
 pub(super) struct Refused {
     pub at: Nanos,
     pub generation: u64,
-}
-
-impl Preparation {
-    pub fn is_progressing(&self) -> bool {
-        self.request.is_some() && self.waiting.is_none()
-    }
 }
 
 /// One probe of one run.

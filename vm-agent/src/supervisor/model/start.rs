@@ -1,20 +1,13 @@
-//! From a container that should run to one that does: back-off, image, start and the postStart hook.
+//! From a container that should run to one that does: back-off, start and the postStart hook.
 
-use std::sync::Arc;
+use vm_agent_proto::v1::Container;
 
-use vm_agent_proto::v1::{self, Container};
-
-use super::messages::{Effect, Hook, Image, StartFailure};
-use super::pod::{PodModel, container, next_back_off, reference, run_id};
+use super::messages::{Effect, Hook, StartFailure};
+use super::pod::{CREATE_RETRY, FAILURE_SHOWN, PodModel, container, next_back_off, reference, run_id};
 use super::progress::{ImageState, Refused, Work};
-use crate::image::LocalImage;
 use crate::runtime::RunId;
-use crate::state::record::{Cause, End, KillReason, KillStage, Launch, Run};
-use crate::time::{Nanos, SECOND, jittered};
-
-/// How long a failure is shown as it is before the status says "back-off", as between two syncs of a kubelet.
-const FAILURE_SHOWN: Nanos = SECOND;
-const CREATE_RETRY: Nanos = 10 * SECOND;
+use crate::state::record::{Allocation, Cause, End, KillReason, KillStage, Launch, Run};
+use crate::time::{Nanos, SECOND};
 
 impl PodModel {
     pub(super) fn advance_start(&mut self, index: usize, container: &Container) {
@@ -22,14 +15,19 @@ impl PodModel {
             return;
         }
         // All images are fetched at once, whoever's turn it is.
-        let Some(image) = self.advance_image(container) else { return };
+        let Some(images) = self.advance_images(container) else { return };
         if !self.is_released(index) || self.waits_for_earlier_app(index) || !self.sandbox_allows_start() {
+            return;
+        }
+        if !self.env_is_current(index, container) {
             return;
         }
         let name = &container.name;
         if let Some(blocked) = &container.blocked {
             let blocked = Cause::from(blocked.clone());
-            if self.work(name).preparation.waiting.replace(blocked.clone()).as_ref() != Some(&blocked) {
+            let is_new = self.work(name).preparation.waiting.replace(blocked.clone()).as_ref() != Some(&blocked);
+            // With no message, an input is only on its way.
+            if is_new && !blocked.message.is_empty() {
                 self.warn(name, "Failed", format!("Error: {}", blocked.message));
             }
             return;
@@ -41,7 +39,7 @@ impl PodModel {
                 // Under the pull policy Always, the fix may be a new image with the same tag.
                 let preparation = &mut self.work(name).preparation;
                 (preparation.refused, preparation.image) = (None, ImageState::Unknown);
-                self.advance_image(container);
+                self.advance_images(container);
             }
             return;
         }
@@ -49,13 +47,14 @@ impl PodModel {
         let launch = Launch {
             attempt: latest.map_or(container.first_restart_count, |run| run.launch.attempt.saturating_add(1)),
             reference: reference(container).to_owned(),
-            image: image.reference.clone(),
-            image_id: image.id.clone(),
+            image: images.root.reference.clone(),
+            image_id: images.root.id.clone(),
+            allocation: Some(Allocation::of(container)),
             back_off: latest.map_or(0, |_| next_back_off(self.back_off(container))),
         };
         let run = RunId { container: name.clone(), attempt: launch.attempt };
         self.record.containers.entry(name.clone()).or_default().starting = Some(launch);
-        self.plan.effects.push(Effect::Start { run, image, once: self.runs_once(container) });
+        self.plan.effects.push(Effect::Start { run, images, once: self.runs_once(container) });
     }
 
     fn back_off_is_over(&mut self, container: &Container) -> bool {
@@ -73,89 +72,6 @@ impl PodModel {
             self.warn(name, "BackOff", format!("Back-off restarting failed container {name} in pod {pod}"));
         }
         false
-    }
-
-    fn advance_image(&mut self, container: &Container) -> Option<Arc<LocalImage>> {
-        let name = &container.name;
-        let request = container.image.clone().unwrap_or_default();
-        let preparation = &mut self.work(name).preparation;
-        let same_reference = preparation.request.as_ref().is_some_and(|old| old.reference == request.reference);
-        match &preparation.image {
-            ImageState::Found(image) if same_reference => return Some(image.clone()),
-            ImageState::Searching if same_reference => return None,
-            // New credentials are tried at once.
-            ImageState::Failed { at, cause } if preparation.request.as_ref() == Some(&request) => {
-                let (at, cause, back_off) = (*at, cause.clone(), preparation.pull_back_off);
-                if !self.reached(at + jittered(back_off, at)) {
-                    self.announce_pull_back_off(name, &request.reference, at, &cause);
-                    return None;
-                }
-            }
-            _ => preparation.pull_back_off = 0,
-        }
-        let preparation = &mut self.work(name).preparation;
-        (preparation.request, preparation.image) = (Some(request.clone()), ImageState::Searching);
-        self.plan.effects.push(Effect::FindImage { container: name.clone(), request });
-        None
-    }
-
-    fn announce_pull_back_off(&mut self, name: &str, reference: &str, failed_at: Nanos, cause: &Cause) {
-        let shown = self.work(name).preparation.waiting.as_ref() == Some(cause);
-        if shown && cause.reason == "ErrImagePull" && self.reached(failed_at + FAILURE_SHOWN) {
-            let text = format!("Back-off pulling image {reference:?}");
-            let message = format!("{text}: ErrImagePull: {}", cause.message);
-            self.work(name).preparation.waiting = Some(Cause::new("ImagePullBackOff", message));
-            self.note(name, "BackOff", text);
-            self.warn(name, "Failed", "Error: ImagePullBackOff");
-        }
-    }
-
-    pub(super) fn pulling(&mut self, name: &str, reference: &str) {
-        self.note(name, "Pulling", format!("Pulling image {reference:?}"));
-    }
-
-    pub(super) fn image_found(&mut self, name: &str, request: &v1::Image, result: Result<Image, Cause>) {
-        let (now, reference) = (self.now, &request.reference);
-        let preparation = &mut self.work(name).preparation;
-        if preparation.request.as_ref() != Some(request) {
-            return;
-        }
-        let (image, event) = match result {
-            Ok(Image::Unneeded) => {
-                (Arc::new(LocalImage { reference: reference.clone(), ..LocalImage::default() }), None)
-            }
-            Ok(Image::Present(image)) => {
-                (image, Some(format!("Container image {reference:?} already present on machine")))
-            }
-            Ok(Image::Pulled(image, took)) => {
-                let took = format!("{:?}", std::time::Duration::from_millis(took.as_millis() as u64));
-                let size = format!("Image size: {} bytes.", image.size);
-                (
-                    image,
-                    Some(format!(
-                        "Successfully pulled image {reference:?} in {took} ({took} including waiting). {size}"
-                    )),
-                )
-            }
-            Err(cause) => {
-                preparation.pull_back_off = next_back_off(preparation.pull_back_off);
-                preparation.image = ImageState::Failed { at: now, cause: cause.clone() };
-                (preparation.waiting, preparation.waits_for_image) = (Some(cause.clone()), true);
-                match cause.reason.as_str() {
-                    "InvalidImageName" => self.warn(name, "InspectFailed", cause.message),
-                    "ErrImageNeverPull" => self.warn(name, &cause.reason, cause.message),
-                    _ => self.warn(name, "Failed", format!("Failed to pull image {reference:?}: {}", cause.message)),
-                }
-                return self.warn(name, "Failed", format!("Error: {}", cause.reason));
-            }
-        };
-        preparation.image = ImageState::Found(image);
-        if std::mem::take(&mut preparation.waits_for_image) {
-            preparation.waiting = None;
-        }
-        if let Some(message) = event {
-            self.note(name, "Pulled", message);
-        }
     }
 
     pub(super) fn started(&mut self, name: &str, container_id: String, started_at: Nanos) {

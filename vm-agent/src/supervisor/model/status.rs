@@ -68,6 +68,9 @@ impl PodModel {
             image: latest.map_or(container.map_or("", reference), |run| &run.launch.image).to_owned(),
             image_id: latest.map(|run| run.launch.image_id.clone()).unwrap_or_default(),
             container_id: latest.map(|run| run.container_id.clone()).unwrap_or_default(),
+            env_request: container.and_then(|container| self.open_env_request(container)).cloned(),
+            resources: container.map(|container| self.applied_resources(container)),
+            resize_error: self.resize_error(name).unwrap_or_default().to_owned(),
         }
     }
 
@@ -77,7 +80,7 @@ impl PodModel {
         let history = self.history(name);
         let Some(run) = &history.latest else { return (self.before_first_run(index), None) };
         let previous = history.previous.as_ref();
-        let on_failure = self.spec.restart_policy() == RestartPolicy::OnFailure;
+        let on_failure = container.is_some_and(|container| self.restart_policy(container) == RestartPolicy::OnFailure);
         let is_init = container.is_some_and(|container| container.kind() == ContainerKind::Init);
 
         // Under OnFailure the API server refuses to see a completed init container run again, as after a reboot.
@@ -98,8 +101,8 @@ impl PodModel {
             return (State::Terminated(terminated), previous);
         };
         // The API server also takes an end as final if the restart policy says so, whatever else brings a restart.
-        let seems_final = self.runs_once(container) || on_failure && succeeded(run) && !is_init;
-        match self.work.get(name).and_then(|work| work.preparation.waiting.clone()) {
+        let seems_final = !self.exit_brings_restart(container, run) && !is_init;
+        match self.waiting_cause(container).cloned() {
             Some(_) if on_failure && is_init && succeeded(run) => (State::Terminated(terminated), previous),
             None if !seems_final => (State::Terminated(terminated), previous),
             cause => (self.waiting(cause), Some(run)),
@@ -110,11 +113,13 @@ impl PodModel {
         let Some(index) = index.filter(|&index| self.is_released(index)) else { return self.waiting(None) };
         let container = &self.spec.containers[index];
         if self.record.finished && container.kind() != ContainerKind::Ephemeral {
+            if matches!(container.kind(), ContainerKind::Init | ContainerKind::Sidecar) {
+                return self.waiting(None);
+            }
             let End { exit_code, reason, message, .. } = End::lost(0);
             return State::Terminated(v1::Terminated { exit_code, reason, message, ..Default::default() });
         }
-        let cause = self.work.get(&container.name).and_then(|work| work.preparation.waiting.clone());
-        self.waiting(cause.filter(|_| self.sandbox.ready))
+        self.waiting(self.waiting_cause(container).filter(|_| self.sandbox.ready).cloned())
     }
 
     /// With no cause, a container only waits for its turn.

@@ -184,3 +184,36 @@ fn events_and_termination_messages_are_bounded() {
     assert_eq!(events.len(), vm_agent_proto::MAX_EVENTS);
     assert!(events.is_sorted_by(|earlier, later| earlier.sequence < later.sequence));
 }
+
+#[test]
+fn a_containers_rules_come_before_its_policy_and_that_before_the_pods() {
+    use RestartPolicy::{Always, Never, OnFailure};
+    let rule = |not_in| vec![v1::RestartRule { exit_codes: vec![42], not_in }];
+    for (of_pod, own, restart_rules, code, restarts) in [
+        (Never, Always, vec![], 0, true),
+        (Never, OnFailure, vec![], 1, true),
+        (Always, OnFailure, vec![], 0, false),
+        (Always, Never, vec![], 1, false),
+        (Never, Never, rule(false), 42, true),
+        (Always, Never, rule(false), 1, false),
+        (Never, Never, rule(true), 42, false),
+        (Never, Never, rule(true), 0, true),
+    ] {
+        let container = Container { restart_policy: Some(own.into()), restart_rules, ..app("app") };
+        let mut world = World::running(pod(of_pod, [container]));
+        world.exit("app", code);
+        assert_eq!(
+            (world.state("app") == "running", world.finished()),
+            (restarts, !restarts),
+            "{of_pod:?} {own:?} {code}"
+        );
+    }
+}
+
+#[test]
+fn an_init_container_that_never_restarts_fails_a_pod_that_always_does() {
+    let once = Container { restart_policy: Some(RestartPolicy::Never.into()), ..init("init") };
+    let mut world = World::running(pod(RestartPolicy::Always, [once, app("app")]));
+    world.exit("init", 1);
+    assert_eq!((world.finished(), world.objects("start")), (true, vec!["init"]));
+}

@@ -1,8 +1,10 @@
 //! The model in a world where every effect takes no time.
 
+mod env;
 mod lifecycle;
 mod probes;
 mod recovery;
+mod resize;
 mod stopping;
 mod waiting;
 
@@ -16,7 +18,7 @@ use super::messages::ProbeKind;
 use super::*;
 use crate::runtime::RunId;
 use crate::runtime::Signal;
-use crate::state::record::{Cause, End, Record};
+use crate::state::record::{Allocation, Cause, End, Record};
 use crate::time::{MILLISECOND, SECOND};
 
 const BEGINNING: Nanos = 1_800_000_000 * SECOND;
@@ -172,7 +174,9 @@ impl World {
         let entry = match &effect {
             Effect::InspectDisk => return Some(Outcome::DiskInspected { full: false, over_limit: None }),
             Effect::SyncSandbox => "sync".into(),
-            Effect::FindImage { container, .. } => format!("find {container}"),
+            Effect::FindImage { user, .. } => format!("find {user}"),
+            Effect::ReadEnvFiles { container } => format!("read {container}"),
+            Effect::Resize(run) => format!("resize {}", run.container),
             Effect::Start { run, .. } => format!("start {}", run.container),
             Effect::Hook { run, hook, .. } => format!("{hook:?} {}", run.container),
             Effect::Probe { run, kind, .. } => format!("{kind:?} {}", run.container),
@@ -188,9 +192,15 @@ impl World {
             Effect::SyncSandbox => {
                 Outcome::SandboxSynced { generation: self.model.spec().generation, result: result("FailedMount") }
             }
-            Effect::FindImage { container, request } => {
+            Effect::ReadEnvFiles { container } => Outcome::EnvFilesRead { container, values: vec![Default::default()] },
+            Effect::Resize(run) => Outcome::Resized {
+                allocation: Allocation::of(container(self.model.spec(), &run.container).unwrap()),
+                run,
+                result: result("").map_err(|no| no.message),
+            },
+            Effect::FindImage { user, request } => {
                 let result = result("ErrImagePull").map(|()| Image::Present(Arc::default()));
-                Outcome::ImageFound { container, request, result }
+                Outcome::ImageFound { user, request, result }
             }
             Effect::Start { run, .. } if fails => {
                 Outcome::NotStarted { container: run.container, failure: (self.start_failure)() }
@@ -215,7 +225,7 @@ impl World {
         Some(outcome)
     }
 
-    /// When a entry was done.
+    /// When an entry was done.
     fn times(&self, entry: &str) -> Vec<f64> {
         self.actions.iter().filter(|(_, done)| done == entry).map(|&(time, _)| time).collect()
     }

@@ -112,3 +112,16 @@ fn a_refusal_quotes_only_the_beginning_of_a_long_name() {
     let spec = pod(Always, [app(&"a".repeat(10_000))]);
     assert!(World::claimed().model.check(&spec).unwrap_err().to_string().len() < 200);
 }
+
+#[test]
+fn an_image_volume_holds_up_only_the_containers_that_mount_it() {
+    let mounts = vec![v1::Mount { volume: "data".into(), ..Default::default() }];
+    let mut spec = pod(RestartPolicy::Always, [Container { mounts, ..app("reader") }, app("other")]);
+    spec.volumes = vec![v1::Volume { name: "data".into(), source: app("").image.map(v1::volume::Source::Image) }];
+    let mut world = World::claimed().failing("find volume/data").applying(spec);
+    world.pass(2);
+    assert_eq!([world.state("reader"), world.state("other")], ["ImagePullBackOff", "running"]);
+    world.failing.clear();
+    world.pass(20);
+    assert_eq!(world.state("reader"), "running");
+}

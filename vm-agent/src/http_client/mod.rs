@@ -1,18 +1,20 @@
-//! One HTTP/1.1 request on a connection of its own, with no proxy and no pool: what probes, hooks and metadata need.
+//! One HTTP request on a connection of its own, with no proxy and no pool: what probes, hooks and metadata need.
+
+mod http1;
 
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::HOST;
-use http::{Response, request};
+use http::header::{CONNECTION, HOST};
+use http::{Request, Response, request};
 use http_body_util::{BodyExt, Empty};
-use hyper_util::rt::TokioIo;
-use rustls::ClientConfig;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use rustls::{ClientConfig, InvalidMessage};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
@@ -26,8 +28,12 @@ pub(crate) enum HttpError {
     Connect(#[from] ConnectError),
     #[error("the TLS handshake failed")]
     Handshake(#[source] io::Error),
+    #[error("http: server gave HTTP response to HTTPS client")]
+    NoTls,
     #[error(transparent)]
-    Exchange(#[from] hyper::Error),
+    Http1(io::Error),
+    #[error(transparent)]
+    Http2(#[from] hyper::Error),
 }
 
 /// Worded as Go words it, because people search and alert for that text in events.
@@ -65,39 +71,51 @@ pub(crate) async fn send(
     request: request::Builder,
     max_body: usize,
 ) -> Result<Response<Vec<u8>>, HttpError> {
-    let mut request = request.uri(&url[Position::BeforePath..Position::AfterQuery]);
+    let mut request = request.uri(&url[..Position::AfterQuery]);
     if !request.headers_ref().is_some_and(|headers| headers.contains_key(HOST)) {
         request = request.header(HOST, &url[Position::BeforeHost..Position::AfterPort]);
     }
-    let request = request.body(Empty::new()).map_err(HttpError::Request)?;
-    if url.scheme() == "https" {
-        let stream = encrypt(stream, url.host_str().unwrap_or_default().trim_matches(['[', ']']))
-            .await
-            .map_err(HttpError::Handshake)?;
-        exchange(stream, request, max_body).await
-    } else {
-        exchange(stream, request, max_body).await
+    let request = request.body(()).map_err(HttpError::Request)?;
+    if url.scheme() != "https" {
+        return http1::exchange(stream, &request, max_body).await.map_err(HttpError::Http1);
+    }
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let stream =
+        encrypt(stream, host).await.map_err(|error| match error.get_ref().and_then(|it| it.downcast_ref()) {
+            Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => HttpError::NoTls,
+            _ => HttpError::Handshake(error),
+        })?;
+    match stream.get_ref().1.alpn_protocol() {
+        Some(b"h2") => exchange_http2(stream, request, max_body).await,
+        _ => http1::exchange(stream, &request, max_body).await.map_err(HttpError::Http1),
     }
 }
 
-async fn encrypt(stream: TcpStream, host: &str) -> io::Result<tokio_rustls::client::TlsStream<TcpStream>> {
-    let config = ClientConfig::builder_with_provider(provider())
+async fn encrypt(stream: TcpStream, host: &str) -> io::Result<TlsStream<TcpStream>> {
+    let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(AnyServer))
         .with_no_client_auth();
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     TlsConnector::from(Arc::new(config)).connect(name, stream).await
 }
 
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: http::Request<Empty<Bytes>>,
+async fn exchange_http2(
+    stream: TlsStream<TcpStream>,
+    request: Request<()>,
     max_body: usize,
 ) -> Result<Response<Vec<u8>>, HttpError> {
+    let mut request = request.map(|()| Empty::<Bytes>::new());
+    // In HTTP/2 the host is part of the URI.
+    let mut uri = request.uri().clone().into_parts();
+    uri.authority = request.headers_mut().remove(HOST).and_then(|host| host.as_bytes().try_into().ok());
+    *request.uri_mut() = http::Uri::from_parts(uri).map_err(|error| HttpError::Request(error.into()))?;
+    request.headers_mut().remove(CONNECTION);
     let (mut sender, connection) =
-        hyper::client::conn::http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let (head, mut frames) = sender.send_request(request).await?.into_parts();
     let mut body = Vec::new();
