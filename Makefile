@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Most tests wait on other processes, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: bench demo soak test test-interop test-install test-upgrade dist lint build setup
+.PHONY: bench demo soak test test-interop test-kubelet test-install test-upgrade dist lint build setup
 
 # Runs the example workloads in a sandbox.
 demo:
@@ -19,9 +19,13 @@ test: setup build
 test-interop: setup
 	cargo test --workspace --locked --test interop -- --ignored --skip outside_crate
 
+# Runs 1,000 generated pods, or those that SOLOPOD_SEEDS names, here and on a real kubelet. `make test` runs a few.
+test-kubelet: setup build
+	SOLOPOD_SEEDS=$${SOLOPOD_SEEDS:-0..1000} cargo test --workspace --locked --test e2e -- kubelet::generated --nocapture
+
 # Measures release builds, with the agent as it is shipped, beside a real kubelet. `make bench BENCH=single` runs a part.
 bench:
-	@$(SETUP) bench
+	@$(SETUP) kubelet
 	cargo build --workspace --release --locked
 	mkdir -p $(TARGET)/bench
 	cp $(addprefix $(TARGET)/release/,bench node-agent sandbox) "$$(.ci/build-agent)" $(TARGET)/bench

@@ -1,6 +1,5 @@
 //! The benchmarks behind the `bench` program. They measure, and never pass or fail on a figure.
 
-mod peer;
 mod processes;
 mod report;
 mod scale;
@@ -26,9 +25,6 @@ struct Cli {
     /// How many pods the larger idle benchmark has; the smaller has a tenth
     #[arg(long, default_value_t = 5000)]
     pods: usize,
-    /// Measures the kubelet from inside its namespaces, and prints JSON
-    #[arg(long, hide = true)]
-    as_peer: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -50,10 +46,6 @@ enum Benchmark {
 #[tokio::main]
 pub async fn main() -> Result<ExitCode> {
     let cli = Cli::parse();
-    if cli.as_peer {
-        println!("{}", serde_json::to_string(&peer::measure_inside().await?)?);
-        return Ok(ExitCode::SUCCESS);
-    }
     let chosen = if cli.benchmarks.is_empty() { Benchmark::value_variants() } else { &cli.benchmarks };
     let (mut report, mut code) = (Report::default(), ExitCode::SUCCESS);
     for benchmark in chosen {

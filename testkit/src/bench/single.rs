@@ -5,11 +5,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Pod;
-use kube::Client;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{Api, Client};
 use provider_core::pod::recorded_placement;
 use rand::Rng;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::Command;
@@ -17,16 +16,17 @@ use tokio::time::{Instant, sleep};
 
 use super::report::{Report, quantile};
 use super::workload::Workspace;
-use super::{finish, peer, processes, start_sandbox};
+use super::{finish, processes, start_sandbox};
+use crate::sandbox::KUBELET_NODE;
 use crate::tools::{self, Scratch};
 
 const PODS: usize = 15;
+const NODE_PROGRAMS: [&str; 4] = ["kubelet", "containerd", "containerd-shim-runc-v2", "kube-proxy"];
 const TRANSFERS: usize = 3;
 const TRANSFER_MIB: usize = 256;
 
 /// Medians, but for the memory.
-#[derive(Serialize, Deserialize)]
-pub struct Figures {
+struct Figures {
     start_ms: f64,
     delete_ms: f64,
     memory_mib: f64,
@@ -43,7 +43,7 @@ pub async fn compare(report: &mut Report) -> Result<()> {
     let ours = measure(&sandbox.client().await?, &sandbox.kubeconfig(), memory).await?;
     let controller = processes::in_sandbox(&sandbox, "node-agent-0", "node-agent").await?;
     finish(sandbox)?;
-    let theirs = peer::measure().await?;
+    let theirs = measure_kubelet().await?;
 
     for (measure, unit, ours, theirs, most) in [
         ("Warm start, create to Ready", "ms", ours.start_ms, theirs.start_ms, 0.2),
@@ -60,11 +60,23 @@ pub async fn compare(report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+async fn measure_kubelet() -> Result<Figures> {
+    let sandbox = start_sandbox(&["--kubelet"]).await?;
+    let client = sandbox.client().await?;
+    Api::<Node>::all(client.clone()).cordon("solopod").await?;
+    let memory = async |_: &Pod| {
+        let listing = sandbox.exec(KUBELET_NODE, &["sh", "-c", processes::SCRIPT]).await?.stdout;
+        Ok(processes::total(&listing, &NODE_PROGRAMS)?.resident_mib)
+    };
+    let figures = measure(&client, &sandbox.kubeconfig(), memory).await?;
+    finish(sandbox).map(|()| figures)
+}
+
 fn beside(ours: f64, theirs: f64, unit: &str) -> String {
     format!("{ours:.1} {unit}; kubelet {theirs:.1}; {:.2}x", ours / theirs)
 }
 
-pub async fn measure(client: &Client, kubeconfig: &Path, memory: impl AsyncFn(&Pod) -> Result<f64>) -> Result<Figures> {
+async fn measure(client: &Client, kubeconfig: &Path, memory: impl AsyncFn(&Pod) -> Result<f64>) -> Result<Figures> {
     let mut space = Workspace::create(client).await?;
     // The first pod warms the caches, and is not timed.
     let pod = space.start("first").await?;

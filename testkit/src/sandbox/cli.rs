@@ -67,7 +67,7 @@ enum Command {
     Calls,
     /// From inside: run a command as root on an instance, or beside a node-agent replica
     Exec {
-        /// An instance's id, or node-agent-N
+        /// An instance's id, node-agent-N, or kubelet
         machine: String,
         /// The command and its arguments
         #[arg(required = true, trailing_var_arg = true)]
@@ -94,6 +94,9 @@ pub(super) struct Options {
     /// Add N ordinary nodes whose pods can get branch interfaces; their containers do not run
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub workers: u16,
+    /// Add the node `kubelet`, with the real kubelet, containerd and kube-proxy; needs root
+    #[arg(long)]
+    pub kubelet: bool,
     /// Lay these node-agent settings (YAML or JSON) over the sandbox's
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,

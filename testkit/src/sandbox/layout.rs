@@ -21,6 +21,11 @@ pub const CONTROLLER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 1);
 /// The address of the Service `kube-dns`.
 pub const CLUSTER_DNS: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 10);
 
+/// The name of the ordinary node that `--kubelet` adds, as a Node and as a machine.
+pub const KUBELET_NODE: &str = "kubelet";
+/// Pod features that later versions of Kubernetes have by default, and Solopod implements.
+pub const FEATURE_GATES: [&str; 4] = ["ContainerRestartRules", "ContainerStopSignals", "EnvFiles", "ImageVolume"];
+
 pub fn replica_address(replica: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 1, 0, 10 + replica)
 }

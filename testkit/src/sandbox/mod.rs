@@ -19,7 +19,7 @@ mod relay;
 pub use cli::main;
 pub use client::{OwnedSandbox, Sandbox};
 pub use control::{AgentSignal, Fault, Output, Switch};
-pub use layout::{EC2, aws_environment};
+pub use layout::{EC2, KUBELET_NODE, aws_environment};
 
 /// The image that every sandbox serves.
 pub const BUSYBOX: &str = "sandbox.test/busybox:1";

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Gets the programs that the sandbox needs; with `tests` or `bench`, also those that they need.
+# Gets the programs that the sandbox needs; with `kubelet` or `tests`, also those that they need.
 # A program that is already in the cache folder or on PATH is left alone.
 set -eu
 
@@ -148,7 +148,7 @@ for_tests() {
     lack "aws and moto_server (pip install awscli 'moto[server]')"
 }
 
-for_bench() {
+for_kubelet() {
   have kubelet kube-proxy || from_conda "kubernetes-node-$KUBERNETES" "kubernetes-node=$KUBERNETES" ||
     lack "kubelet and kube-proxy ${KUBERNETES%.*}"
   for program in containerd containerd-shim-runc-v2; do
@@ -173,8 +173,8 @@ trap 'rm -rf "$work"' EXIT
 
 for_sandbox
 case ${1:-} in
-  tests) for_tests ;;
-  bench) for_bench ;;
+  tests) for_kubelet && for_tests ;;
+  kubelet) for_kubelet ;;
 esac
 
 if [ -n "$missing" ]; then

@@ -6,6 +6,7 @@ mod commands;
 mod examples;
 mod faults;
 mod harness;
+mod kubelet;
 mod library;
 mod monitoring;
 mod pods;

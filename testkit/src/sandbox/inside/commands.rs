@@ -19,9 +19,12 @@ use super::replica::{self, Replica};
 use super::{World, class};
 use crate::sandbox::audit::{Audit, Finding};
 use crate::sandbox::control::{self, AgentSignal, Fault, Output, Reply, Request, Switch};
-use crate::sandbox::layout::HUB;
+use crate::sandbox::layout::{HUB, KUBELET_NODE};
 use crate::sandbox::relay;
+use crate::tools::Process;
 use crate::{ec2, tools};
+
+const WHOLE_MACHINE: &str = "--net --uts --ipc --pid --mount";
 
 /// The agent's monitors run the same program, as its children or as orphans.
 const KILL_VM_AGENT: &str = r#"
@@ -146,7 +149,8 @@ impl World {
     async fn exec(&self, machine: &str, command: &[String]) -> Result<Output> {
         let (process, namespaces) = match self.replicas.iter().find(|replica| replica.name() == machine) {
             Some(replica) => (replica.process_id().await, "--net --uts"),
-            None => (self.machines.init_of(machine), "--net --uts --ipc --pid --mount"),
+            None if machine == KUBELET_NODE => (self.kubelet.as_ref().and_then(Process::id), WHOLE_MACHINE),
+            None => (self.machines.init_of(machine), WHOLE_MACHINE),
         };
         let process = process.with_context(|| format!("no machine {machine:?} is running"))?;
         let mut enter = tokio::process::Command::new(tools::find("nsenter")?);

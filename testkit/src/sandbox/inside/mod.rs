@@ -5,6 +5,7 @@ mod commands;
 mod disk;
 mod dns;
 mod foreign;
+mod kubelet;
 mod machines;
 mod network;
 mod no_op;
@@ -19,8 +20,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use futures::TryFutureExt;
 use futures::future::try_join_all;
+use futures::{FutureExt, TryFutureExt};
 use rustix::thread::UnshareFlags;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UnixListener};
@@ -39,6 +40,7 @@ use super::relay;
 use crate::control_plane::ControlPlane;
 use crate::ec2::{self, Hypervisor, Simulator};
 use crate::registry::Registry;
+use crate::tools::Process;
 
 /// Everything that requests can act on.
 struct World {
@@ -47,6 +49,7 @@ struct World {
     ec2: Simulator,
     network: Network,
     machines: Arc<Machines>,
+    kubelet: Option<Process>,
     replicas: Vec<Replica>,
     settings: Settings,
 }
@@ -102,6 +105,8 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     services.spawn(async move { Err(dns.ended().await.into()) });
     services.spawn(async { Err(plane_failure.await.into()) });
 
+    let kubelet = options.kubelet.then(|| kubelet::start(&dir, &network, &plane, &settings)).transpose()?;
+
     let client = plane.client().await?;
     objects::install(&plane, &settings.namespace, &manifests).await?;
     class::create(&client, options.warm).await?;
@@ -114,8 +119,12 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     leader.await_outcome("make its nodes ready", objects::nodes_ready(&client, &settings.node_names())).await?;
     leader.await_outcome("give the workers trunks", workers::start(&client, &ec2, options.workers, services)).await?;
     leader.await_outcome("fill the warm pool", class::warm(&client, options.warm)).await?;
+    if let Some(node) = &kubelet {
+        kubelet::await_ready(node, &client).await?;
+        services.spawn(node.ended().map(|error| Err(error.into())));
+    }
 
-    let world = Arc::new(World { plane, client, ec2, network, machines, replicas, settings });
+    let world = Arc::new(World { plane, client, ec2, network, machines, kubelet, replicas, settings });
     services.spawn(commands::serve(world.clone(), UnixListener::bind(dir.control_socket())?));
     services.spawn(async move { try_join_all(world.replicas.iter().map(Replica::supervise)).await.map(drop) });
     Ok(())
@@ -124,7 +133,15 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
 async fn start_control_plane(dir: &SandboxDir) -> Result<ControlPlane> {
     let own = dir.0.join("control-plane");
     std::fs::create_dir(&own)?;
-    Ok(ControlPlane::builder().scheduler().controller_manager().advertise(layout::HUB).dir(own).start().await?)
+    let gates = format!("--feature-gates={}", layout::FEATURE_GATES.map(|gate| format!("{gate}=true")).join(","));
+    Ok(ControlPlane::builder()
+        .scheduler()
+        .controller_manager()
+        .api_server_flag(gates)
+        .advertise(layout::HUB)
+        .dir(own)
+        .start()
+        .await?)
 }
 
 /// Starts what stands in for AWS: EC2, its instances, their metadata service and their registries.
@@ -139,7 +156,7 @@ async fn start_cloud(
     let ec2 = Simulator::new(behaviour);
     foreign::add_to(&ec2)?;
     let hosting = ec2.host(hypervisor);
-    services.spawn(futures::FutureExt::map(hosting, Ok));
+    services.spawn(hosting.map(Ok));
     services.spawn(ec2.serve(TcpListener::bind(layout::EC2).await?).err_into());
     services.spawn(ec2.serve_metadata(TcpListener::bind(layout::METADATA).await?).err_into());
     let registry = tokio::task::spawn_blocking(Registry::with_standard_images).await??;

@@ -75,12 +75,17 @@ impl Network {
     pub fn gather_instances(&self) -> Result<File> {
         const SUBNETS: &str = "10.0.0.0/17";
         const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 255, 3);
-        self.run(&format!("route add {SUBNETS} via {HOST}\n"))?;
+        self.route(SUBNETS, HOST)?;
         super::on_own_thread(|| {
             let namespace = self.join(VPC, HOST)?;
             self.run(&format!("route add local {SUBNETS} dev lo\n"))?;
             Ok(namespace)
         })
+    }
+
+    /// Sends what is for a range of addresses to the machine that has them.
+    pub fn route(&self, range: &str, machine: Ipv4Addr) -> io::Result<()> {
+        self.run(&format!("route add {range} via {machine}\n"))
     }
 
     /// Frees an address at once; the kernel takes its time over an abandoned namespace.

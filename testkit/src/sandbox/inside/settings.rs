@@ -39,6 +39,11 @@ impl Settings {
         Ok(reachable.context("in the sandbox, the setting `metricsAddress` must be 0.0.0.0:PORT")?.port())
     }
 
+    /// Each registry's host, and its mirror's URL.
+    pub fn registry_mirrors(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.all["agent"]["registryMirrors"].as_object().into_iter().flatten()
+    }
+
     /// Leaves out the nodes that are named after an interface, whose names only `node-agent` knows.
     pub fn node_names(&self) -> Vec<&str> {
         let names = self.all["nodes"].as_array().into_iter().flatten().filter_map(|node| node["name"].as_str());
