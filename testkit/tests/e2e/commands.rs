@@ -70,9 +70,9 @@ async fn the_commands_reach_the_cluster_through_a_proxy_unless_it_is_exempt() {
         }
     });
     for (exempt, is_used) in [("127.0.0.1", false), ("other.test", true)] {
-        let mut status = tokio::process::Command::from(space.sandbox.command("node-agent"));
-        status.arg("status").env("SOLOPOD_CONFIG", space.sandbox.settings(0));
-        let output = Output::from(status.env("HTTPS_PROXY", &url).env("NO_PROXY", exempt).output().await.unwrap());
+        let mut status = tokio::process::Command::from(space.sandbox.command("env"));
+        status.args([&format!("HTTPS_PROXY={url}"), &format!("NO_PROXY={exempt}"), "node-agent", "status"]);
+        let output = Output::from(status.env("SOLOPOD_CONFIG", space.sandbox.settings(0)).output().await.unwrap());
         assert_says(&output.stdout, &["solopod"]);
         assert_eq!(tunnels.try_recv().is_ok(), is_used, "{output:#?}");
     }

@@ -144,4 +144,8 @@ fn limits_follow_from_the_pods_and_from_the_sum_of_the_containers() {
     assert_eq!(limits(json!({ "containers": mixed, "resources": { "limits": { "memory": "8" } } })), [1, 8, 8]);
     assert_eq!(limits(json!({ "containers": [limited("a", "1"), limited("b", "2")] })), [1, 2, 3]);
     assert_eq!(limits(json!({ "containers": [limited("a", "1")], "initContainers": [limited("i", "5")] })), [1, 5]);
+    let sidecar = json!({ "name": "s", "restartPolicy": "Always", "resources": { "limits": { "memory": "2" } } });
+    for (inits, of_pod) in [(json!([sidecar, { "name": "i" }]), 3), (json!([{ "name": "i" }, sidecar]), 0)] {
+        assert_eq!(limits(json!({ "containers": [limited("a", "1")], "initContainers": inits })), [1, of_pod]);
+    }
 }

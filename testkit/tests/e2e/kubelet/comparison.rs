@@ -124,7 +124,7 @@ impl<'a> Run<'a> {
     async fn observe(&mut self) -> Observation {
         self.pod = json!(self.space.api("v1", "Pod").get(&self.name).await.unwrap());
         let mut seen = Observation::of(&self.pod);
-        seen.add_status("status", &self.pod["status"]);
+        seen.add_status(if has_ended(&self.pod) { "final status" } else { "status" }, &self.pod["status"]);
         for status in statuses(&self.pod).filter(|status| status["containerID"].is_string()) {
             seen.add_log(text(&status["name"]), &self.log(status).await);
         }

@@ -107,10 +107,13 @@ pub const ON_PURPOSE: &[Difference] = &[
         ],
     },
     Difference {
-        topic: "A pod that is deleted while a container waits",
-        here: "Its last status gives `PodFailed` as the reason that it is not ready, and stays `Initialized` if it was",
-        reason: "The conditions follow the phase",
+        topic: "The conditions of a pod that has ended",
+        here: "It is not ready with the reason `PodFailed` or `PodCompleted`, is not `PodReadyToStartContainers`, and stays \
+            `Initialized` if it was",
+        reason: "They follow the phase. A kubelet's depend on timing",
         explains: &[
+            "final status.conditions[PodReadyToStartContainers].status: False | True",
+            "after deletion, status.conditions[PodReadyToStartContainers].status: False | True",
             "after deletion, status.conditions[Initialized].status: True | False",
             "after deletion, status.conditions[Initialized].*: nothing | *",
             "after deletion, status.conditions[*Ready].reason: PodFailed | ContainersNotReady",

@@ -38,7 +38,8 @@ for dir in $written; do
   if { echo "KEY=from $name" >$dir/$name.env; } 2>/dev/null; then echo "$dir=yes"; else echo "$dir=no"; fi
 done
 echo '## file'
-stat -c '%n=%F %a %u:%g' / /dev/shm $(find $listed /etc/host* /etc/resolv.conf 2>/dev/null) 2>/dev/null
+stat -c '%n=%F %a %u:%g' / /dev/shm $(find $listed /etc/hostname /etc/resolv.conf 2>/dev/null) 2>/dev/null
+stat -c '%n=%a %u:%g' /etc/hosts
 echo '## content'
 # A kubelet empties and writes this file whenever another container starts.
 until grep -H '' /etc/hosts; do :; done

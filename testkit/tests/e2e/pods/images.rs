@@ -169,7 +169,7 @@ async fn a_cache_in_ecr_serves_as_a_mirror_and_the_registry_is_asked_for_what_it
     space.apply(pod("absent", spec_of([main], json!({})))).await;
     let message = space.held_up("absent", "main", "ImagePullBackOff").await;
     assert_holds(&message, "Requested image not found");
-    assert_holds(&message, "hub.test/v2/");
+    assert_holds(&message, "the exchange with hub.test failed");
     drop(space);
     cluster.finish().await;
 }

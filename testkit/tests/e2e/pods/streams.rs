@@ -93,7 +93,7 @@ async fn attach_talks_to_the_containers_own_process_and_leaves_it_running() {
 async fn a_client_that_does_not_read_holds_up_the_container_and_then_gets_every_byte() {
     const LINES: usize = 9_000_000;
     let space = TestNamespace::new().await;
-    let main = shell("main", &format!("read go; echo begin; seq {LINES}"), json!({"stdin": true}));
+    let main = shell("main", &format!("read go; echo begin; seq {LINES}"), json!({"stdin": true, "stdinOnce": true}));
     space.start("dump", spec_of([main], json!({}))).await;
     let mut attach = kubectl(&space, Transport::WebSocket, &["attach", "-qi", "dump"]);
     attach.say("go\n").await;

@@ -113,7 +113,8 @@ impl PodModel {
         let Some(index) = index.filter(|&index| self.is_released(index)) else { return self.waiting(None) };
         let container = &self.spec.containers[index];
         if self.record.finished && container.kind() != ContainerKind::Ephemeral {
-            if matches!(container.kind(), ContainerKind::Init | ContainerKind::Sidecar) {
+            // Of the init containers that never ran, a kubelet gives up only the first of the list.
+            if index > 0 && matches!(container.kind(), ContainerKind::Init | ContainerKind::Sidecar) {
                 return self.waiting(None);
             }
             let End { exit_code, reason, message, .. } = End::lost(0);
