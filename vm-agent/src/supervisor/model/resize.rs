@@ -14,8 +14,9 @@ const RETRY: Nanos = 2 * SECOND;
 impl PodModel {
     pub(super) fn advance_resize(&mut self, container: &Container) {
         let (name, wanted) = (&container.name, Allocation::of(container));
-        let Some(run) = self.history(name).live().filter(|run| run.kill.is_none()) else { return };
-        let (id, held) = (run_id(name, run), run.launch.allocation.unwrap_or(wanted));
+        let Some(run) = self.live(name).filter(|run| run.kill.is_none()) else { return };
+        // A run that an older agent started has the resources of the spec that was stored with it.
+        let (id, held) = (run_id(name, run), *run.launch.allocation.get_or_insert(wanted));
         let work = self.work(name);
         work.resize_failure.take_if(|failure| failure.allocation != wanted);
         if held == wanted || work.is_resizing {

@@ -35,3 +35,12 @@ fn a_failed_resize_is_shown_and_tried_again_until_it_is_taken_back() {
     world.pass(5);
     assert_eq!((&*world.status("app").resize_error, world.times("resize app")), ("", vec![0.0, 2.0, 4.0]));
 }
+
+#[test]
+fn a_run_that_an_older_agent_started_is_resized_too() {
+    let mut world = World::running(server());
+    world.model.live("app").unwrap().launch.allocation = None;
+    world.settle();
+    world.edit(|spec| spec.containers[0].resources = sized(200, 64));
+    assert_eq!(world.objects("resize"), ["app"]);
+}
