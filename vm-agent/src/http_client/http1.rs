@@ -6,6 +6,8 @@ use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::HttpError;
+
 /// Go's limit on a reply's headers. Here it covers the whole reply.
 const MAX_REPLY_BYTES: u64 = 10 << 20;
 
@@ -13,15 +15,15 @@ pub(super) async fn exchange(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     request: &Request<()>,
     max_body: usize,
-) -> io::Result<Response<Vec<u8>>> {
+) -> Result<Response<Vec<u8>>, HttpError> {
     // A server may have answered and closed without reading.
     let _ = stream.write_all(&encode(request)).await.and(stream.flush().await);
     let mut reader = BufReader::new(stream.take(MAX_REPLY_BYTES));
-    let mut reply = read_head(&mut reader).await?;
+    let mut reply = read_head(&mut reader).await.map_err(HttpError::Http1)?;
     while reply.status().is_informational() && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-        reply = read_head(&mut reader).await?;
+        reply = read_head(&mut reader).await.map_err(HttpError::Http1)?;
     }
-    let body = read_body(&mut reader, &reply, max_body as u64).await?;
+    let body = read_body(&mut reader, &reply, max_body as u64).await.map_err(HttpError::Body)?;
     Ok(reply.map(|()| body))
 }
 

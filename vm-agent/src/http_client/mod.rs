@@ -34,6 +34,9 @@ pub(crate) enum HttpError {
     Http1(io::Error),
     #[error(transparent)]
     Http2(#[from] hyper::Error),
+    /// The status and the headers have arrived.
+    #[error(transparent)]
+    Body(io::Error),
 }
 
 /// Worded as Go words it, because people search and alert for that text in events.
@@ -77,7 +80,7 @@ pub(crate) async fn send(
     }
     let request = request.body(()).map_err(HttpError::Request)?;
     if url.scheme() != "https" {
-        return http1::exchange(stream, &request, max_body).await.map_err(HttpError::Http1);
+        return http1::exchange(stream, &request, max_body).await;
     }
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let stream =
@@ -87,7 +90,7 @@ pub(crate) async fn send(
         })?;
     match stream.get_ref().1.alpn_protocol() {
         Some(b"h2") => exchange_http2(stream, request, max_body).await,
-        _ => http1::exchange(stream, &request, max_body).await.map_err(HttpError::Http1),
+        _ => http1::exchange(stream, &request, max_body).await,
     }
 }
 
@@ -122,7 +125,7 @@ async fn exchange_http2(
     while body.len() < max_body
         && let Some(frame) = frames.frame().await
     {
-        if let Some(data) = frame?.data_ref() {
+        if let Some(data) = frame.map_err(|error| HttpError::Body(io::Error::other(error)))?.data_ref() {
             body.extend_from_slice(&data[..data.len().min(max_body - body.len())]);
         }
     }

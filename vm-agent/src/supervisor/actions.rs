@@ -140,15 +140,18 @@ enum GetError {
     Redirects(Url),
 }
 
-/// As on a kubelet, any reply will do, and a server that turns out not to speak TLS is asked again without it.
+/// As on a kubelet, any reply will do, even with a broken body, and a server that turns out not to speak TLS is asked
+/// again without it.
 async fn call_hook(action: &HttpAction, pod_ip: &str) -> Result<(), GetError> {
-    match get(action, pod_ip, HOOK_AGENT).await {
-        Err(GetError::Exchange(_, HttpError::NoTls)) => {
-            let mut plain = HttpAction { https: false, ..action.clone() };
-            plain.headers.retain(|header| !header.name.eq_ignore_ascii_case(AUTHORIZATION.as_str()));
-            get(&plain, pod_ip, HOOK_AGENT).await.map(drop)
-        }
-        outcome => outcome.map(drop),
+    let mut outcome = get(action, pod_ip, HOOK_AGENT).await;
+    if let Err(GetError::Exchange(_, HttpError::NoTls)) = outcome {
+        let mut plain = HttpAction { https: false, ..action.clone() };
+        plain.headers.retain(|header| !header.name.eq_ignore_ascii_case(AUTHORIZATION.as_str()));
+        outcome = get(&plain, pod_ip, HOOK_AGENT).await;
+    }
+    match outcome {
+        Ok(_) | Err(GetError::Exchange(_, HttpError::Body(_))) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 
@@ -193,5 +196,33 @@ async fn check_health(action: &GrpcAction, pod_ip: &str) -> Result<(), String> {
             status.code(),
             status.message()
         )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    async fn answering(reply: &'static str) -> HttpAction {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port().into();
+        tokio::spawn(async move {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(reply.as_bytes()).await.unwrap();
+            stream.shutdown().await.unwrap();
+            let _ = stream.read_to_end(&mut Vec::new()).await;
+        });
+        HttpAction { port, ..HttpAction::default() }
+    }
+
+    #[tokio::test]
+    async fn a_body_that_is_cut_short_fails_a_probe_but_not_a_hook() {
+        let short = "HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok";
+        assert!(get(&answering(short).await, "127.0.0.1", PROBE_AGENT).await.is_err());
+        call_hook(&answering(short).await, "127.0.0.1").await.unwrap();
+        assert!(call_hook(&answering("HTTP/1.1 200 OK\r\n").await, "127.0.0.1").await.is_err());
     }
 }
