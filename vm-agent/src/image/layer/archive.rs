@@ -57,10 +57,12 @@ impl<R: Read> Archive<R> {
             self.begin_content(size);
             let mut text = Vec::new();
             self.read_to_end(&mut text)?;
+            // An empty name counts as none.
+            let name = || Some(until_nul(&text).to_owned()).filter(|name| !name.is_empty());
             match kind {
                 Kind::Pax => records = Records::parse(&text)?,
-                Kind::LongPath => long_path = Some(until_nul(&text).to_owned()),
-                _ => long_link = Some(until_nul(&text).to_owned()),
+                Kind::LongPath => long_path = name(),
+                _ => long_link = name(),
             }
         }
     }

@@ -318,6 +318,12 @@ fn limits_are_met_before_the_excess_is_read() {
     assert!(refusal(&mut &two[..1026], Limits::default()).contains("ends within the file"));
 }
 
+#[test]
+fn an_empty_long_name_leaves_the_name_in_the_header() {
+    let archive = Archive::new().add(EntryType::GNULongName, "././@LongLink", "").add(Regular, "kept", "text");
+    assert_eq!(listing(archive.unpack_on(&[]).unwrap().path()), ["kept"]);
+}
+
 fn path_of(names: &'static [&'static str]) -> impl Strategy<Value = String> {
     prop::collection::vec(prop::sample::select(names), 1..4).prop_map(|names| names.join("/"))
 }
