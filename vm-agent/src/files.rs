@@ -5,11 +5,16 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-pub(crate) fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    match fs::read(path) {
+/// `None` if the call did not find its file.
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        read => read.map(Some),
+        result => result.map(Some),
     }
+}
+
+pub(crate) fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    if_present(fs::read(path))
 }
 
 /// Lets a pod's users reach their volumes below the directory and list nothing, whoever made it and with whatever
@@ -49,8 +54,5 @@ fn replace_after(path: &Path, content: &[u8], finish: impl FnOnce(&File) -> io::
 }
 
 pub(crate) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result,
-    }
+    if_present(result).map(drop)
 }

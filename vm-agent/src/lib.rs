@@ -24,6 +24,7 @@ mod http_client;
 // Not part of the API: it is public only for the tests that pull from a registry.
 #[doc(hidden)]
 pub mod image;
+mod keyed_mutex;
 pub mod logs;
 mod metadata;
 mod network;

@@ -4,7 +4,6 @@ mod auth;
 mod digest;
 mod disk;
 mod error;
-mod keyed_mutex;
 mod layer;
 mod manifest;
 mod mirror;
@@ -26,12 +25,12 @@ use disk::Disk;
 pub use disk::LocalImage;
 pub use error::ImageError;
 use error::{Failure, PullError};
-use keyed_mutex::KeyedMutex;
 pub use mirror::{Mirror, MirrorError};
 use pull::Puller;
 use transport::Transport;
 
 use crate::blocking::blocking;
+use crate::keyed_mutex::KeyedMutex;
 
 /// How registries are reached.
 #[derive(Default)]

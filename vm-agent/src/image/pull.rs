@@ -16,7 +16,6 @@ use vm_agent_proto::v1::Image;
 use super::digest::sha256;
 use super::disk::{Disk, LayerKey, LocalImage, Record, StagingDir};
 use super::error::PullError;
-use super::keyed_mutex::KeyedMutex;
 use super::layer::{self, Limits};
 use super::manifest::{self, ARCHITECTURE, Descriptor, Document, Manifest};
 use super::mirror::{self, Mirror, Server};
@@ -25,6 +24,7 @@ use super::source::Source;
 use super::transport::Transport;
 use crate::blocking::blocking;
 use crate::error_chain::error_chain;
+use crate::keyed_mutex::KeyedMutex;
 
 const MAX_INDEX_DEPTH: usize = 4;
 /// How many chunks may wait between the network and the disk, for each layer.

@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut, Bytes};
 
+use crate::files::if_present;
+
 pub(super) const MAGIC: &[u8; 8] = b"SOLOLOG\x01";
 pub(super) const FIRST_ENTRY: u64 = MAGIC.len() as u64;
 pub(super) const MAX_DATA_BYTES: usize = 64 << 10;
@@ -38,12 +40,8 @@ pub(super) fn file_path(dir: &Path, number: u64) -> PathBuf {
 
 /// The numbers of the log's files, oldest first.
 pub(super) fn file_numbers(dir: &Path) -> io::Result<Vec<u64>> {
-    let entries = match fs::read_dir(dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
     let mut numbers = Vec::new();
-    for entry in entries {
+    for entry in if_present(fs::read_dir(dir))?.into_iter().flatten() {
         numbers.extend(entry?.file_name().to_str().and_then(|name| name.strip_suffix(".log")?.parse::<u64>().ok()));
     }
     numbers.sort_unstable();
@@ -60,10 +58,7 @@ pub(super) struct Cursor {
 impl Cursor {
     /// `None` if the file has been rotated away.
     pub fn open(dir: &Path, number: u64) -> io::Result<Option<Self>> {
-        let file = match File::open(file_path(dir, number)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            file => file?,
-        };
+        let Some(file) = if_present(File::open(file_path(dir, number)))? else { return Ok(None) };
         let mut magic = [0; MAGIC.len()];
         let length = file.read_at(&mut magic, 0)?;
         // A power cut can leave a file of zeros, which reads as empty.

@@ -1,6 +1,5 @@
 //! What both runtimes share: starting monitors, finding them again, and removing what they leave.
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
@@ -11,7 +10,6 @@ use std::{fs, io};
 
 use async_trait::async_trait;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::sync::{Mutex, OwnedMutexGuard};
 use vm_agent_proto::v1::{Container, PodSpec};
 
 use super::api::{Error, Run, RunId, Runtime, StartRequest};
@@ -25,6 +23,7 @@ use super::stop_signal;
 use crate::blocking::blocking;
 use crate::dns_label::is_dns_label;
 use crate::files::create_passable_dir;
+use crate::keyed_mutex::KeyedMutex;
 use crate::time::now;
 
 /// How long a killed run's monitor gets to clean up before the agent does so itself.
@@ -37,7 +36,7 @@ pub(super) struct Runs {
     settings: Arc<Settings>,
     backend: Arc<dyn Backend>,
     /// One for each container's name, and one, under the empty name, for the pod.
-    locks: Arc<parking_lot::Mutex<BTreeMap<String, Arc<Mutex<()>>>>>,
+    locks: Arc<KeyedMutex<()>>,
 }
 
 impl Runs {
@@ -49,18 +48,13 @@ impl Runs {
         Ok(Self { settings: Arc::new(settings), backend: Arc::new(backend), locks: Arc::default() })
     }
 
-    async fn lock(&self, name: &str) -> OwnedMutexGuard<()> {
-        let lock = self.locks.lock().entry(name.into()).or_default().clone();
-        lock.lock_owned().await
-    }
-
     /// Holds a container's lock until `work` is done, even if the caller stops waiting.
     async fn exclusively<T: Send + 'static>(
         &self,
         name: &str,
         work: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, Error> {
-        let guard = self.lock(name).await;
+        let guard = self.locks.lock(name.into()).await;
         let task = tokio::spawn(async move {
             let _guard = guard;
             work.await
@@ -221,7 +215,7 @@ impl Runtime for Runs {
 
     async fn adopt(&self, id: &RunId) -> Result<Option<Arc<dyn Run>>, Error> {
         let files = self.files(id)?;
-        let _guard = self.lock(&id.container).await;
+        let _guard = self.locks.lock(id.container.clone()).await;
         self.find(id, &files).await
     }
 
@@ -244,7 +238,7 @@ impl Runtime for Runs {
 
     async fn release_pod(&self) -> Result<(), Error> {
         for id in self.known_runs() {
-            let _guard = self.lock(&id.container).await;
+            let _guard = self.locks.lock(id.container.clone()).await;
             let files = self.files(&id)?;
             end(&files).await;
             let clean_up =

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use crate::files::if_present;
 use crate::image::error::invalid;
 
 const MAX_PATH_BYTES: usize = 4096;
@@ -29,10 +30,7 @@ pub(super) fn clean(name: &[u8]) -> io::Result<PathBuf> {
 
 /// What is at the path itself, if anything.
 pub(super) fn inspect(path: &Path) -> io::Result<Option<Metadata>> {
-    match fs::symlink_metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        found => found.map(Some),
-    }
+    if_present(fs::symlink_metadata(path))
 }
 
 /// Follows links as a process confined to `root` would, and returns a relative path that has none.

@@ -1,4 +1,4 @@
-//! Lets concurrent pulls share their work.
+//! Lets work on the same thing take turns.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,7 +8,7 @@ use tokio::sync::OwnedMutexGuard;
 
 /// One lock for each key. Its value lasts only while someone holds it or waits for it.
 #[derive(Default)]
-pub(super) struct KeyedMutex<T>(Mutex<HashMap<String, Weak<tokio::sync::Mutex<T>>>>);
+pub(crate) struct KeyedMutex<T>(Mutex<HashMap<String, Weak<tokio::sync::Mutex<T>>>>);
 
 impl<T: Default> KeyedMutex<T> {
     pub async fn lock(&self, key: String) -> OwnedMutexGuard<T> {
