@@ -25,13 +25,14 @@ pub struct Agent {
     state_dir: PathBuf,
     run_dir: PathBuf,
     runtime: Arc<dyn Runtime>,
-    host_setup: Option<HostSetup>,
+    host_setup: HostSetup,
 }
 
 /// What the `vm-agent` program adds to an agent that has the instance to itself.
+#[derive(Default)]
 pub(crate) struct HostSetup {
     pub firewall: Arc<Firewall>,
-    pub metadata: Metadata,
+    pub metadata: Option<Metadata>,
     pub backing: Backing,
     pub registries: Registries,
 }
@@ -61,12 +62,12 @@ impl Agent {
         run_dir: impl Into<PathBuf>,
         runtime: Arc<dyn Runtime>,
     ) -> Self {
-        let (state_dir, run_dir) = (state_dir.into(), run_dir.into());
-        Self { instance_id: instance_id.into(), ca_pem: ca_pem.into(), state_dir, run_dir, runtime, host_setup: None }
+        let (state_dir, run_dir, host_setup) = (state_dir.into(), run_dir.into(), HostSetup::default());
+        Self { instance_id: instance_id.into(), ca_pem: ca_pem.into(), state_dir, run_dir, runtime, host_setup }
     }
 
-    pub(crate) fn with_host_setup(self, setup: HostSetup) -> Self {
-        Self { host_setup: Some(setup), ..self }
+    pub(crate) fn with_host_setup(self, host_setup: HostSetup) -> Self {
+        Self { host_setup, ..self }
     }
 
     /// Takes over from an earlier agent with the same directories, and serves until it is dropped. Containers outlive
@@ -76,12 +77,7 @@ impl Agent {
     /// If the CA certificate is invalid, another agent uses the directories, or the state in them cannot be read.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
         let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
-        let (firewall, metadata, backing, registries) = match host_setup {
-            Some(HostSetup { firewall, metadata, backing, registries }) => {
-                (firewall, Some(metadata), backing, registries)
-            }
-            None => (Arc::default(), None, Backing::Directories, Registries::default()),
-        };
+        let HostSetup { firewall, metadata, backing, registries } = host_setup;
         let id = instance_id.clone();
         let opened = tokio::task::spawn_blocking(move || {
             let (store, recovered) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;

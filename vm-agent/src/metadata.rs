@@ -112,9 +112,9 @@ impl Metadata {
         let network = self.firewall.network().await;
         let exchange = async {
             let stream = match network {
-                Ok(network) => network.connect_metadata(self.address).await?,
+                Ok(Some(network)) => network.connect_metadata(self.address).await?,
                 // With no filter to pass, the agent can still learn who it is, and so report why it runs nothing.
-                Err(_) => tokio::net::TcpStream::connect(self.address).await?,
+                Ok(None) | Err(_) => tokio::net::TcpStream::connect(self.address).await?,
             };
             http_client::send(stream, &url, request, MAX_BODY_BYTES).await.map_err(io::Error::other)
         };

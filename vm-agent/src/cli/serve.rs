@@ -134,7 +134,8 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     let backing = if set_up { Backing::Mounts } else { Backing::Directories };
     let agent = Agent::new(&instance_id, ca_pem, options.state_dir, options.run_dir, runtime);
     let registries = Registries { mirrors: options.mirrors, trusted };
-    Ok(agent.with_host_setup(HostSetup { firewall, metadata, backing, registries }).serve(listener).await?)
+    let setup = HostSetup { firewall, metadata: Some(metadata), backing, registries };
+    Ok(agent.with_host_setup(setup).serve(listener).await?)
 }
 
 fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -10,7 +10,7 @@ use super::rules::Network;
 
 #[derive(Default)]
 pub(crate) struct Firewall {
-    /// With none, the instance's rules are left alone.
+    /// With none, the instance's rules are left alone: it may have no nftables, or its network is not the pod's alone.
     settings: Option<FirewallSettings>,
     network: OnceCell<Network>,
 }
@@ -28,13 +28,9 @@ impl Firewall {
     }
 
     /// Once this has succeeded, the metadata service and the agent's port are closed to containers.
-    pub async fn network(&self) -> Result<&Network, NetworkError> {
-        let prepare = || async {
-            match &self.settings {
-                Some(it) => Network::prepare(&it.dir, it.agent_port, &it.metadata).await,
-                None => Ok(Network::unmanaged()),
-            }
-        };
-        self.network.get_or_try_init(prepare).await
+    /// `None` if the rules are left alone.
+    pub async fn network(&self) -> Result<Option<&Network>, NetworkError> {
+        let Some(FirewallSettings { dir, agent_port, metadata }) = &self.settings else { return Ok(None) };
+        self.network.get_or_try_init(|| Network::prepare(dir, *agent_port, metadata)).await.map(Some)
     }
 }

@@ -39,7 +39,7 @@ impl PodRules {
 
     pub(super) fn script(&self) -> String {
         let rules = self.ports.iter().map(|Mapping { protocol, host, container }| {
-            format!("meta l4proto {} th dport {host} fib daddr type local dnat to :{container}", protocol.number())
+            format!("meta l4proto {} th dport {host} fib daddr type local dnat to :{container}", *protocol as u8)
         });
         // In a pod, loopback is the pod's own and knows nothing of host ports.
         let loopback = ["ip daddr 127.0.0.0/8 return", "ip6 daddr ::1 return"].map(str::to_owned);

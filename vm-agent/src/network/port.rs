@@ -5,12 +5,13 @@ use vm_agent_proto::v1::Protocol;
 
 use super::error::NetworkError;
 
+/// With its number in IP headers. For a name, nft would need `/etc/protocols`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Transport {
-    Tcp,
-    Udp,
-    Sctp,
+    Tcp = 6,
+    Udp = 17,
+    Sctp = 132,
 }
 
 impl Transport {
@@ -20,15 +21,6 @@ impl Transport {
             Ok(Protocol::Udp) => Ok(Self::Udp),
             Ok(Protocol::Sctp) => Ok(Self::Sctp),
             Err(_) => Err(NetworkError::BadInput(format!("protocol {protocol} is not known"))),
-        }
-    }
-
-    /// Its number in IP headers. For a name, nft would need `/etc/protocols`.
-    pub(super) fn number(self) -> u8 {
-        match self {
-            Self::Tcp => 6,
-            Self::Udp => 17,
-            Self::Sctp => 132,
         }
     }
 }

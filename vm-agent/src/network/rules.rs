@@ -26,9 +26,7 @@ pub(super) struct Saved {
     pub pod: PodRules,
 }
 
-pub(crate) struct Network(Option<Managed>);
-
-struct Managed {
+pub(crate) struct Network {
     guard: Guard,
     file: PathBuf,
     state: Mutex<RuleState>,
@@ -64,35 +62,27 @@ impl Network {
         }
         save(&file, &saved)?;
         let state = RuleState { services: Services::new(saved.seed), saved, in_sync: true };
-        Ok(Self(Some(Managed { guard, file, state: Mutex::new(state) })))
-    }
-
-    /// Makes no rules, for a machine that has no nftables or whose network is not the pod's alone.
-    pub(crate) fn unmanaged() -> Self {
-        Self(None)
+        Ok(Self { guard, file, state: Mutex::new(state) })
     }
 
     /// Connects to the metadata service, past the rules that close it to containers.
     pub(crate) async fn connect_metadata(&self, address: SocketAddr) -> io::Result<TcpStream> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        if let Some(managed) = &self.0 {
-            managed.guard.admit(&socket)?;
-        }
+        self.guard.admit(&socket)?;
         socket.connect(address).await
     }
 
     /// Applies the pod's host ports and its access to the metadata service. Most pods need no nft run.
     pub(crate) async fn apply_pod(&self, spec: &PodSpec) -> Result<(), NetworkError> {
-        let Some(managed) = &self.0 else { return Ok(()) };
-        let wanted = PodRules::of(spec, managed.guard.agent_port)?;
-        let mut state = managed.state.lock().await;
+        let wanted = PodRules::of(spec, self.guard.agent_port)?;
+        let mut state = self.state.lock().await;
         if state.in_sync && state.saved.pod == wanted {
             return Ok(());
         }
-        let script = managed.guard.script(wanted.allow_metadata) + &wanted.script();
+        let script = self.guard.script(wanted.allow_metadata) + &wanted.script();
         state.saved.pod = wanted;
-        let saved = save(&managed.file, &state.saved);
-        managed.commit(&mut state, &script).await?;
+        let saved = save(&self.file, &state.saved);
+        self.commit(&mut state, &script).await?;
         // Without the file a restart would undo the rules, so the next call must try again.
         state.in_sync = saved.is_ok();
         saved
@@ -100,11 +90,10 @@ impl Network {
 
     /// Applies all of the changes or, if one is malformed, none.
     pub(crate) async fn apply_services(&self, changes: &ServiceChanges) -> Result<(), NetworkError> {
-        let Some(managed) = &self.0 else { return Ok(()) };
-        let mut state = managed.state.lock().await;
+        let mut state = self.state.lock().await;
         let is_first = !state.services.is_known();
         let script = state.services.apply(changes)?;
-        managed.commit(&mut state, &script).await?;
+        self.commit(&mut state, &script).await?;
         let flush = flush_stale_flows(state.services.take_changed_udp());
         // A pod's start waits for the first table, and has no flows yet.
         if !is_first {
@@ -112,9 +101,7 @@ impl Network {
         }
         Ok(())
     }
-}
 
-impl Managed {
     /// Runs the script. If the kernel's rules may not be what it builds on, writes them all anew.
     async fn commit(&self, state: &mut RuleState, script: &str) -> Result<(), NetworkError> {
         if std::mem::replace(&mut state.in_sync, false) {

@@ -213,7 +213,7 @@ impl Script {
     ) {
         let family = Family::of(address.socket);
         let ip = family.name();
-        let key = format!("{} . {} . {}", address.socket.ip(), address.transport.number(), address.socket.port());
+        let key = format!("{} . {} . {}", address.socket.ip(), address.transport as u8, address.socket.port());
         let verdict = |slots: &[SocketAddr]| match slots.len() {
             0 => "goto refuse".to_owned(),
             count => format!("goto pick_{ip}_{count}"),

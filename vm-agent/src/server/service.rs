@@ -65,7 +65,8 @@ impl Service {
     }
 
     async fn apply_services(&self, changes: &v1::ServiceChanges) -> Result<(), NetworkError> {
-        self.host.firewall.network().await?.apply_services(changes).await
+        let Some(network) = self.host.firewall.network().await? else { return Ok(()) };
+        network.apply_services(changes).await
     }
 }
 

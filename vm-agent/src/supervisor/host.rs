@@ -34,7 +34,10 @@ pub(crate) struct Host {
 
 impl Host {
     pub(super) async fn sync_sandbox(self: Arc<Self>, spec: Arc<PodSpec>) -> Result<(), Cause> {
-        let network = async { self.firewall.network().await?.apply_pod(&spec).await };
+        let network = async {
+            let Some(network) = self.firewall.network().await? else { return Ok(()) };
+            network.apply_pod(&spec).await
+        };
         let (host, pod) = (self.clone(), spec.clone());
         let volumes = blocking(move || host.volumes.sync(&pod));
         let (network, volumes, shared) = tokio::join!(network, volumes, self.runtime.prepare_pod(&spec));

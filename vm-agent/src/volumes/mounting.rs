@@ -6,11 +6,12 @@ pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin};
 pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin};
 
 /// How volumes are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Backing {
     /// With tmpfs and bind mounts, which need Linux.
     Mounts,
     /// As plain directories, for processes that see the whole machine anyway. Sub-paths are checked but not pinned.
+    #[default]
     Directories,
 }
 
