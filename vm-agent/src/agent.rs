@@ -97,7 +97,7 @@ impl Agent {
         let interruption = async {
             let Some(mut metadata) = metadata else { return };
             let notice = metadata.spot_notice().await;
-            tracing::warn!("{notice}");
+            tracing::warn!("{}", notice.message);
             // It fails only while the agent shuts down.
             let _ = supervisor.request(Request::Interrupt(notice)).await;
         };

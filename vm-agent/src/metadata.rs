@@ -1,9 +1,9 @@
 //! The instance metadata service, version 2.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use http::{Method, Request, StatusCode};
@@ -36,8 +36,7 @@ pub(crate) enum MetadataError {
 /// A Spot instance interruption notice.
 #[derive(Debug, PartialEq)]
 pub(crate) struct SpotNotice {
-    /// `terminate`, `stop` or `hibernate`.
-    pub action: String,
+    pub message: String,
     pub time: Nanos,
 }
 
@@ -83,12 +82,13 @@ impl Metadata {
         const PATH: &str = "/latest/meta-data/spot/instance-action";
         #[derive(Deserialize)]
         struct Body {
+            /// `terminate`, `stop` or `hibernate`.
             action: String,
             time: jiff::Timestamp,
         }
         let body: Body = serde_json::from_str(&self.get(PATH).await?).map_err(|_| MetadataError::Malformed(PATH))?;
         let time = body.time.as_nanosecond().try_into().map_err(|_| MetadataError::Malformed(PATH))?;
-        Ok(SpotNotice { action: body.action, time })
+        Ok(SpotNotice { message: format!("EC2 will {} the Spot instance at {}", body.action, body.time), time })
     }
 
     async fn get(&mut self, path: &'static str) -> Result<String, MetadataError> {
@@ -124,12 +124,5 @@ impl Metadata {
             return Err(MetadataError::Refused { path, status: reply.status() });
         }
         String::from_utf8(reply.into_body()).map_err(|_| MetadataError::Malformed(path))
-    }
-}
-
-impl fmt::Display for SpotNotice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let time = jiff::Timestamp::from_nanosecond(self.time.into()).unwrap_or_default();
-        write!(f, "EC2 will {} the Spot instance at {time}", self.action)
     }
 }

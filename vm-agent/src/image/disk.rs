@@ -12,9 +12,9 @@
 //! the disk, so after a reboot only the layers that are known to be flushed are kept.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fmt, io};
 
 use image_reference::{Digest, Reference};
 use oci_spec::image::Config;
@@ -45,7 +45,7 @@ pub struct LocalImage {
 
 /// Names a layer together with all those below it, from which it inherits. Short, as mount options are scarce.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct LayerKey(String);
+pub(super) struct LayerKey(pub String);
 
 impl LayerKey {
     pub(super) fn chain<'a>(digests: impl Iterator<Item = &'a Digest>) -> Vec<Self> {
@@ -54,12 +54,6 @@ impl LayerKey {
             Some(Self(below.clone()))
         };
         digests.scan(String::new(), next).collect()
-    }
-}
-
-impl fmt::Display for LayerKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

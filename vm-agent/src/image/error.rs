@@ -12,23 +12,17 @@ use crate::error_chain::error_chain;
 /// An image is not available.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct ImageError(Box<Failure>);
+pub struct ImageError(#[from] Failure);
 
 impl ImageError {
     /// The kubelet's reason for this failure, and a message that names every cause.
     pub fn cause(&self) -> Cause {
-        let reason = match *self.0 {
+        let reason = match self.0 {
             Failure::InvalidName { .. } => "InvalidImageName",
             Failure::NeverPull(_) => "ErrImageNeverPull",
             Failure::Pull { .. } => "ErrImagePull",
         };
         Cause { reason: reason.to_owned(), message: error_chain(self) }
-    }
-}
-
-impl From<Failure> for ImageError {
-    fn from(failure: Failure) -> Self {
-        Self(Box::new(failure))
     }
 }
 

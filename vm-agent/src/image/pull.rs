@@ -173,7 +173,7 @@ async fn stage(
     layer: &Descriptor,
     key: &LayerKey,
 ) -> Result<Option<Staged>, PullError> {
-    let guard = puller.layers.lock(key.to_string()).await;
+    let guard = puller.layers.lock(key.0.clone()).await;
     if puller.disk.layer(key).is_dir() {
         return Ok(None);
     }

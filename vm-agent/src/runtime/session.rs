@@ -58,8 +58,8 @@ pub(super) async fn open(files: &RunFiles, start: SessionStart) -> Result<Sessio
     let (outputs, output) = mpsc::channel(CHANNEL_LENGTH);
     if is_exec {
         let streams = Streams::from_descriptors(descriptors, start.tty);
-        let exec = streams.ok_or_else(|| io::Error::other("no streams came")).and_then(Exec::new).map_err(broken)?;
-        tokio::spawn(async move { conclude(&outputs, exec.run(stream, &start, inputs, &outputs)).await });
+        let streams = streams.ok_or_else(|| io::Error::other("no streams came")).and_then(register).map_err(broken)?;
+        tokio::spawn(async move { conclude(&outputs, exec(streams, stream, &start, inputs, &outputs)).await });
     } else {
         tokio::spawn(async move { conclude(&outputs, attach(stream, &start, inputs, &outputs)).await });
     }
@@ -135,57 +135,48 @@ async fn relay_attached_output(
     }
 }
 
-struct Exec {
-    stdin: Option<AsyncFd<File>>,
-    stdout: AsyncFd<File>,
-    stderr: Option<AsyncFd<File>>,
+fn register(streams: Streams) -> io::Result<Streams<AsyncFd<File>>> {
+    let register = |file: File| {
+        // Larger pipes mean fewer wake-ups in a copy. A terminal refuses, and so may a limit.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(&file, CHUNK_BYTES);
+        async_file::register(file)
+    };
+    Ok(Streams {
+        stdin: streams.stdin.map(register).transpose()?,
+        stdout: register(streams.stdout)?,
+        stderr: streams.stderr.map(register).transpose()?,
+    })
 }
 
-impl Exec {
-    fn new(streams: Streams) -> io::Result<Self> {
-        let register = |file: File| {
-            // Larger pipes mean fewer wake-ups in a copy. A terminal refuses, and so may a limit.
-            #[cfg(target_os = "linux")]
-            let _ = rustix::pipe::fcntl_setpipe_size(&file, CHUNK_BYTES);
-            async_file::register(file)
+async fn exec(
+    Streams { stdin, stdout, stderr }: Streams<AsyncFd<File>>,
+    mut monitor: UnixStream,
+    start: &SessionStart,
+    inputs: mpsc::Receiver<Input>,
+    outputs: &Outputs,
+) -> Result<i32, Error> {
+    let overdue = CancellationToken::new();
+    let relays = async {
+        tokio::join!(
+            relay(Some(&stdout), start.stdout.then_some(outputs), Output::Stdout, &overdue),
+            relay(stderr.as_ref(), start.stderr.then_some(outputs), Output::Stderr, &overdue),
+        )
+    };
+    let output = async {
+        let mut relays = std::pin::pin!(futures::future::maybe_done(relays));
+        let Frame::Message(Message::Exited(exit)) =
+            beside(&mut relays, wire::read(&mut monitor)).await.map_err(broken)?
+        else {
+            return Err(broken(io::ErrorKind::InvalidData.into()));
         };
-        Ok(Self {
-            stdin: streams.stdin.map(register).transpose()?,
-            stdout: register(streams.stdout)?,
-            stderr: streams.stderr.map(register).transpose()?,
-        })
-    }
-
-    async fn run(
-        self,
-        mut monitor: UnixStream,
-        start: &SessionStart,
-        inputs: mpsc::Receiver<Input>,
-        outputs: &Outputs,
-    ) -> Result<i32, Error> {
-        let Self { stdin, stdout, stderr } = self;
-        let overdue = CancellationToken::new();
-        let relays = async {
-            tokio::join!(
-                relay(Some(&stdout), start.stdout.then_some(outputs), Output::Stdout, &overdue),
-                relay(stderr.as_ref(), start.stderr.then_some(outputs), Output::Stderr, &overdue),
-            )
-        };
-        let output = async {
-            let mut relays = std::pin::pin!(futures::future::maybe_done(relays));
-            let Frame::Message(Message::Exited(exit)) =
-                beside(&mut relays, wire::read(&mut monitor)).await.map_err(broken)?
-            else {
-                return Err(broken(io::ErrorKind::InvalidData.into()));
-            };
-            if tokio::time::timeout(STRAGGLER_TIME, &mut relays).await.is_err() {
-                overdue.cancel();
-                relays.await;
-            }
-            Ok(exit.code)
-        };
-        beside(feed(stdin, &stdout, inputs), output).await
-    }
+        if tokio::time::timeout(STRAGGLER_TIME, &mut relays).await.is_err() {
+            overdue.cancel();
+            relays.await;
+        }
+        Ok(exit.code)
+    };
+    beside(feed(stdin, &stdout, inputs), output).await
 }
 
 async fn feed(mut stdin: Option<AsyncFd<File>>, terminal: &AsyncFd<File>, mut inputs: mpsc::Receiver<Input>) {

@@ -12,11 +12,11 @@ pub(super) struct StdioConfig {
 }
 
 /// Our ends of a command's standard streams.
-pub(super) struct Streams {
+pub(super) struct Streams<F = File> {
     /// With a terminal, its master side.
-    pub stdout: File,
-    pub stderr: Option<File>,
-    pub stdin: Option<File>,
+    pub stdout: F,
+    pub stderr: Option<F>,
+    pub stdin: Option<F>,
 }
 
 impl Streams {

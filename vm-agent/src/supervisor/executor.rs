@@ -121,7 +121,7 @@ impl Executor {
                 }
             }
             Request::Stop { uid, grace_ends } => self.model.stop(&uid, grace_ends)?,
-            Request::Interrupt(notice) => self.model.interrupt(notice.to_string(), notice.time, time::now()),
+            Request::Interrupt(notice) => self.model.interrupt(notice.message, notice.time, time::now()),
             Request::ServicesArrived => self.observe(Outcome::ServicesArrived),
         }
         Ok(())

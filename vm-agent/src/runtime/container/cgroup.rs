@@ -36,10 +36,6 @@ impl Cgroups {
         below(&if self.v2 { self.root.clone() } else { self.root.join(controller) }, &self.parent).join(name)
     }
 
-    fn run_file(&self, id: &RunId, controller: &str, file: &str) -> PathBuf {
-        self.dir(controller, "pod").join(id.to_string()).join(file)
-    }
-
     /// In each tree by which systemd tells what belongs to a service.
     fn monitor_dirs(&self) -> Vec<PathBuf> {
         if self.v2 {
@@ -55,7 +51,7 @@ impl Cgroups {
     }
 
     pub fn oom_counter(&self, id: &RunId) -> PathBuf {
-        self.run_file(id, "memory", if self.v2 { "memory.events" } else { "memory.oom_control" })
+        self.dir("memory", &format!("pod/{id}")).join(if self.v2 { "memory.events" } else { "memory.oom_control" })
     }
 
     pub fn placement(&self, id: &RunId) -> Placement {

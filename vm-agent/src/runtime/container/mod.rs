@@ -76,7 +76,7 @@ impl Containers {
             return Ok(PidNamespace::Host);
         }
         if request.pod.share_process_namespace {
-            return Ok(PidNamespace::Joined(self.namespaces.pid()));
+            return Ok(PidNamespace::Joined(self.namespaces.pid.clone()));
         }
         let Some(target) = &request.target else { return Ok(PidNamespace::Own) };
         let files = RunFiles::new(&self.settings, target);

@@ -83,11 +83,11 @@ fn kernel_mounts(inputs: &Inputs<'_>) -> Vec<Mount> {
 
 fn pod_files(inputs: &Inputs<'_>) -> Vec<Mount> {
     let Inputs { request, namespaces, files, .. } = inputs;
-    let shm = if request.pod.host_ipc { "/dev/shm".into() } else { namespaces.shm() };
-    let mut mounts = vec![bind(&shm, "/dev/shm", &["rprivate", "rw"])];
+    let shm = if request.pod.host_ipc { Path::new("/dev/shm") } else { &namespaces.shm };
+    let mut mounts = vec![bind(shm, "/dev/shm", &["rprivate", "rw"])];
     let like_root = access(inputs.security.read_only_root);
     let etc = [
-        (Some(&namespaces.hostname_file()), "/etc/hostname", like_root),
+        (Some(&namespaces.hostname_file), "/etc/hostname", like_root),
         (request.hosts_file.as_ref(), "/etc/hosts", "rw"),
         (request.resolv_conf.as_ref(), "/etc/resolv.conf", like_root),
     ]

@@ -22,49 +22,32 @@ const DEFAULT_SYSCTLS: [(&str, &str); 2] =
 
 pub(super) struct PodNamespaces {
     dir: PathBuf,
+    pub ipc: PathBuf,
+    pub uts: PathBuf,
+    pub pid: PathBuf,
+    pub shm: PathBuf,
+    pub hostname_file: PathBuf,
+    pause_record: PathBuf,
 }
 
 impl PodNamespaces {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir }
-    }
-
-    pub fn ipc(&self) -> PathBuf {
-        self.dir.join("ipc")
-    }
-
-    pub fn uts(&self) -> PathBuf {
-        self.dir.join("uts")
-    }
-
-    pub fn pid(&self) -> PathBuf {
-        self.dir.join("pid")
-    }
-
-    pub fn shm(&self) -> PathBuf {
-        self.dir.join("shm")
-    }
-
-    pub fn hostname_file(&self) -> PathBuf {
-        self.dir.join("hostname")
-    }
-
-    fn pause_record(&self) -> PathBuf {
-        self.dir.join("pause.json")
+        let [ipc, uts, pid, shm] = ["ipc", "uts", "pid", "shm"].map(|name| dir.join(name));
+        Self { ipc, uts, pid, shm, hostname_file: dir.join("hostname"), pause_record: dir.join("pause.json"), dir }
     }
 
     pub fn prepare(&self, pod: &PodSpec, helper: &Path, monitor_cgroups: &[PathBuf]) -> Result<(), Error> {
         // The UTS namespace is pinned last, so it shows that all before it was done.
-        if !self.is_mounted(&self.uts()) {
+        if !self.is_mounted(&self.uts) {
             self.release().and_then(|()| self.create_files(pod)).map_err(Error::io("create the pod's /dev/shm"))?;
             on_own_thread(|| self.create_namespaces(pod))?;
         }
-        if pod.share_process_namespace && !pod.host_pid && pause::find(&self.pause_record(), &self.pid()).is_none() {
+        if pod.share_process_namespace && !pod.host_pid && pause::find(&self.pause_record, &self.pid).is_none() {
             let start = || {
-                unmount(&self.pid())?;
+                unmount(&self.pid)?;
                 unshare(UnshareFlags::NEWPID)?;
-                let mut pause = pause::start(helper, &self.dir, &self.pause_record(), monitor_cgroups)?;
-                pin("pid_for_children", &self.pid()).inspect_err(|_| drop(pause.kill())).map(|()| pause)
+                let mut pause = pause::start(helper, &self.dir, &self.pause_record, monitor_cgroups)?;
+                pin("pid_for_children", &self.pid).inspect_err(|_| drop(pause.kill())).map(|()| pause)
             };
             let mut pause = on_own_thread(|| start().map_err(Error::io("create the pod's process namespace")))?;
             std::thread::Builder::new().spawn(move || pause.wait()).map_err(Error::io("start a thread"))?;
@@ -79,12 +62,12 @@ impl PodNamespaces {
 
     fn create_files(&self, pod: &PodSpec) -> io::Result<()> {
         create_private_dir(&self.dir)?;
-        let mut hostname = File::create(self.hostname_file())?;
+        let mut hostname = File::create(&self.hostname_file)?;
         hostname.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
         writeln!(hostname, "{}", pod.hostname)?;
-        fs::create_dir(self.shm())?;
+        fs::create_dir(&self.shm)?;
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        Ok(rustix::mount::mount("shm", self.shm(), "tmpfs", flags, c"mode=1777,size=65536k")?)
+        Ok(rustix::mount::mount("shm", &self.shm, "tmpfs", flags, c"mode=1777,size=65536k")?)
     }
 
     fn create_namespaces(&self, pod: &PodSpec) -> Result<(), Error> {
@@ -102,14 +85,14 @@ impl PodNamespaces {
                 Error::Config(format!("cannot set the sysctl {} to {:?}: {error}", sysctl.name, sysctl.value))
             })?;
         }
-        pin("ipc", &self.ipc()).and_then(|()| pin("uts", &self.uts())).map_err(Error::io("keep the pod's namespaces"))
+        pin("ipc", &self.ipc).and_then(|()| pin("uts", &self.uts)).map_err(Error::io("keep the pod's namespaces"))
     }
 
     pub fn release(&self) -> io::Result<()> {
-        if let Some(pause) = pause::find(&self.pause_record(), &self.pid()) {
+        if let Some(pause) = pause::find(&self.pause_record, &self.pid) {
             let _ = rustix::process::kill_process(pause, rustix::process::Signal::KILL);
         }
-        [self.uts(), self.ipc(), self.pid(), self.shm()].iter().try_for_each(|path| unmount(path))?;
+        [&self.uts, &self.ipc, &self.pid, &self.shm].iter().try_for_each(|path| unmount(path))?;
         ignore_missing(fs::remove_dir_all(&self.dir))
     }
 }

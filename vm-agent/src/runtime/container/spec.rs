@@ -85,9 +85,9 @@ fn namespaces(inputs: &Inputs<'_>) -> Vec<LinuxNamespace> {
     use LinuxNamespaceType::{Cgroup, Ipc, Mount, Pid, Uts};
 
     // With a path the container joins a namespace, and without one it gets its own.
-    let mut namespaces: Vec<(_, Option<PathBuf>)> = vec![(Mount, None), (Uts, Some(inputs.namespaces.uts()))];
+    let mut namespaces: Vec<(_, Option<PathBuf>)> = vec![(Mount, None), (Uts, Some(inputs.namespaces.uts.clone()))];
     if !inputs.request.pod.host_ipc {
-        namespaces.push((Ipc, Some(inputs.namespaces.ipc())));
+        namespaces.push((Ipc, Some(inputs.namespaces.ipc.clone())));
     }
     match &inputs.pid_namespace {
         PidNamespace::Own => namespaces.push((Pid, None)),

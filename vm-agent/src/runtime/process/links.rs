@@ -10,7 +10,7 @@ use crate::files::ignore_missing;
 use crate::runtime::files::{read_record, write_record};
 
 pub(super) struct Links {
-    record: PathBuf,
+    pub record: PathBuf,
 }
 
 /// What we have put on the host.
@@ -23,10 +23,6 @@ struct Created {
 }
 
 impl Links {
-    pub fn new(record: PathBuf) -> Self {
-        Self { record }
-    }
-
     /// Makes `path` lead to `source`. Only its `owner` may point a link elsewhere.
     pub fn place(&self, path: &Path, source: &Path, owner: &str) -> io::Result<()> {
         if fs::canonicalize(path).ok() == Some(fs::canonicalize(source)?) {
@@ -72,7 +68,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let [one, two, host] = ["one", "two", "host"].map(|name| dir.path().join(name));
         [&one, &two, &host].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
-        let (links, path) = (Links::new(dir.path().join("links.json")), host.join("a/b/data"));
+        let (links, path) = (Links { record: dir.path().join("links.json") }, host.join("a/b/data"));
 
         links.place(&path, &one, "app").unwrap();
         links.place(&path, &one, "sidecar").unwrap();
@@ -93,7 +89,7 @@ mod tests {
         std::os::unix::fs::symlink("anywhere", dir.path().join("a/link")).unwrap();
         let record = r#"{"version":1,"record":{"links":{"DIR/a/link":"app"},"folders":["DIR/a"]}}"#;
         fs::write(dir.path().join("links.json"), record.replace("DIR", dir.path().to_str().unwrap())).unwrap();
-        Links::new(dir.path().join("links.json")).remove_all().unwrap();
+        Links { record: dir.path().join("links.json") }.remove_all().unwrap();
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
     }
 }

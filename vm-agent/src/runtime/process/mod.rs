@@ -31,7 +31,7 @@ pub(super) struct Processes {
 
 impl Processes {
     pub fn new(settings: &Settings) -> Self {
-        Self { links: Links::new(settings.state_dir.join("links.json")).into() }
+        Self { links: Links { record: settings.state_dir.join("links.json") }.into() }
     }
 
     fn link_volumes(&self, request: &StartRequest, files: &RunFiles) -> Result<(), Error> {

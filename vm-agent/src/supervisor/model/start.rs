@@ -66,8 +66,8 @@ impl PodModel {
             return true;
         }
         if self.work(name).preparation.waiting.is_none() && self.reached(ended_at + FAILURE_SHOWN) {
-            let (pod, delay) = (self.pod_label(), go_seconds(back_off));
-            let message = format!("back-off {delay} restarting failed container={name} pod={pod}");
+            let pod = format!("{}_{}({})", self.spec.name, self.spec.namespace, self.spec.uid);
+            let message = format!("back-off {} restarting failed container={name} pod={pod}", go_seconds(back_off));
             self.work(name).preparation.waiting = Some(Cause::new("CrashLoopBackOff", message));
             self.warn(name, "BackOff", format!("Back-off restarting failed container {name} in pod {pod}"));
         }
@@ -147,10 +147,6 @@ impl PodModel {
             self.work(name).hook_failure = Some(Cause::new("PostStartHookError", message));
             self.begin_kill(container, KillReason::FailedHook, None, "FailedPostStartHook".into());
         }
-    }
-
-    fn pod_label(&self) -> String {
-        format!("{}_{}({})", self.spec.name, self.spec.namespace, self.spec.uid)
     }
 }
 
