@@ -104,13 +104,14 @@ impl Monitor {
         let pump = output::Pump::start(streams.stdout, streams.stderr, log, clients.clone())?;
 
         let code = child.wait();
-        clients.attachments.begin_draining();
         let exit = Exit { code, oom_killed: oom_killed(&plan.launcher), lost: false, finished_at: now() };
         // The kernel has emptied a PID namespace of the run's own, so then the agent need not wait for runc.
         let emptied = matches!(&plan.launcher, Launcher::Runc(runc) if runc.owns_pid_namespace);
         if !emptied {
             remove_processes(&plan.launcher, &reaper, child.pid());
         }
+        // No sooner, or the processes that are left could fill a slow client's queue without limit.
+        clients.attachments.begin_draining();
         pump.finish();
         plan.files.record_exit(&exit);
         clients.announce(exit);
