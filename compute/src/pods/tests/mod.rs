@@ -50,9 +50,7 @@ async fn the_loser_of_a_race_is_terminated_unused() {
 #[tokio::test(start_paused = true)]
 async fn a_refused_pod_costs_no_instance_and_can_be_deleted() {
     let world = World::new();
-    world
-        .show(json!({ "spec": { "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": "x" } }] } }))
-        .await;
+    world.show(json!({ "spec": { "runtimeClassName": "gvisor" } })).await;
     assert_eq!(world.report().await.waiting.unwrap().reason, "Unsupported");
 
     world.pods.delete_pod(&uid(), Duration::from_secs(30)).await.unwrap();
