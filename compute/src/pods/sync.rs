@@ -56,6 +56,8 @@ struct Observed {
     generation: u64,
     /// Only each container's name and what is about its resources.
     containers: Vec<v1::ContainerStatus>,
+    /// Such an agent reports no resources, even when it has a spec.
+    is_of_revision_1: bool,
 }
 
 impl Observed {
@@ -180,6 +182,8 @@ impl SyncSession {
         };
         self.observed.containers =
             reported.containers.iter().filter(is_declared).take(containers.len()).map(about_resources).collect();
+        self.observed.is_of_revision_1 =
+            reported.generation > 0 && reported.containers.iter().all(|it| it.resources.is_none());
         self.may_have_run |= reported.generation > 0 || !reported.containers.is_empty();
         self.pass_on_events(reported);
         let has_run = |c: &v1::ContainerStatus| {
@@ -247,6 +251,9 @@ impl SyncSession {
         self.allocate(&desired.spec.pod).await;
         let Some(allocated) = self.allocation.spec() else { return Ok(()) };
         let mut spec = spec::build(&desired.spec, allocated, &self.instance);
+        if self.observed.is_of_revision_1 {
+            spec.resources = Some(spec::resources::stated_by_pod(allocated));
+        }
         let spec_digest = digest(&SHA256, &spec.encode_to_vec());
         let is_sent = spec_digest.as_ref() == self.sent.spec_digest;
         if is_sent && !self.sent.is_ecr_due {

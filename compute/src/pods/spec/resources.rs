@@ -39,6 +39,13 @@ pub(super) fn of_pod(spec: &PodSpec) -> v1::Resources {
     v1::Resources { cpu_limit_millis: cpu.millis(), memory_limit_bytes: memory.units(), ..v1::Resources::default() }
 }
 
+/// Only the limits that the pod itself states. To add a limit to a pod that has run without it could kill its containers.
+pub(in crate::pods) fn stated_by_pod(spec: &PodSpec) -> v1::Resources {
+    let limits = spec.resources.as_ref().and_then(|it| it.limits.as_ref());
+    let [cpu, memory] = ["cpu", "memory"].map(|name| amount(limits, name).unwrap_or_default());
+    v1::Resources { cpu_limit_millis: cpu.millis(), memory_limit_bytes: memory.units(), ..v1::Resources::default() }
+}
+
 fn amount(list: Option<&BTreeMap<String, Quantity>>, name: &str) -> Option<ParsedQuantity> {
     ParsedQuantity::try_from(list?.get(name)?).ok()
 }

@@ -315,3 +315,20 @@ async fn an_unclaimed_instance_that_refuses_its_pod_is_replaced() {
         (vec!["i-1".into()], "i-2".into())
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_puts_no_new_limit_on_a_running_pod() {
+    let limited = json!({ "spec": { "containers": [{ "name": "c", "resources": { "limits": { "memory": "8" } } }] } });
+    // An older agent, a current one, and one that has lost its spec in a reboot.
+    for (generation, reported, limit) in [(1, None, 0), (1, Some(v1::Resources::default()), 8), (0, None, 8)] {
+        let world = World::new();
+        let machine = world.start(limited.clone()).await;
+        machine.edit(|status| (status.generation, status.containers[0].resources) = (generation, reported));
+
+        let world = world.restarted();
+        world.show(placed_on("i-1", limited.clone())).await;
+
+        let applied = machine.applied.lock();
+        assert_eq!((applied.len(), applied[1].resources.unwrap().memory_limit_bytes), (2, limit));
+    }
+}
