@@ -149,3 +149,16 @@ fn limits_follow_from_the_pods_and_from_the_sum_of_the_containers() {
         assert_eq!(limits(json!({ "containers": [limited("a", "1")], "initContainers": inits })), [1, of_pod]);
     }
 }
+
+#[test]
+fn the_volume_of_a_refused_ephemeral_container_is_not_set_up() {
+    let volume = json!({ "name": "d", "projected": { "sources": [{ "clusterTrustBundle": {} }] } });
+    let pod = pod(json!({ "spec": mounting(volume) }));
+    let mut desired = desired(pod.clone());
+    std::sync::Arc::make_mut(&mut desired.inputs).containers[0].kind = ContainerKind::Ephemeral { target: None };
+
+    let spec = build(&desired, &pod.spec.unwrap(), &instance("i-1"));
+
+    assert_eq!(spec.containers[0].blocked.as_ref().unwrap().reason, "Unsupported");
+    assert_eq!(spec.volumes, []);
+}

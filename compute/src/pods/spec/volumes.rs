@@ -7,12 +7,14 @@ use vm_agent_proto::v1::{self, HostPathKind, volume::Source};
 
 use super::{cause, image, refusal};
 
+/// A refused container uses none: a volume that cannot be set up would keep all others from restarting.
 pub(super) fn is_used_by(container: &v1::Container, volume: &str) -> bool {
-    container.mounts.iter().any(|mount| mount.volume == volume)
-        || container.env_file_keys.iter().any(|key| key.volume == volume)
+    let is_named = container.mounts.iter().any(|mount| mount.volume == volume)
+        || container.env_file_keys.iter().any(|key| key.volume == volume);
+    is_named && container.blocked.as_ref().is_none_or(|why| why.reason != "Unsupported")
 }
 
-/// `None` for one that only an ephemeral container has come to want, which is refused for it.
+/// `None` for a kind that an instance cannot give.
 pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> Option<v1::Volume> {
     let source = if refusal::of_volume_kind(volume).is_some() {
         return None;
