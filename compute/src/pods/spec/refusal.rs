@@ -95,10 +95,12 @@ pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
     }
 }
 
-/// A volume counts only where it is mounted.
+/// A volume counts only where it is mounted, or a variable is read from it.
 pub(super) fn of_container(pod: &PodSpec, container: &Container) -> Option<Cause> {
-    let is_mounted = |volume: &&Volume| container.volume_mounts.iter().flatten().any(|mount| mount.name == volume.name);
-    let mut volumes = pod.volumes.iter().flatten().filter(is_mounted);
+    let mounted = container.volume_mounts.iter().flatten().map(|mount| &mount.name);
+    let files = container.env.iter().flatten().filter_map(|it| it.value_from.as_ref()?.file_key_ref.as_ref());
+    let used: Vec<_> = mounted.chain(files.map(|file| &file.volume_name)).collect();
+    let mut volumes = pod.volumes.iter().flatten().filter(|volume| used.contains(&&volume.name));
     volumes
         .find_map(of_volume)
         .or_else(|| Some(unsupported(format!("container {:?}: {}", container.name, of_fields(container)?))))

@@ -90,6 +90,13 @@ fn each_refusal_names_its_field() {
             container(json!({ "name": "c", "restartPolicyRules": [{ "action": "RestartAllContainers" }] })),
             "action RestartAllContainers",
         ),
+        (
+            json!({
+                "volumes": [{ "name": "d", "emptyDir": { "medium": "HugePages" } }],
+                "containers": [{ "name": "c", "env": [{ "name": "A", "valueFrom": { "fileKeyRef": { "volumeName": "d", "path": "p", "key": "A" } } }] }],
+            }),
+            "emptyDir medium HugePages",
+        ),
         (json!({ "runtimeClassName": "gvisor" }), "spec.runtimeClassName"),
         (json!({ "hostUsers": false }), "spec.hostUsers"),
         (json!({ "securityContext": { "seLinuxOptions": { "level": "s0" } } }), "seLinuxOptions"),
