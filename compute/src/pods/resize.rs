@@ -17,13 +17,13 @@ pub(super) struct Allocation {
     /// What the instance is known to have room for.
     room: Allocatable,
     /// Why the pod's present version is not that one.
-    infeasible: Option<String>,
+    pending: Option<Resize>,
 }
 
 impl Allocation {
     /// For the version of the pod that the instance was obtained for.
     pub fn admitted(pod: Arc<Pod>) -> Self {
-        Self { room: needs(&pod), pod, infeasible: None }
+        Self { room: needs(&pod), pod, pending: None }
     }
 
     /// From the pod's status, as after a restart.
@@ -47,13 +47,19 @@ impl Allocation {
         let (needs, room) = (needs(pod), self.room);
         let lacking =
             [("cpu", "m", needs.cpu_millis, room.cpu_millis), ("memory", "Mi", needs.memory_mib, room.memory_mib)];
-        self.infeasible = lacking.into_iter().find(|(.., needs, room)| needs > room).map(|(name, unit, needs, room)| {
-            format!("The pod's instance doesn't have enough capacity: {name}, requested: {needs}{unit}, capacity: {room}{unit}")
+        self.pending = lacking.into_iter().find(|(.., needs, room)| needs > room).map(|(name, unit, needs, room)| {
+            let amounts = format!("{name}, requested: {needs}{unit}, capacity: {room}{unit}");
+            Resize::Infeasible(format!("The pod's instance doesn't have enough capacity: {amounts}"))
         });
-        if self.infeasible.is_none() {
+        if self.pending.is_none() {
             self.pod = pod.clone();
         }
-        self.infeasible.is_none()
+        self.pending.is_none()
+    }
+
+    /// An autoscaler evicts a pod whose resize is infeasible, so that is not said without knowing.
+    pub fn defer(&mut self, why: &str) {
+        self.pending = Some(Resize::Deferred(format!("Cannot tell whether the pod's instance has room: {why}")));
     }
 
     pub fn learn_room(&mut self, room: Allocatable) {
@@ -86,7 +92,7 @@ impl Allocation {
                 }
             }
         }
-        self.infeasible.clone().map(Resize::Infeasible).or(progress)
+        self.pending.clone().or(progress)
     }
 }
 

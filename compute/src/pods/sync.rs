@@ -276,13 +276,15 @@ impl SyncSession {
         self.sent.resend_at = None;
         if !self.allocation.update(pod) {
             match self.entry.context.parts.compute.allocatable(pod.clone(), &self.instance.id).await {
-                Ok(room) => self.allocation.learn_room(room.unwrap_or_default()),
+                Ok(room) => {
+                    self.allocation.learn_room(room.unwrap_or_default());
+                    self.allocation.update(pod);
+                }
                 Err(error) => {
-                    tracing::warn!(pod = %self.entry.uid, error = error_chain(&error), "cannot tell whether a resize fits");
+                    self.allocation.defer(&error_chain(&error));
                     self.sent.resend_at = Some(Instant::now() + RETRY);
                 }
             }
-            self.allocation.update(pod);
         }
         self.entry.edit_report(|report| {
             report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);

@@ -81,6 +81,8 @@ impl fmt::Debug for EnvRequest {
 pub enum Resize {
     /// The machine has no room, as the message says. It is shown as the condition `PodResizePending`.
     Infeasible(String),
+    /// It is not known yet whether there is room. It is shown as the same condition.
+    Deferred(String),
     /// It is under way, and shown as `PodResizeInProgress`.
     InProgress,
     /// The same, but the last try has failed with this message.

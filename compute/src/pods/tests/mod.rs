@@ -1,7 +1,8 @@
 mod world;
 
 use futures::TryStreamExt;
-use provider_core::pod::Placement;
+use provider_core::Allocatable;
+use provider_core::pod::{Placement, Resize};
 use serde_json::{Value, json};
 use vm_agent_proto::v1::{self, container_state::State};
 
@@ -331,4 +332,19 @@ async fn an_upgrade_puts_no_new_limit_on_a_running_pod() {
         let applied = machine.applied.lock();
         assert_eq!((applied.len(), applied[1].resources.unwrap().memory_limit_bytes), (2, limit));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resize_is_deferred_while_the_room_is_unknown() {
+    let world = World::new();
+    let machine = world.start(json!({})).await;
+    let grown = json!({ "spec": { "containers": [{ "name": "c", "resources": { "requests": { "cpu": "1" } } }] } });
+    world.show(placed_on("i-1", grown)).await;
+    assert!(matches!(world.report().await.resize, Some(Resize::Deferred(_))));
+
+    *world.cloud.room.lock() = Some(Allocatable { cpu_millis: 1000, memory_mib: 0 });
+    pass(10).await;
+
+    assert_eq!(world.report().await.resize, None);
+    assert_eq!(machine.applied.lock().last().unwrap().containers[0].resources.unwrap().cpu_request_millis, 1000);
 }

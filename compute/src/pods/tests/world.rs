@@ -10,7 +10,9 @@ use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use provider_core::pod::{PLACED_CONDITION, PodReport};
-use provider_core::{ComputeError, ComputeManager, Instance, InstanceId, PodLifecycle, PodUid, Presence, Progress};
+use provider_core::{
+    Allocatable, ComputeError, ComputeManager, Instance, InstanceId, PodLifecycle, PodUid, Presence, Progress,
+};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
@@ -33,6 +35,8 @@ pub struct Cloud {
     pub last_seen: Mutex<Arc<Pod>>,
     /// If set, agents are left to the caller, and this many refuse their pod.
     pub refusals: Mutex<Option<usize>>,
+    /// What each instance has; none while that cannot be found out.
+    pub room: Mutex<Option<Allocatable>>,
 }
 
 pub struct Machine {
@@ -107,6 +111,10 @@ impl ComputeManager for Cloud {
         *self.last_seen.lock() = pod;
         let has_ended = *self.machine(id.as_str()).has_ended.lock();
         Ok(if has_ended { Presence::Ended("terminated".into()) } else { Presence::Running(instance(id.as_str())) })
+    }
+
+    async fn allocatable(&self, _: Arc<Pod>, _: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
+        self.room.lock().map(Some).ok_or_else(|| ComputeError::Cloud("EC2 is down".into()))
     }
 
     async fn release(&self, _: &PodUid, id: &InstanceId) -> Result<(), ComputeError> {

@@ -114,6 +114,7 @@ impl Conditions {
     fn set_resize(&mut self, resize: Option<&Resize>) {
         let shown = resize.map(|resize| match resize {
             Resize::Infeasible(message) => (RESIZE_PENDING, Some(Cause::new("Infeasible", message))),
+            Resize::Deferred(message) => (RESIZE_PENDING, Some(Cause::new("Deferred", message))),
             Resize::InProgress => (RESIZE_IN_PROGRESS, None),
             Resize::Failing(message) => (RESIZE_IN_PROGRESS, Some(Cause::new("Error", message))),
         });
