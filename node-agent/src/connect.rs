@@ -63,12 +63,3 @@ impl ConfigArgs {
         Settings::load(&self.config)
     }
 }
-
-/// What a command needs to reach an installation.
-#[derive(Args)]
-pub struct InstallationArgs {
-    #[command(flatten)]
-    pub config: ConfigArgs,
-    #[command(flatten)]
-    pub cluster: ClusterArgs,
-}

@@ -10,9 +10,9 @@ use eni::ec2::Interface;
 use eni::identity::{IDENTITY_KEY, NodeIdentities};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
-use provider_core::EniId;
 use provider_core::cloud::{ErrorClass, Gate};
 use provider_core::pod::recorded_placement;
+use provider_core::{EniId, ProviderId};
 
 use super::output::table;
 use super::target::{self, TargetArgs};
@@ -137,13 +137,11 @@ impl Leftovers {
             Err(error) if error.class == ErrorClass::Denied && !settings.security_groups.branches.enabled => Vec::new(),
             listed => listed?,
         };
-        let mut found = Self { fleet, owned, interfaces, identities: Vec::new() };
+        let (ec2, mut identities) = (identities(aws, settings), Vec::new());
         for node in settings.node_identity.keys() {
-            found
-                .identities
-                .extend(identities(aws, settings).list(node).await?.into_iter().map(|id| (node.clone(), id)));
+            identities.extend(ec2.list(node).await?.into_iter().map(|id| (node.clone(), id)));
         }
-        Ok(found)
+        Ok(Self { fleet, owned, interfaces, identities })
     }
 
     /// Whether the cluster has something that ties it to these, and that no other cluster could have.
@@ -158,8 +156,7 @@ impl Leftovers {
             }
         }
         let nodes = Api::<Node>::all(client.clone()).list(&Default::default()).await.context("cannot list Nodes")?;
-        let providers: Vec<_> = nodes.iter().filter_map(|node| node.spec.as_ref()?.provider_id.as_deref()).collect();
-        let is_node = |id: &str| providers.iter().any(|provider| provider.rsplit('/').next() == Some(id));
+        let is_node = |id: &str| nodes.iter().flat_map(ProviderId::of).any(|it| it.instance.as_str() == id);
         let is_on_a_node = |it: &Interface| it.tags.get(eni::branch::INSTANCE_TAG).is_some_and(|id| is_node(id));
         let names_a_node =
             |(name, _): &(String, EniId)| nodes.iter().any(|it| it.labels().get(IDENTITY_KEY) == Some(name));

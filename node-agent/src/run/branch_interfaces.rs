@@ -17,11 +17,11 @@ use super::leader::Leader;
 /// Returns only with an error.
 pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
     let settings = &leader.settings.security_groups.branches;
-    let (clock, gate) = (Clock::default(), leader.gate.with_own_metrics());
+    let (clock, gate) = (Clock::default(), leader.replica.gate.with_own_metrics());
     let controller = BranchController::new(
         leader.kube.clone(),
         Arc::new(SdkEc2::new(&leader.ec2, gate.clone())),
-        leader.policies.source(),
+        leader.replica.policies.source(),
         leader.recorder.clone(),
         clock,
         leader.settings.interface_owner(),

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -18,6 +17,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
+use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::policies::PolicyService;
 
@@ -36,7 +36,7 @@ pub struct Health {
 
 struct Term {
     registry: Mutex<Registry>,
-    starting_jobs: AtomicUsize,
+    starting_jobs: TaskTracker,
     checks: Mutex<Vec<Check>>,
 }
 
@@ -50,7 +50,7 @@ pub struct LeaderTerm {
 }
 
 /// A job that has not yet caught up with the cluster; dropping it says that it has.
-pub struct Starting(Arc<Term>);
+pub type Starting = TaskTrackerToken;
 
 impl Health {
     pub fn new(policies: PolicyService) -> Self {
@@ -83,7 +83,7 @@ impl Health {
     pub fn begin_term(&self) -> LeaderTerm {
         let term = Arc::new(Term {
             registry: Mutex::new(self.registry(true)),
-            starting_jobs: AtomicUsize::new(0),
+            starting_jobs: TaskTracker::new(),
             checks: Mutex::default(),
         });
         *self.term.lock() = Some(term.clone());
@@ -116,7 +116,7 @@ impl Health {
 
     /// None on a standby.
     fn has_started(&self) -> Option<bool> {
-        self.term().map(|term| term.starting_jobs.load(Ordering::Relaxed) == 0)
+        self.term().map(|term| term.starting_jobs.is_empty())
     }
 
     fn metrics(&self) -> Result<impl IntoResponse + use<>, StatusCode> {
@@ -149,8 +149,7 @@ fn reply(holds: bool) -> (StatusCode, &'static str) {
 
 impl LeaderTerm {
     pub fn job(&self) -> Starting {
-        self.term.starting_jobs.fetch_add(1, Ordering::Relaxed);
-        Starting(self.term.clone())
+        self.term.starting_jobs.token()
     }
 
     pub fn add_health_check(&self, check: impl Fn() -> Result<()> + Send + 'static) {
@@ -165,12 +164,6 @@ impl LeaderTerm {
 impl Drop for LeaderTerm {
     fn drop(&mut self) {
         *self.health.term.lock() = None;
-    }
-}
-
-impl Drop for Starting {
-    fn drop(&mut self) {
-        self.0.starting_jobs.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

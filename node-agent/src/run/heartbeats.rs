@@ -15,12 +15,9 @@ impl Heartbeats {
     pub fn start(cluster: kube::Config) -> Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("heartbeats").enable_all().build()?;
         let handle = runtime.handle().clone();
-        let client = {
-            let _entered = handle.enter();
-            kube::Client::try_from(cluster)
-        };
-        match client {
-            Ok(client) => Ok(Self { runtime: Some(runtime), handle, client }),
+        let _entered = handle.enter();
+        match kube::Client::try_from(cluster) {
+            Ok(client) => Ok(Self { runtime: Some(runtime), handle: handle.clone(), client }),
             Err(error) => {
                 runtime.shutdown_background();
                 Err(error.into())

@@ -13,7 +13,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use aws_config::SdkConfig;
 use clap::Args;
 use futures::future::{OptionFuture, join};
 use provider_core::Clock;
@@ -25,10 +24,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::health::Health;
 use self::heartbeats::Heartbeats;
-use self::leader::Leader;
+use self::leader::{Leader, Replica};
 use self::log_archive::SharedArchive;
 use self::policies::PolicyService;
-use crate::connect::{self, InstallationArgs};
+use crate::connect::{self, ClusterArgs, ConfigArgs};
 use crate::settings::Settings;
 use crate::telemetry::{LogArgs, Telemetry};
 
@@ -38,7 +37,9 @@ const RELEASE_LIMIT: Duration = Duration::from_secs(5);
 #[derive(Args)]
 pub struct RunArgs {
     #[command(flatten)]
-    installation: InstallationArgs,
+    config: ConfigArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
     /// A name that no other running replica has. The default is a random one.
     #[arg(long, env = "POD_NAME", value_name = "NAME")]
     identity: Option<String>,
@@ -49,20 +50,8 @@ pub struct RunArgs {
     log: LogArgs,
 }
 
-/// What outlasts a term.
-struct Replica {
-    identity: String,
-    aws: SdkConfig,
-    /// EC2 throttles by account, so all jobs share it.
-    gate: Gate,
-    health: Health,
-    policies: PolicyService,
-    archive: SharedArchive,
-    heartbeats: Heartbeats,
-}
-
 pub async fn run(args: RunArgs) -> Result<()> {
-    let mut settings = args.installation.config.load()?;
+    let mut settings = args.config.load()?;
     settings.address = settings.address.or(args.address);
     ensure!(
         settings.address.is_some() || settings.nodes.is_empty(),
@@ -70,7 +59,7 @@ pub async fn run(args: RunArgs) -> Result<()> {
     );
     let _telemetry = Telemetry::install(&args.log, settings.otlp_endpoint.as_deref())?;
     raise_file_limit();
-    let cluster = args.installation.cluster.config().await?;
+    let cluster = args.cluster.config().await?;
     let aws = connect::aws(settings.region.as_deref()).await?;
     let identity = args.identity.unwrap_or_else(|| format!("node-agent-{:08x}", rand::random::<u32>()));
     let listener = std::net::TcpListener::bind(settings.metrics_address);
@@ -96,7 +85,7 @@ pub async fn run(args: RunArgs) -> Result<()> {
 
 /// Leads whenever the Lease can be had, until a signal says to stop.
 async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replica) -> Result<()> {
-    let Replica { identity, aws, gate, health, policies, archive, heartbeats } = replica;
+    let Replica { identity, aws, health, heartbeats, .. } = replica;
     let mut stop = Box::pin(stop_signal()?);
     let client = kube::Client::try_from(cluster)?;
     let settings = &tokio::select! {
@@ -123,20 +112,7 @@ async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replic
                 let (fence, term_health) = (term.fence(), health.begin_term());
                 let (kube, ec2) = (fence.guard(client.clone()), compute::ec2::fenced_client(aws, fence.clone()));
                 let recorder = Recorder::new(kube.clone(), "solopod", Clock::default());
-                let leader = Leader {
-                    settings,
-                    kube,
-                    aws,
-                    ec2,
-                    fence,
-                    term_health,
-                    recorder,
-                    gate,
-                    policies,
-                    archive,
-                    heartbeats,
-                };
-                lead_and_report(leader).await?;
+                lead(&Leader { replica, settings, kube, ec2, fence, term_health, recorder }).await?;
             }
         };
         let outcome = tokio::select! {
@@ -153,30 +129,18 @@ async fn take_turns(settings: &Settings, cluster: kube::Config, replica: &Replic
     }
 }
 
-async fn lead_and_report(leader: Leader<'_>) -> Result<()> {
-    leader.term_health.register_metrics(|registry| leader.recorder.register_metrics(registry));
-    let report = leader
-        .term_health
-        .register_metrics(|registry| leader.policies.report(&leader.kube, &leader.recorder, registry));
-    tokio::select! {
-        outcome = lead(&leader) => outcome,
-        (never, ()) = join(report, leader.recorder.run()) => match never {},
-    }
-}
-
 /// Runs the jobs, until they must start afresh or one fails.
 async fn lead(leader: &Leader<'_>) -> Result<()> {
+    let Leader { replica, settings, kube, term_health, recorder, .. } = leader;
+    term_health.register_metrics(|registry| recorder.register_metrics(registry));
+    let report = term_health.register_metrics(|registry| replica.policies.report(kube, recorder, registry));
     // Even with no node in the settings, one that has left them may still have pods.
-    let virtual_nodes = Box::pin(virtual_nodes::run(leader, leader.term_health.job()));
-    let branches = leader
-        .settings
-        .security_groups
-        .branches
-        .enabled
-        .then(|| branch_interfaces::run(leader, leader.term_health.job()));
+    let virtual_nodes = Box::pin(virtual_nodes::run(leader, term_health.job()));
+    let branches = settings.security_groups.branches.enabled.then(|| branch_interfaces::run(leader, term_health.job()));
     tokio::select! {
         outcome = virtual_nodes => outcome,
         Some(outcome) = OptionFuture::from(branches) => outcome,
+        (never, ()) = join(report, recorder.run()) => match never {},
     }
 }
 

@@ -54,16 +54,11 @@ impl PolicyService {
     pub async fn serve(&self, settings: &Settings, cluster: kube::Config, aws: &SdkConfig) -> Result<()> {
         let lookup = Ec2GroupLookup::new(&aws_sdk_ec2::Client::new(aws), self.gate.clone(), vpc(settings));
         let webhooks = self.webhooks.as_ref().zip(settings.security_groups.webhooks.as_ref());
-        let webhooks = async {
-            match webhooks {
-                Some((webhooks, settings)) => serve_webhooks(webhooks, settings).await,
-                None => std::future::pending().await,
-            }
-        };
+        let webhooks = webhooks.map(|(webhooks, settings)| serve_webhooks(webhooks, settings));
         let client = kube::Client::try_from(cluster)?;
         tokio::select! {
             never = self.policies.run(client, Some(Arc::new(lookup))) => match never {},
-            failed = webhooks => failed,
+            Some(failed) = OptionFuture::from(webhooks) => failed,
         }
     }
 

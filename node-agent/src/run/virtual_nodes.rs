@@ -58,10 +58,10 @@ pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
 }
 
 async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()>) -> Result<KubeletHandle> {
-    let (settings, kube) = (leader.settings, &leader.kube);
-    let archive = leader.archive.open(settings, leader.aws)?;
+    let Leader { replica, settings, kube, .. } = leader;
+    let archive = replica.archive.open(settings, &replica.aws)?;
     let authority = authority_secrets(leader, &settings.installation()).load().await?;
-    let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(leader.aws).mirrors(settings.agent.mirror_hosts())));
+    let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(&replica.aws).mirrors(settings.agent.mirror_hosts())));
     let fence = leader.fence.clone();
     let agents = GrpcAgents::builder(authority.clone())
         .certificate_lifetime(settings.agent_certificate_lifetime.0)
@@ -80,7 +80,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let mut kubelet = Kubelet::new(kube.clone(), pods.clone(), settings.kubelet.clone())
         .release(settings.installation())
         .registry_mirrors(settings.agent.mirror_hosts())
-        .heartbeats(leader.heartbeats.handle.clone(), leader.heartbeat_client())
+        .heartbeats(replica.heartbeats.handle.clone(), leader.heartbeat_client())
         .recorder(leader.recorder.clone());
     for mut node in nodes.served().iter().cloned() {
         if let Some(address) = settings.address {
@@ -117,10 +117,10 @@ async fn fleet(
     let (ec2, cluster) = (Arc::new(SdkEc2::new(&leader.ec2)), Arc::new(KubeCluster::new(leader.kube.clone())));
     let recorder = leader.recorder.clone();
     let mut parts = FleetParts::new(ec2, agents, cluster, authority.certificate_pem())
-        .gate(leader.gate.with_own_metrics())
+        .gate(leader.replica.gate.with_own_metrics())
         .events(move |pod, event| recorder.record(events::reference(pod), event.kind, event.cause));
     if leader.settings.security_groups.policies.enabled {
-        parts = parts.groups(leader.policies.source());
+        parts = parts.groups(leader.replica.policies.source());
     }
     Ok(Fleet::new(leader.settings.fleet_in_cluster(cluster_uid(&leader.kube).await, nodes), parts)?)
 }

@@ -20,19 +20,10 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| rest.is_empty()).ok_or_else(|| anyhow!("the file begins as UTF-16, but is not"))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(str::to_owned).map_err(|error| {
-            let line = 1 + rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            anyhow!("line {line} is not UTF-8")
-        }),
-    }
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let line = || 1 + text.chars().take_while(|c| *c != char::REPLACEMENT_CHARACTER).filter(|c| *c == '\n').count();
+    ensure!(!is_malformed, "line {} is not {}", line(), encoding.name());
+    Ok(text.into_owned())
 }
 
 fn options() -> Options {

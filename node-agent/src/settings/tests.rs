@@ -32,6 +32,12 @@ fn spellings_of_one_file_agree() {
 }
 
 #[test]
+fn bad_bytes_are_named_by_their_line() {
+    assert_eq!(parse::decode(b"a: 1\nb: \xe9\n").unwrap_err().to_string(), "line 2 is not UTF-8");
+    assert_eq!(parse::decode(b"\xff\xfea\0b").unwrap_err().to_string(), "line 1 is not UTF-16LE");
+}
+
+#[test]
 fn an_unknown_key_suggests_the_nearest() {
     let text = CLEAN.replace("b, subnets", "b, subnet");
     assert_eq!(refusal(&text), "nodes[1].subnet: unknown key on line 5; did you mean `subnets`?");

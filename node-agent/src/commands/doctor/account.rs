@@ -13,7 +13,7 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 use provider_core::cloud::iam::check_dry_run;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
-use provider_core::{CheckResult, Clock, InstanceId, SubnetId, error_chain};
+use provider_core::{CheckResult, Clock, ProviderId, SubnetId, error_chain};
 use tokio::time::timeout;
 
 use crate::commands::target;
@@ -70,15 +70,14 @@ async fn ecr(aws: &SdkConfig) -> CheckResult {
             outcome => outcome.map(drop).map_err(|it| CloudError::from_sdk(ACTION, &it)),
         }
     };
+    let subject = format!("ecr:{ACTION}");
     match Gate::default().send(ACTION, call).await {
-        Ok(()) => CheckResult::passed(format!("ecr:{ACTION}"), "allowed"),
+        Ok(()) => CheckResult::passed(subject, "allowed"),
         Err(error) if error.class == ErrorClass::Denied => {
             let remedy = "nothing, if the policy names only your repositories; else allow it, or set ecrLogin to false";
-            CheckResult::warning(format!("ecr:{ACTION}"), error, remedy)
+            CheckResult::warning(subject, error, remedy)
         }
-        Err(error) => {
-            CheckResult::failed(format!("ecr:{ACTION}"), error, "check the route to ECR, or set ecrLogin to false")
-        }
+        Err(error) => CheckResult::failed(subject, error, "check the route to ECR, or set ecrLogin to false"),
     }
 }
 
@@ -111,8 +110,7 @@ async fn branches(
 async fn subnet_of_a_node(aws: &SdkConfig, kube: Option<&Client>) -> Option<SubnetId> {
     let ordinary = ListParams::default().labels("type!=virtual-kubelet").limit(20);
     let nodes = Api::<Node>::all(kube?.clone()).list(&ordinary).await.ok()?;
-    let instance = |node: Node| node.spec?.provider_id?.rsplit('/').next()?.parse::<InstanceId>().ok();
-    let id = nodes.into_iter().find_map(instance)?;
+    let id = nodes.iter().find_map(|node| ProviderId::of(node).ok())?.instance;
     let ec2 = SdkEc2::new(&aws_sdk_ec2::Client::new(aws), Gate::default());
     Some(ec2.instances(&[id]).await.ok()?.pop()?.subnet)
 }
