@@ -82,7 +82,8 @@ impl ServingCertificate {
     /// Keeps the certificate equal to two PEM files. While they are missing or broken the last good one stays.
     pub async fn follow_files(&self, chain: &Path, key: &Path) -> Infallible {
         loop {
-            if let Err(error) = self.load_files(chain, key).await {
+            let load = async { self.set_pem(&read(chain).await?, &read(key).await?) };
+            if let Err(error) = load.await {
                 self.set_problem(format!("{} cannot be used: {}", chain.display(), error_chain(&error)));
             }
             tokio::time::sleep(FILE_CHECK_PERIOD).await;
@@ -106,10 +107,6 @@ impl ServingCertificate {
             };
             self.set_problem(format!("the Secret {namespace}/{name} {problem}"));
         }
-    }
-
-    async fn load_files(&self, chain: &Path, key: &Path) -> Result<Timestamp, CertificateError> {
-        self.set_pem(&read(chain).await?, &read(key).await?)
     }
 
     fn load_secret(&self, secret: &Secret) -> Result<Timestamp, CertificateError> {

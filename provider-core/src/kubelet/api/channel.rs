@@ -112,13 +112,9 @@ pub(super) async fn drive(
     handler: impl Future<Output = ()>,
 ) {
     let transport = async {
-        let writing = async {
-            writing.await?;
-            std::future::pending().await
-        };
         let outcome = tokio::select! {
             outcome = reading => outcome,
-            outcome = writing => outcome,
+            Err(error) = writing => Err(error),
         };
         if let Err(error) = outcome {
             tracing::debug!(%error, "a streaming connection failed");

@@ -32,6 +32,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::middleware;
+use futures::future::join;
 use kube::Client;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -93,15 +94,10 @@ impl KubeletApi {
             .layer(middleware::from_fn_with_state(authenticator.clone(), auth::guard));
         let recorder = Recorder::new(client.clone(), "kubelet", clock);
         let manager = CertificateManager { client, node, addresses, clock, certificate: ServingCertificate::default() };
-        let sending_events = async {
-            recorder.run().await;
-            std::future::pending().await
-        };
         // The watches are boxed, or a caller's future nests deeper than the compiler's recursion limit.
         tokio::select! {
             never = Box::pin(manager.keep_current(&settings.certificate)) => never,
-            never = manager.report_problems(&recorder) => never,
-            never = sending_events => never,
+            (never, ()) = join(manager.report_problems(&recorder), recorder.run()) => never,
             never = Box::pin(authenticator.follow_client_ca(settings.client_ca_file.as_deref())) => never,
             never = tls::serve_asking_for_certificates(listener, manager.certificate.clone(), router) => never,
         }

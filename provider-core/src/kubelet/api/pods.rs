@@ -90,10 +90,7 @@ impl NodePods {
         container: &str,
     ) -> Result<Option<ContainerStatus>, HttpError> {
         let reported = self.lifecycle.pod_status(&pod.uid).await?.containers;
-        Ok(reported
-            .into_iter()
-            .find(|status| status.name == container)
-            .or_else(|| recorded_containers(&pod.pod).find(|status| status.name == container).cloned()))
+        Ok(reported.iter().chain(recorded_containers(&pod.pod)).find(|status| status.name == container).cloned())
     }
 
     fn is_here(&self, pod: &Pod) -> bool {

@@ -3,7 +3,7 @@
 use std::io;
 
 use base64::prelude::*;
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt, future, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
@@ -32,12 +32,7 @@ pub(super) enum Encoding {
 impl Encoding {
     fn encode(self, channel: u8, data: &[u8]) -> Message {
         match self {
-            Self::Binary => {
-                let mut message = Vec::with_capacity(1 + data.len());
-                message.put_u8(channel);
-                message.put_slice(data);
-                Message::binary(message)
-            }
+            Self::Binary => Message::binary([&[channel], data].concat()),
             Self::Base64 => {
                 let mut message = String::from(char::from(channel.wrapping_add(b'0')));
                 BASE64_STANDARD.encode_string(data, &mut message);
@@ -104,13 +99,11 @@ pub(super) async fn serve<F: Future<Output = ()>>(
     channel::drive(reading, writing, handler(channels)).await;
 }
 
-/// The two halves of a byte stream that travels in binary messages.
-pub(super) async fn tunnel(
-    io: impl AsyncRead + AsyncWrite + Unpin,
-) -> (impl AsyncRead + Unpin, impl AsyncWrite + Unpin) {
+/// A byte stream that travels in binary messages.
+pub(super) async fn tunnel(io: impl AsyncRead + AsyncWrite + Unpin) -> impl AsyncRead + AsyncWrite {
     let (sink, messages) = accept(io).await.split();
     let incoming = messages.map_err(io::Error::other).try_filter_map(|message| future::ok(payload(message)));
     let outgoing =
         sink.sink_map_err(io::Error::other).with(|data: Bytes| future::ok::<_, io::Error>(Message::Binary(data)));
-    (StreamReader::new(incoming), SinkWriter::new(CopyToBytes::new(outgoing)))
+    tokio::io::join(StreamReader::new(incoming), SinkWriter::new(CopyToBytes::new(outgoing)))
 }

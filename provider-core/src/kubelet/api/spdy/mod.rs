@@ -37,10 +37,10 @@ impl Stream {
 
 /// Runs a connection, handing each new stream to `handler`, until the client leaves.
 pub(super) async fn serve<F: Future<Output = ()>>(
-    reader: impl AsyncRead + Unpin,
-    writer: impl AsyncWrite + Unpin,
+    io: impl AsyncRead + AsyncWrite,
     handler: impl FnOnce(mpsc::Receiver<Stream>) -> F,
 ) {
+    let (reader, writer) = tokio::io::split(io);
     let (write_queue, outgoing_frames) = WriteQueue::new();
     let (control, control_frames) = mpsc::channel(CONTROL_QUEUE);
     let (opened, new_streams) = mpsc::channel(1);

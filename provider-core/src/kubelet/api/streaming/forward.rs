@@ -84,14 +84,8 @@ struct Forwarder {
 impl Forwarder {
     async fn serve(self, io: Io, protocol: Protocol, ports: Vec<u16>) {
         match protocol {
-            Protocol::Spdy => {
-                let (reader, writer) = tokio::io::split(io);
-                spdy::serve(reader, writer, |streams| self.over_spdy(streams)).await;
-            }
-            Protocol::Tunnel => {
-                let (reader, writer) = websocket::tunnel(io).await;
-                spdy::serve(reader, writer, |streams| self.over_spdy(streams)).await;
-            }
+            Protocol::Spdy => spdy::serve(io, |streams| self.over_spdy(streams)).await,
+            Protocol::Tunnel => spdy::serve(websocket::tunnel(io).await, |streams| self.over_spdy(streams)).await,
             Protocol::WebSocket(encoding) => {
                 let count = 2 * ports.len() as u8;
                 websocket::serve(io, encoding, count, |channels| self.over_websocket(channels, ports)).await;

@@ -115,10 +115,7 @@ struct Session {
 impl Session {
     async fn serve(self, io: Io, protocol: Protocol) {
         match protocol {
-            Protocol::Spdy => {
-                let (reader, writer) = tokio::io::split(io);
-                spdy::serve(reader, writer, |streams| self.over_spdy(streams)).await;
-            }
+            Protocol::Spdy => spdy::serve(io, |streams| self.over_spdy(streams)).await,
             Protocol::WebSocket { version, encoding } => {
                 websocket::serve(io, encoding, 5, |channels| self.over_websocket(channels, version)).await;
             }
