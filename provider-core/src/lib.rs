@@ -85,6 +85,7 @@ pub use self::{
     tasks::single_flight::SingleFlight,
     tasks::work_queue::{Action, WorkQueue},
     types::check_result::{CheckResult, CheckStatus},
+    types::gauge_guard::GaugeGuard,
     types::node_condition::ready_condition,
     types::provider_id::{ProviderId, ProviderIdError},
     watch::{Change, Watch, field_selector, watch_config},

@@ -6,14 +6,14 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, PodEvent, recorded_placement};
-use provider_core::{Instance, Presence, error_chain};
+use provider_core::{GaugeGuard, Instance, Presence, error_chain};
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::entry::{PodEntry, Source};
 use super::resize::Allocation;
 use super::sync::{Disconnect, SyncSession};
-use super::unreachable::{GaugeGuard, Unreachable};
+use super::unreachable::Unreachable;
 use crate::agent::AgentError;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
@@ -81,15 +81,15 @@ impl AgentConnection {
 
     /// Keeps the agent and the report current for as long as the instance lasts.
     pub async fn follow(mut self) -> Loss {
-        let counts = self.entry.context.counts.clone();
+        let context = self.entry.context.clone();
         let (mut outage, mut retry) = (None, RETRY);
         loop {
-            self.entry.context.connections.wait().await;
+            context.connections.wait().await;
             let error = match self.sync.open().await {
                 Err(error) => error,
                 Ok(first_status) => {
                     outage = None;
-                    let (_counted, began) = (GaugeGuard::increment(&counts.answering), Instant::now());
+                    let (_counted, began) = (GaugeGuard::new(context.answering.clone()), Instant::now());
                     let disconnect = self.sync.run(first_status).await;
                     if began.elapsed() > STEADY {
                         retry = RETRY;
@@ -114,7 +114,7 @@ impl AgentConnection {
                 outage.gauge = None;
                 outage.unreachable.reset_alone(now);
             } else {
-                outage.gauge.get_or_insert_with(|| GaugeGuard::increment(&counts.unreachable));
+                outage.gauge.get_or_insert_with(|| GaugeGuard::new(context.unreachable.clone()));
             }
             if let Some(loss) = self.check_instance(outage, &error).await {
                 // Whoever has seen the record may have started the pod, and this agent can no longer say.
@@ -136,8 +136,7 @@ impl AgentConnection {
             self.entry.event(PodEvent::warning(cause.clone()));
             self.entry.edit_report(|report| report.unreachable = Some(cause));
         }
-        let alone =
-            outage.unreachable.length_alone(now, context.counts.unreachable.get(), context.counts.answering.get());
+        let alone = outage.unreachable.length_alone(now, context.unreachable.get(), context.answering.get());
         if alone >= settings.give_up_after.0 {
             let message = format!("Instance {id} was given up after {} without an answer", settings.give_up_after);
             return Some(Loss { cause: Cause::new("InstanceLost", message), has_ended: false, may_have_run });

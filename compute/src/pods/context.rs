@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 use provider_core::pod::PodNotice;
@@ -11,7 +12,6 @@ use tokio::sync::{Semaphore, broadcast};
 
 use super::PodSettings;
 use super::routes::Routes;
-use super::unreachable::ConnectionCounts;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 
@@ -37,7 +37,9 @@ pub(super) struct Context {
     pub notices: broadcast::Sender<PodNotice>,
     pub archiving: Semaphore,
     pub connections: Pacer,
-    pub counts: ConnectionCounts,
+    /// How many pods' agents answer, and how many do not.
+    pub answering: Gauge,
+    pub unreachable: Gauge,
     pub lost_instances: Counter,
     pub archive_failures: Counter,
     pub start_seconds: Histogram,
@@ -50,7 +52,8 @@ impl Context {
             notices: broadcast::Sender::new(MAX_NOTICES),
             archiving: Semaphore::new(MAX_ARCHIVING),
             connections: Pacer::default(),
-            counts: ConnectionCounts::default(),
+            answering: Gauge::default(),
+            unreachable: Gauge::default(),
             lost_instances: Counter::default(),
             archive_failures: Counter::default(),
             start_seconds: Histogram::new(exponential_buckets(0.025, 2.0, 16)),
@@ -58,8 +61,8 @@ impl Context {
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {
-        registry.register("agents_answering", "Pods whose agent is connected", self.counts.answering.clone());
-        registry.register("agents_silent", "Pods whose agent cannot be reached", self.counts.unreachable.clone());
+        registry.register("agents_answering", "Pods whose agent is connected", self.answering.clone());
+        registry.register("agents_silent", "Pods whose agent cannot be reached", self.unreachable.clone());
         registry.register("instances_lost", "Instances that ended under a pod", self.lost_instances.clone());
         registry.register(
             "log_archive_failures",

@@ -2,31 +2,7 @@
 
 use std::time::Duration;
 
-use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::Instant;
-
-/// How many pods' agents answer, and how many do not.
-#[derive(Clone, Default)]
-pub(super) struct ConnectionCounts {
-    pub answering: Gauge,
-    pub unreachable: Gauge,
-}
-
-/// One agent's place in a count, for as long as this lives.
-pub(super) struct GaugeGuard(Gauge);
-
-impl GaugeGuard {
-    pub fn increment(count: &Gauge) -> Self {
-        count.inc();
-        Self(count.clone())
-    }
-}
-
-impl Drop for GaugeGuard {
-    fn drop(&mut self) {
-        self.0.dec();
-    }
-}
 
 /// One period in which an agent cannot be reached.
 pub(super) struct Unreachable {

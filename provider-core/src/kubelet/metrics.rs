@@ -50,19 +50,3 @@ impl Metrics {
         registry.register("watched_pod_inputs", help, self.watched_objects.clone());
     }
 }
-
-/// Adds one to a gauge for as long as it lives.
-pub(super) struct GaugeGuard(Gauge);
-
-impl GaugeGuard {
-    pub(super) fn new(gauge: Gauge) -> Self {
-        gauge.inc();
-        Self(gauge)
-    }
-}
-
-impl Drop for GaugeGuard {
-    fn drop(&mut self) {
-        self.0.dec();
-    }
-}

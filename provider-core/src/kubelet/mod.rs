@@ -148,7 +148,6 @@ impl Kubelet {
     /// Runs until it is dropped, which leaves nodes and pods as they are. Every failure is logged and retried.
     pub async fn run(self) {
         let Self { client, provider, settings, nodes, mut zones, address, clock, recorder, handle, .. } = self;
-        let environment = |node| Environment::new(node, &settings, self.registry_mirrors.clone());
         let recorder = recorder.unwrap_or_else(|| Recorder::new(client.clone(), "solopod", clock));
         let concurrency = settings.max_concurrent_requests.get().into();
         let requests = ConcurrencyLimit::new(concurrency);
@@ -167,7 +166,6 @@ impl Kubelet {
                 settings.max_watched_objects.into(),
                 &handle.metrics,
             ),
-            environments: nodes.iter().map(|(name, node)| (name.clone(), environment(node))).collect(),
             store: handle.pods.clone(),
             metrics: handle.metrics.clone(),
         });
@@ -176,6 +174,7 @@ impl Kubelet {
         let (mut tasks, mut states) = (JoinSet::new(), Vec::new());
         for node in nodes.into_values() {
             let (name, (state_sender, state)) = (node.name.clone(), watch::channel(NodeState::Unknown));
+            let environment = Environment::new(&node, &settings, self.registry_mirrors.clone());
             let (zone_sender, zone) = watch::channel(Zone::Unknown);
             let look_up = zones.remove(&name).unwrap_or_else(|| Box::pin(async { None }));
             tasks.spawn(async move { drop(zone_sender.send(look_up.await.map_or(Zone::None, Zone::One))) });
@@ -193,7 +192,8 @@ impl Kubelet {
             let metrics = handle.metrics.clone();
             let renew = node::renew_lease(heartbeat_client.clone(), name.clone(), state.clone(), clock, metrics);
             tasks.spawn_on(renew, &heartbeats);
-            tasks.spawn(serve_once_registered(context.clone(), name.clone(), state.clone(), handle.clone()));
+            let listed = handle.listed.clone();
+            tasks.spawn(pods::serve_node(context.clone(), name.clone(), environment, state.clone(), listed));
             states.push((name, state));
         }
         tasks.spawn(pods::relay_notices(context.clone()));
@@ -212,19 +212,6 @@ impl Kubelet {
         while let Some(ended) = tasks.join_next().await {
             pass_on_panic(ended);
         }
-    }
-}
-
-async fn serve_once_registered(
-    context: Arc<WorkerContext>,
-    name: String,
-    mut state: watch::Receiver<NodeState>,
-    handle: KubeletHandle,
-) {
-    // Until then the name might be that of a real node, whose pods are not ours to run.
-    if state.wait_for(NodeState::is_registered).await.is_ok() {
-        let listed = || _ = handle.listed.send_if_modified(|nodes| nodes.insert(name.clone()));
-        pods::serve_node(context, name.clone(), state, listed).await;
     }
 }
 

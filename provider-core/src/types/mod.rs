@@ -2,6 +2,7 @@
 
 pub(crate) mod check_result;
 pub(crate) mod clock;
+pub(crate) mod gauge_guard;
 pub(crate) mod human_duration;
 pub(crate) mod ids;
 pub(crate) mod node_condition;

@@ -89,21 +89,12 @@ fn lines(map: &BTreeMap<String, String>) -> String {
 
 /// Quotes as Go does, which is what readers of these files expect.
 fn quoted(text: &str) -> String {
-    const ESCAPES: [(char, char); 9] = [
-        ('"', '"'),
-        ('\\', '\\'),
-        ('\x07', 'a'),
-        ('\x08', 'b'),
-        ('\x0c', 'f'),
-        ('\n', 'n'),
-        ('\r', 'r'),
-        ('\t', 't'),
-        ('\x0b', 'v'),
-    ];
+    const ESCAPES: [(char, char); 4] = [('\x07', 'a'), ('\x08', 'b'), ('\x0b', 'v'), ('\x0c', 'f')];
     let mut quoted = String::from('"');
     for c in text.chars() {
         let _ = match ESCAPES.iter().find(|(plain, _)| *plain == c) {
             Some((_, letter)) => write!(quoted, "\\{letter}"),
+            None if matches!(c, '"' | '\\' | '\n' | '\r' | '\t') => write!(quoted, "{}", c.escape_default()),
             None if c.is_ascii_control() => write!(quoted, "\\x{:02x}", u32::from(c)),
             None if c.is_control() || (c.is_whitespace() && c != ' ') => write!(quoted, "\\u{:04x}", u32::from(c)),
             None => quoted.write_char(c),

@@ -41,7 +41,7 @@ use crate::pod::{ContainerKind, EnvRequest, PodEvent, PodInputs, is_terminal};
 
 /// Fetches inputs for as long as a pod needs them.
 pub(super) struct InputStore {
-    objects: Objects,
+    objects: Arc<Objects>,
     tokens: Tokens,
     service_env: ServiceEnv,
 }
@@ -61,6 +61,7 @@ impl InputStore {
 }
 
 /// Keeps one pod's inputs up to date.
+#[derive(Default)]
 pub(super) struct InputResolver {
     environment: Arc<Environment>,
     // Lists, as a map's smallest node has room for eleven entries and most pods need one.
@@ -79,17 +80,7 @@ pub(super) struct InputResolver {
 
 impl InputResolver {
     pub(super) fn new(environment: Arc<Environment>) -> Self {
-        Self {
-            environment,
-            objects: Vec::new(),
-            tokens: Vec::new(),
-            service_env: None,
-            answered: BTreeMap::new(),
-            rereading: None,
-            resolved_for: Weak::new(),
-            inputs: Arc::default(),
-            warnings: Vec::new(),
-        }
+        Self { environment, ..Self::default() }
     }
 
     /// The inputs as far as they are known, and the warnings that are new. It waits for nothing, and returns the same

@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::sources::{FetchState, Kind, ObjectData, ObjectKey};
 use super::subscription::Subscription;
-use crate::kubelet::metrics::GaugeGuard;
+use crate::GaugeGuard;
 use crate::requests::ConcurrencyLimit;
 use crate::watch::{Change, Watch};
 
@@ -41,31 +41,27 @@ struct SharedWatch {
 }
 
 pub(super) struct Objects {
-    reader: Arc<Reader>,
-    watches: Arc<Watches>,
-}
-
-struct Reader {
     client: Client,
     /// For each read that is not part of a long-running watch.
     reads: ConcurrencyLimit,
     /// One for each long-running watch.
     watch_permits: Semaphore,
     count: Gauge,
+    watches: Watches,
 }
 
 impl Objects {
-    pub(super) fn new(client: Client, concurrency: usize, max_watches: usize, count: Gauge) -> Self {
-        let reader = Reader {
+    pub(super) fn new(client: Client, concurrency: usize, max_watches: usize, count: Gauge) -> Arc<Self> {
+        Arc::new(Self {
             client,
             reads: ConcurrencyLimit::new(concurrency),
             watch_permits: Semaphore::new(max_watches),
             count,
-        };
-        Self { reader: Arc::new(reader), watches: Arc::default() }
+            watches: Mutex::default(),
+        })
     }
 
-    pub(super) fn subscribe(&self, namespace: &str, object: &ObjectKey) -> Subscription<Content> {
+    pub(super) fn subscribe(self: &Arc<Self>, namespace: &str, object: &ObjectKey) -> Subscription<Content> {
         let key = (namespace.to_owned(), object.clone());
         let mut watches = self.watches.lock();
         if let Some(shared) = watches.get(&key)
@@ -75,12 +71,12 @@ impl Objects {
         }
         let (sender, value) = watch::channel(FetchState::Loading);
         let (rereads, requests) = mpsc::unbounded_channel();
-        let (reader, all, own_key) = (self.reader.clone(), self.watches.clone(), key.clone());
+        let (objects, own_key) = (self.clone(), key.clone());
         let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(async move {
-            let guard = WatchGuard { watches: all, key: own_key };
+            let guard = WatchGuard { watches: &objects.watches, key: own_key };
             match guard.key.1.kind {
-                Kind::ConfigMap => reader.follow(&guard.key, of_config_map, sender, requests).await,
-                Kind::Secret => reader.follow(&guard.key, of_secret, sender, requests).await,
+                Kind::ConfigMap => objects.follow(&guard.key, of_config_map, sender, requests).await,
+                Kind::Secret => objects.follow(&guard.key, of_secret, sender, requests).await,
             }
         })));
         // A task that is aborted before its first poll has no guard to remove its entry.
@@ -99,24 +95,7 @@ impl Objects {
         }
         done
     }
-}
 
-/// Takes a watch's content out of memory when its task ends.
-struct WatchGuard {
-    watches: Arc<Watches>,
-    key: (String, ObjectKey),
-}
-
-impl Drop for WatchGuard {
-    fn drop(&mut self) {
-        let mut watches = self.watches.lock();
-        if watches.get(&self.key).is_some_and(|shared| shared.task.strong_count() == 0) {
-            watches.remove(&self.key);
-        }
-    }
-}
-
-impl Reader {
     async fn follow<K>(
         &self,
         key: &(String, ObjectKey),
@@ -159,6 +138,21 @@ impl Reader {
                     () = sleep(if has_failed { RETRY } else { REREAD }), if permit.is_none() => break,
                 }
             }
+        }
+    }
+}
+
+/// Takes a watch's content out of memory when its task ends.
+struct WatchGuard<'a> {
+    watches: &'a Watches,
+    key: (String, ObjectKey),
+}
+
+impl Drop for WatchGuard<'_> {
+    fn drop(&mut self) {
+        let mut watches = self.watches.lock();
+        if watches.get(&self.key).is_some_and(|shared| shared.task.strong_count() == 0) {
+            watches.remove(&self.key);
         }
     }
 }

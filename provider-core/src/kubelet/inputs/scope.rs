@@ -27,6 +27,7 @@ impl Scope<'_> {
 }
 
 /// What a node contributes to its pods' inputs.
+#[derive(Default)]
 pub(in crate::kubelet) struct Environment {
     pub(super) allocatable: Resources,
     pub(super) cluster_dns: Vec<IpAddr>,

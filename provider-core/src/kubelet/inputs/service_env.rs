@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Service, ServicePort};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -32,14 +32,7 @@ struct ServiceCache {
 #[derive(PartialEq)]
 pub(super) struct ServiceLink {
     ip: String,
-    ports: Vec<Port>,
-}
-
-#[derive(PartialEq)]
-struct Port {
-    name: Option<String>,
-    number: i32,
-    protocol: String,
+    ports: Vec<ServicePort>,
 }
 
 impl ServiceEnv {
@@ -123,12 +116,7 @@ impl ServiceLink {
     pub(super) fn of(service: Service) -> Option<Self> {
         let spec = service.spec?;
         let ip = spec.cluster_ip.filter(|ip| !ip.is_empty() && ip != "None")?;
-        let ports = spec.ports.into_iter().flatten().map(|port| Port {
-            name: port.name.filter(|name| !name.is_empty()),
-            number: port.port,
-            protocol: port.protocol.unwrap_or_else(|| "TCP".into()),
-        });
-        Some(Self { ip, ports: ports.collect() })
+        Some(Self { ip, ports: spec.ports.unwrap_or_default() })
     }
 
     pub(super) fn variables(&self, service: &str) -> Variables {
@@ -136,14 +124,15 @@ impl ServiceLink {
         let (prefix, ip) = (env_name(service), &self.ip);
         let host = if ip.contains(':') { format!("[{ip}]") } else { ip.clone() };
         let mut variables = Variables::from([(format!("{prefix}_SERVICE_HOST"), ip.clone())]);
-        for (index, Port { name, number, protocol }) in self.ports.iter().enumerate() {
+        for (index, ServicePort { name, port: number, protocol, .. }) in self.ports.iter().enumerate() {
+            let protocol = protocol.as_deref().unwrap_or("TCP");
             let scheme = protocol.to_lowercase();
             let url = format!("{scheme}://{host}:{number}");
             if index == 0 {
                 variables.insert(format!("{prefix}_SERVICE_PORT"), number.to_string());
                 variables.insert(format!("{prefix}_PORT"), url.clone());
             }
-            if let Some(name) = name {
+            if let Some(name) = name.as_ref().filter(|name| !name.is_empty()) {
                 variables.insert(format!("{prefix}_SERVICE_PORT_{}", env_name(name)), number.to_string());
             }
             let parts = [("", url), ("_PROTO", scheme), ("_PORT", number.to_string()), ("_ADDR", ip.clone())];

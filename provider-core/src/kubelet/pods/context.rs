@@ -1,6 +1,5 @@
 //! What all pod workers share.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -8,7 +7,7 @@ use kube::Client;
 
 use super::store::PodStore;
 use crate::events::{self, Recorder};
-use crate::kubelet::inputs::{Environment, InputStore};
+use crate::kubelet::inputs::InputStore;
 use crate::kubelet::metrics::Metrics;
 use crate::pod::PodEvent;
 use crate::requests::ConcurrencyLimit;
@@ -21,8 +20,6 @@ pub(in crate::kubelet) struct WorkerContext {
     pub recorder: Recorder,
     pub requests: ConcurrencyLimit,
     pub inputs: InputStore,
-    /// By node name.
-    pub environments: BTreeMap<String, Arc<Environment>>,
     pub store: Arc<PodStore>,
     pub metrics: Metrics,
 }

@@ -9,16 +9,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use kube::Api;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 pub(super) use self::context::WorkerContext;
 use self::store::PodEntry;
 pub(super) use self::store::PodStore;
+use self::worker::Worker;
 pub(super) use self::worker::is_of_daemon_set;
-use self::worker::{Worker, sleep_until_some};
 use super::inputs::Environment;
 use super::node::NodeState;
 use super::observed::ObservedPod;
@@ -35,17 +36,11 @@ pub(super) async fn relay_notices(context: Arc<WorkerContext>) {
         context.store.entries().iter().for_each(|entry| entry.wake.notify_one());
         while let Some(notice) = notices.next().await {
             backoff = RETRY;
-            match notice {
-                PodNotice::Changed(uid) => {
-                    if let Some(entry) = context.store.get(&uid) {
-                        entry.wake.notify_one();
-                    }
-                }
-                PodNotice::Event(uid, event) => {
-                    if let Some(entry) = context.store.get(&uid) {
-                        context.record(&entry.read().pod, event);
-                    }
-                }
+            let (PodNotice::Changed(uid) | PodNotice::Event(uid, _)) = &notice;
+            match (context.store.get(uid), notice) {
+                (Some(entry), PodNotice::Changed(_)) => entry.wake.notify_one(),
+                (Some(entry), PodNotice::Event(_, event)) => context.record(&entry.read().pod, event),
+                (None, _) => {}
             }
             tokio::task::consume_budget().await;
         }
@@ -53,18 +48,19 @@ pub(super) async fn relay_notices(context: Arc<WorkerContext>) {
     }
 }
 
-/// Watches the pods of one node, and calls `listed` once it has seen them all.
+/// Watches the pods of one node, and adds its name to `listed` once it has seen them all.
 ///
 /// While the node is not registered it accepts no new pod. It still syncs those that it has, to free their machines.
 pub(super) async fn serve_node(
     context: Arc<WorkerContext>,
     name: String,
+    environment: Arc<Environment>,
     mut state: watch::Receiver<NodeState>,
-    listed: impl Fn(),
+    listed: watch::Sender<BTreeSet<String>>,
 ) {
-    let Some(environment) = context.environments.get(&name).cloned() else { return };
-    let is_ours = state.borrow_and_update().is_registered();
-    let mut node = NodeWorkers { context, name, environment, is_ours, workers: JoinSet::new() };
+    // Until then the name might be that of a real node, whose pods are not ours to run.
+    let Ok(()) = state.wait_for(NodeState::is_registered).await.map(drop) else { return };
+    let mut node = NodeWorkers { context, name, environment, is_ours: true, workers: JoinSet::new() };
     let mut changes = node.watch();
     let mut orphan_check_at = None;
     let mut backoff = RETRY;
@@ -79,7 +75,7 @@ pub(super) async fn serve_node(
                     changes = node.watch();
                 }
             }
-            () = sleep_until_some(orphan_check_at) => {
+            Some(()) = OptionFuture::from(orphan_check_at.map(sleep_until)) => {
                 orphan_check_at = node.stop_orphans().await.err().map(|error| {
                     tracing::warn!(error = error_chain(&error), "cannot list the provider's pods");
                     Instant::now() + backoff.step()
@@ -88,7 +84,7 @@ pub(super) async fn serve_node(
             change = changes.next() => match change {
                 Change::Listed(pods) => {
                     node.replace_all(pods);
-                    listed();
+                    listed.send_if_modified(|nodes| nodes.insert(node.name.clone()));
                     orphan_check_at = node.is_ours.then(Instant::now);
                 }
                 Change::Applied(pod) => drop(node.upsert(pod, PodEntry::update)),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep_until};
@@ -13,13 +14,12 @@ use tokio::time::{Instant, sleep_until};
 use super::context::WorkerContext;
 use super::store::PodEntry;
 use super::writer::Writer;
-use crate::error_chain;
 use crate::kubelet::inputs::{Environment, InputResolver};
-use crate::kubelet::metrics::GaugeGuard;
 use crate::kubelet::observed::UnknownFields;
 use crate::kubelet::status::{self, Phase};
 use crate::pod::{Cause, DesiredPod, LifecycleError, PodEvent, PodReport, is_terminal, recorded_placement};
 use crate::requests::{RETRY, RequestError};
+use crate::{GaugeGuard, error_chain};
 
 /// For this long, a new pod's status is written only if the start depends on it or it has left Pending. Writes are
 /// made one at a time, so one that says "still starting" would hold up the one that says Ready.
@@ -103,7 +103,7 @@ impl Worker {
                 biased;
                 () = self.entry.wake.notified() => {}
                 () = self.inputs.changed() => {}
-                () = sleep_until_some(wake_at) => {}
+                Some(()) = OptionFuture::from(wake_at.map(sleep_until)) => {}
             }
             tokio::task::consume_budget().await;
         }
@@ -330,13 +330,6 @@ fn grace_period(pod: &Pod) -> Duration {
     let usual = pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
     let seconds = pod.metadata.deletion_grace_period_seconds.or(usual).unwrap_or(DEFAULT_GRACE_SECONDS);
     Duration::from_secs(seconds.clamp(0, LONGEST_GRACE_SECONDS).unsigned_abs())
-}
-
-pub(super) async fn sleep_until_some(time: Option<Instant>) {
-    match time {
-        Some(time) => sleep_until(time).await,
-        None => std::future::pending().await,
-    }
 }
 
 #[cfg(test)]

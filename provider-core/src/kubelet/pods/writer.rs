@@ -1,7 +1,7 @@
 //! A worker's requests to the API server.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
@@ -116,7 +116,5 @@ impl Writer {
 }
 
 fn fingerprint(patch: &str, pod: &Pod) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (patch, &pod.metadata.resource_version).hash(&mut hasher);
-    hasher.finish()
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((patch, &pod.metadata.resource_version))
 }
