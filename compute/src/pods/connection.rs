@@ -10,7 +10,7 @@ use provider_core::{GaugeGuard, Instance, Presence, error_chain};
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::entry::{PodEntry, Source};
+use super::entry::PodEntry;
 use super::resize::Allocation;
 use super::sync::{Disconnect, SyncSession};
 use super::unreachable::Unreachable;
@@ -59,24 +59,18 @@ struct Outage {
 impl AgentConnection {
     /// For an instance that this process has just claimed. `span` ends when the first container runs.
     pub fn claimed(entry: Arc<PodEntry>, instance: Instance, obtained_for: Arc<Pod>, span: Span) -> Self {
-        Self::new(entry, instance, Allocation::admitted(obtained_for), Some(span))
+        let allocation = Allocation::admitted(obtained_for);
+        Self { sync: SyncSession::new(entry.clone(), instance, allocation, Some(span)), entry }
     }
 
     /// For an instance that the pod's status already named.
     pub fn adopted(entry: Arc<PodEntry>, instance: Instance) -> Self {
         let allocation = Allocation::recorded(&entry.pod());
-        Self::new(entry, instance, allocation, None)
-    }
-
-    fn new(entry: Arc<PodEntry>, instance: Instance, allocation: Allocation, start: Option<Span>) -> Self {
-        let port = instance.agent_port.unwrap_or(entry.context.parts.agent_port);
-        let agent = entry.context.parts.agents.agent(&instance.id, (instance.ip, port).into());
-        entry.source.send_replace(Source::Agent(agent.clone()));
-        Self { sync: SyncSession::new(entry.clone(), instance, agent, allocation, start), entry }
+        Self { sync: SyncSession::new(entry.clone(), instance, allocation, None), entry }
     }
 
     pub fn instance(&self) -> &Instance {
-        self.sync.instance()
+        &self.sync.instance
     }
 
     /// Keeps the agent and the report current for as long as the instance lasts.
@@ -87,17 +81,17 @@ impl AgentConnection {
             context.connections.wait().await;
             let error = match self.sync.open().await {
                 Err(error) => error,
-                Ok(first_status) => {
+                Ok(statuses) => {
                     outage = None;
                     let (_counted, began) = (GaugeGuard::new(context.answering.clone()), Instant::now());
-                    let disconnect = self.sync.run(first_status).await;
+                    let disconnect = self.sync.run(statuses).await;
                     if began.elapsed() > STEADY {
                         retry = RETRY;
                     }
                     match disconnect {
                         Disconnect::Broken(error) => error,
                         Disconnect::Reclaimed(cause) => {
-                            return Loss { cause, has_ended: false, may_have_run: self.sync.may_have_run() };
+                            return Loss { cause, has_ended: false, may_have_run: self.sync.may_have_run };
                         }
                     }
                 }
@@ -127,7 +121,7 @@ impl AgentConnection {
 
     async fn check_instance(&self, outage: &mut Outage, error: &AgentError) -> Option<Loss> {
         let (context, id, now) = (&self.entry.context, &self.instance().id, Instant::now());
-        let (settings, may_have_run) = (&context.parts.settings, self.sync.may_have_run());
+        let (settings, may_have_run) = (&context.parts.settings, self.sync.may_have_run);
         let length = outage.unreachable.length(now);
         tracing::debug!(instance = %id, error = error_chain(error), "agent unreachable");
         if !outage.announced && length >= settings.unready_after.0 {

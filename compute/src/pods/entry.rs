@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use provider_core::pod::{DesiredPod, PodEvent, PodNotice, PodReport, is_terminal};
+use provider_core::pod::{DesiredPod, PodEvent, PodNotice, PodReport, is_terminal, node_name};
 use provider_core::{ComputeError, InstanceId, PodUid, Presence};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -51,8 +51,9 @@ pub(super) struct PodEntry {
     pub source: watch::Sender<Source>,
     /// Open logs and sessions, which get a moment to drain before the instance goes.
     pub readers: TaskTracker,
+    /// Whether the pod had finished before this process took it on.
+    pub was_adopted_finished: bool,
     report: Mutex<PodReport>,
-    was_adopted_finished: bool,
 }
 
 impl PodEntry {
@@ -75,11 +76,6 @@ impl PodEntry {
 
     pub fn pod(&self) -> Arc<Pod> {
         self.desired.borrow().spec.pod.clone()
-    }
-
-    /// Whether the pod had finished before this process took it on.
-    pub fn was_adopted_finished(&self) -> bool {
-        self.was_adopted_finished
     }
 
     /// Waits until `pick` returns something for the desired state.
@@ -135,8 +131,6 @@ impl PodEntry {
     }
 
     pub fn archive_entry(&self) -> ArchivedPod {
-        let pod = self.pod();
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-        self.context.parts.archive.entry(node.unwrap_or_default(), &self.uid)
+        self.context.parts.archive.entry(node_name(&self.pod()), &self.uid)
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Span;
 use vm_agent_proto::v1::{self, container_state::State};
 
-use super::entry::{DesiredState, PodEntry};
+use super::entry::{DesiredState, PodEntry, Source};
 use super::resize::Allocation;
 use super::{ecr, placement, routes, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
@@ -33,17 +33,14 @@ pub(super) enum Disconnect {
     Reclaimed(Cause),
 }
 
-/// An agent's first status, and those to come.
-pub(super) struct FirstStatus(v1::PodStatus, Replies<v1::PodStatus>);
-
 pub(super) struct SyncSession {
     entry: Arc<PodEntry>,
-    instance: Instance,
+    pub instance: Instance,
     agent: Arc<dyn Agent>,
     allocation: Allocation,
     /// Open until the first container runs on a freshly claimed instance.
     start: Option<(Instant, Span)>,
-    may_have_run: bool,
+    pub may_have_run: bool,
     last_event: u64,
     /// An earlier process has recorded the events before this time.
     events_since: i64,
@@ -78,13 +75,10 @@ struct Sent {
 }
 
 impl SyncSession {
-    pub fn new(
-        entry: Arc<PodEntry>,
-        instance: Instance,
-        agent: Arc<dyn Agent>,
-        allocation: Allocation,
-        start: Option<Span>,
-    ) -> Self {
+    pub fn new(entry: Arc<PodEntry>, instance: Instance, allocation: Allocation, start: Option<Span>) -> Self {
+        let port = instance.agent_port.unwrap_or(entry.context.parts.agent_port);
+        let agent = entry.context.parts.agents.agent(&instance.id, (instance.ip, port).into());
+        entry.source.send_replace(Source::Agent(agent.clone()));
         let adopted = start.is_none();
         Self {
             events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
@@ -100,36 +94,27 @@ impl SyncSession {
         }
     }
 
-    pub fn instance(&self) -> &Instance {
-        &self.instance
-    }
-
-    pub fn may_have_run(&self) -> bool {
-        self.may_have_run
-    }
-
-    pub async fn open(&self) -> Result<Box<FirstStatus>, AgentError> {
+    /// The agent's statuses, once the first has come and shows that it has our pod.
+    pub async fn open(&self) -> Result<Replies<v1::PodStatus>, AgentError> {
         let mut statuses = self.agent.watch_status().await?;
         let first =
             tokio::time::timeout(FIRST_STATUS_LIMIT, statuses.next()).await.ok().flatten().ok_or_else(ended)??;
         if first.pod_uid != self.entry.uid.as_str() {
             return Err(AgentError::Taken);
         }
-        Ok(Box::new(FirstStatus(first, statuses)))
+        Ok(futures::stream::iter([Ok(first)]).chain(statuses).boxed())
     }
 
-    pub async fn run(&mut self, first_status: Box<FirstStatus>) -> Disconnect {
+    pub async fn run(&mut self, statuses: Replies<v1::PodStatus>) -> Disconnect {
         let (entry, agent) = (self.entry.clone(), self.agent.clone());
         tokio::select! {
             biased;
             never = sync_services(&entry, &*agent) => match never {},
-            disconnect = self.exchange(first_status) => disconnect,
+            disconnect = self.exchange(statuses) => disconnect,
         }
     }
 
-    async fn exchange(&mut self, first_status: Box<FirstStatus>) -> Disconnect {
-        let FirstStatus(first, statuses) = *first_status;
-        let mut statuses = futures::stream::iter(vec![Ok(first)]).chain(statuses);
+    async fn exchange(&mut self, mut statuses: Replies<v1::PodStatus>) -> Disconnect {
         let mut updates = self.entry.desired.subscribe();
         updates.mark_changed();
         self.sent = Sent::default();

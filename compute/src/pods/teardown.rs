@@ -32,7 +32,7 @@ pub(super) async fn archive_logs(entry: &PodEntry) {
             (LogCopy { entry, agent: &*agent, place: Place::Archive, deadline: None }, Ok(()));
         for request in runs(&pod) {
             // An earlier process may have stored the whole of what is now cut short.
-            if !entry.was_adopted_finished() || !entry.archive_entry().has(&request).await {
+            if !entry.was_adopted_finished || !entry.archive_entry().has(&request).await {
                 outcome = outcome.and(copy.run(request).await);
             }
         }
