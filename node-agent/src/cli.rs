@@ -92,7 +92,7 @@ impl Cli {
             Command::Schema => print(&format!("{:#}\n", schemars::schema_for!(Settings).as_value()))?,
             Command::CheckConfig { file } => print(&serde_saphyr::to_string(&Settings::load(&file)?)?)?,
             Command::Manifests { config, service_account, shared_crds } => {
-                print(&manifests::render(&config.load()?, &service_account, shared_crds)?)?;
+                print(&manifests::render(&Settings::load(&config.file)?, &service_account, shared_crds)?)?;
             }
             Command::Nodes(command) => command.execute().await?,
             Command::Completions { shell } => {

@@ -8,8 +8,6 @@ use clap::Args;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::settings::Settings;
-
 #[derive(Args)]
 pub struct ClusterArgs {
     /// The cluster to use. The default is $KUBECONFIG, then ~/.kube/config, then the pod's service account.
@@ -54,12 +52,6 @@ pub async fn aws(region: Option<&str>) -> Result<SdkConfig> {
 #[derive(Args)]
 pub struct ConfigArgs {
     /// The settings, in YAML or JSON.
-    #[arg(long, env = "SOLOPOD_CONFIG", value_name = "FILE")]
-    config: PathBuf,
-}
-
-impl ConfigArgs {
-    pub fn load(&self) -> Result<Settings> {
-        Settings::load(&self.config)
-    }
+    #[arg(long = "config", env = "SOLOPOD_CONFIG", value_name = "FILE")]
+    pub file: PathBuf,
 }

@@ -51,7 +51,7 @@ pub struct RunArgs {
 }
 
 pub async fn run(args: RunArgs) -> Result<()> {
-    let mut settings = args.config.load()?;
+    let mut settings = Settings::load(&args.config.file)?;
     settings.address = settings.address.or(args.address);
     ensure!(
         settings.address.is_some() || settings.nodes.is_empty(),

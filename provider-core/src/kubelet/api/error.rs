@@ -1,7 +1,5 @@
 //! An error response.
 
-use std::error::Error;
-
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 
@@ -22,10 +20,6 @@ impl HttpError {
 
     pub fn bad_request(text: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, text)
-    }
-
-    pub fn internal(error: &(dyn Error + 'static)) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error_chain(error))
     }
 }
 

@@ -13,6 +13,7 @@ use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_util::sync::CancellationToken;
 
 use super::error::HttpError;
+use crate::error_chain;
 
 const MAX_OPEN: usize = 4096;
 const SPDY_PROTOCOL_HEADER: &str = "x-stream-protocol-version";
@@ -95,7 +96,8 @@ impl Upgrades {
     ) -> Result<Response, HttpError> {
         let full = |_| HttpError::new(StatusCode::TOO_MANY_REQUESTS, format!("this node has {MAX_OPEN} streams open"));
         let permit = self.permits.clone().try_acquire_owned().map_err(full)?;
-        let response = negotiated.response.body(Body::empty()).map_err(|error| HttpError::internal(&error))?;
+        let internal = |error| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, error_chain(&error));
+        let response = negotiated.response.body(Body::empty()).map_err(internal)?;
         let upgrade = hyper::upgrade::on(request);
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(async move {
             match upgrade.await {

@@ -4,7 +4,6 @@ mod cache;
 mod client_ca;
 
 use std::convert::Infallible;
-use std::fmt::Debug;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +16,7 @@ use http::{HeaderMap, Method, StatusCode, header};
 use k8s_openapi::api::authentication::v1::{TokenReview, UserInfo};
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use kube::api::PostParams;
-use kube::{Api, Client, Resource};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use kube::{Api, Client};
 use tokio::sync::Semaphore;
 
 use self::cache::TtlCache;
@@ -97,7 +94,8 @@ impl Authenticator {
         #[allow(clippy::useless_conversion, reason = "the fields are optional in some versions of Kubernetes")]
         let token_field = token.to_owned().into();
         review.spec.token = token_field;
-        let status = self.submit(review).await?.status.unwrap_or_default();
+        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await?;
+        let status = review.status.unwrap_or_default();
         let user = status.user.filter(|_| status.authenticated == Some(true));
         self.tokens.insert(token, user.clone(), if user.is_some() { AUTHENTICATED_TTL } else { DENIED_TTL });
         Ok(user)
@@ -141,17 +139,11 @@ impl Authenticator {
         if let Some(allowed) = self.permissions.get(&cache_key) {
             return Ok(allowed);
         }
-        let review = SubjectAccessReview { spec, ..Default::default() };
-        let allowed = tokio::time::timeout(REVIEW_LIMIT, self.submit(review)).await??.status.is_some_and(|s| s.allowed);
+        let (api, review) = (Api::all(self.client.clone()), SubjectAccessReview { spec, ..Default::default() });
+        let review = tokio::time::timeout(REVIEW_LIMIT, api.create(&PostParams::default(), &review)).await??;
+        let allowed = review.status.is_some_and(|status| status.allowed);
         self.permissions.insert(&cache_key, allowed, if allowed { ALLOWED_TTL } else { DENIED_TTL });
         Ok(allowed)
-    }
-
-    async fn submit<R>(&self, review: R) -> kube::Result<R>
-    where
-        R: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
-    {
-        Api::all(self.client.clone()).create(&PostParams::default(), &review).await
     }
 }
 

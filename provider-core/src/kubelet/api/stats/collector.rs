@@ -58,12 +58,9 @@ impl Collector {
 type UsageByPod = BTreeMap<PodUid, Vec<ContainerUsage>>;
 
 async fn collect_usage(lifecycle: &Arc<dyn PodLifecycle>, pods: Vec<PodUid>) -> UsageByPod {
-    let requests = stream::iter(pods).map(|uid| {
-        let lifecycle = lifecycle.clone();
-        async move {
-            let usage = timeout(POD_LIMIT, lifecycle.usage(&uid)).await.ok()?.ok()?;
-            Some((uid, usage))
-        }
+    let requests = stream::iter(pods).map(|uid| async move {
+        let usage = timeout(POD_LIMIT, lifecycle.usage(&uid)).await.ok()?.ok()?;
+        Some((uid, usage))
     });
     requests.buffer_unordered(CONCURRENCY).take_until(sleep(TOTAL_LIMIT)).filter_map(std::future::ready).collect().await
 }
