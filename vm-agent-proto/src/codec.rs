@@ -11,13 +11,8 @@ const FIRST_BUFFER_BYTES: usize = 256;
 /// Messages that are ready together are sent once they fill this much, as is tonic's default.
 const FLUSH_BYTES: usize = 32 << 10;
 
+#[derive(Default)]
 pub(crate) struct LeanCodec<Sent, Received>(PhantomData<(Sent, Received)>);
-
-impl<Sent, Received> Default for LeanCodec<Sent, Received> {
-    fn default() -> Self {
-        Self(PhantomData)
-    }
-}
 
 impl<Sent: Message + 'static, Received: Message + Default + 'static> Codec for LeanCodec<Sent, Received> {
     type Encode = Sent;

@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 
 use oci_spec::OciSpecError;
 use oci_spec::runtime::LinuxSeccompAction::{ScmpActAllow, ScmpActErrno};
-use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpGt, ScmpCmpLt, ScmpCmpMaskedEq};
+use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpLt, ScmpCmpMaskedEq};
 use oci_spec::runtime::{Arch, Capabilities, Capability, LinuxSeccomp, LinuxSeccompArgBuilder, LinuxSyscallBuilder};
 use serde_json::Value;
 use vm_agent_proto::v1::{Seccomp, Security};
@@ -99,6 +99,9 @@ const NEW_NAMESPACE_FLAGS: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWNET;
 
+/// AF_MCTP.
+const LAST_SOCKET_FAMILY: u32 = 45;
+
 /// Plain Linux, 32-bit Linux, each also with an old version number, and the query.
 const PERSONALITIES: [u32; 5] = [0, 0x8, 0x2_0000, 0x2_0008, u32::MAX];
 
@@ -140,14 +143,12 @@ pub(super) fn runtime_default(capabilities: &Capabilities) -> Result<LinuxSeccom
         rule(vec![call.into()], ScmpActAllow).args([first_argument]).build()
     };
     // AF_ALG opens the kernel's cryptography, whose flaws have given root. AF_VSOCK reaches the hypervisor, past the
-    // network's rules. Runc would join two "not equal" tests with "or", so the families around these are allowed.
+    // network's rules. No rule is open at the top, as a filter compares 64 bits where the kernel reads 32.
     let [algorithms, hypervisor] = [libc::AF_ALG, libc::AF_VSOCK].map(i32::cast_unsigned);
-    let mut rules = vec![
-        rule(names, ScmpActAllow).build()?,
-        allow_if("socket", ScmpCmpLt, algorithms)?,
-        allow_if("socket", ScmpCmpEq, algorithms + 1)?,
-        allow_if("socket", ScmpCmpGt, hypervisor)?,
-    ];
+    let mut rules = vec![rule(names, ScmpActAllow).build()?, allow_if("socket", ScmpCmpLt, algorithms)?];
+    for family in (algorithms + 1..=LAST_SOCKET_FAMILY).filter(|family| *family != hypervisor) {
+        rules.push(allow_if("socket", ScmpCmpEq, family)?);
+    }
     for personality in PERSONALITIES {
         rules.push(allow_if("personality", ScmpCmpEq, personality)?);
     }
@@ -179,11 +180,11 @@ mod tests {
                 rule.args().iter().flatten().all(|argument| match argument.op() {
                     ScmpCmpLt => family < argument.value(),
                     ScmpCmpEq => family == argument.value(),
-                    ScmpCmpGt => family > argument.value(),
                     other => panic!("{other:?}"),
                 })
             })
         };
-        assert_eq!(Vec::from_iter((0..64).filter(|family| !is_allowed(*family))), [38, 40]);
+        assert_eq!(Vec::from_iter((0..46).filter(|family| !is_allowed(*family))), [38, 40]);
+        assert!(!is_allowed(1 << 32 | 38));
     }
 }
