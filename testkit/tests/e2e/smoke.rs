@@ -120,12 +120,13 @@ async fn pods_that_cannot_run_say_why_and_cost_no_instance() {
     let space = cluster.space().await;
     let annotated =
         |name, key: &str, value| with(pod(name, spec("true")), json!({"metadata": {"annotations": {key: value}}}));
-    let claim =
-        json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}], "nodeName": "solopod"});
+    let mut claim = with(spec("true"), json!({"nodeName": "solopod"}));
+    claim["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    claim["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
     for (object, cause) in [
         (annotated("type", "compute.amazonaws.com/instance-type", "z9.colossal"), "z9.colossal"),
         (annotated("tags", "compute.amazonaws.com/tags", "{not json"), "compute.amazonaws.com/tags"),
-        (pod("claim", with(spec("true"), claim)), "not supported"),
+        (pod("claim", claim), "not supported"),
     ] {
         let name = space.apply(object).await["metadata"]["name"].as_str().unwrap().to_owned();
         space.warning(&name, cause).await;

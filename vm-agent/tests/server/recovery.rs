@@ -54,7 +54,10 @@ async fn a_reboot_loses_a_run_once_container_for_good() {
     assert!(after.sequence > before.sequence);
 
     instance.apply(pod(Never, [shell(IDLE)])).await.unwrap();
-    assert_eq!(instance.finished().await.containers, after.containers);
+    let mut finished = instance.finished().await;
+    // They come with the spec.
+    finished.containers[0].resources = None;
+    assert_eq!(finished.containers, after.containers);
     assert_eq!(instance.log(false).await.unwrap(), "up\n");
 }
 

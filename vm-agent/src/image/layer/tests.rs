@@ -103,7 +103,7 @@ fn every_kind_of_entry_is_kept() {
         .attribute("security.capability", &capability)
         .add(Regular, "bin/ping", "")
         .owned(Regular, "/bin/theirs", "", 0o6755, 1000)
-        .add(Link, "bin/same", "bin/su")
+        .owned(Link, "bin/same", "bin/su", 0o4755, 0)
         .add(Symlink, "sbin", "/bin")
         .add(Regular, "sbin/through", "link")
         .add(Fifo, "pipe", "")
