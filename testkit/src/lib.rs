@@ -26,6 +26,7 @@
 //! # Ok(())
 //! # }
 //! ```
+#![cfg_attr(not(feature = "ec2"), allow(dead_code, unused_imports, reason = "some helpers serve only the sandbox"))]
 
 #[doc(hidden)]
 #[cfg(feature = "ec2")]
