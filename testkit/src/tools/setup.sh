@@ -173,7 +173,7 @@ trap 'rm -rf "$work"' EXIT
 
 for_sandbox
 case ${1:-} in
-  tests) for_kubelet && for_tests ;;
+  tests) for_kubelet; for_tests ;;
   kubelet) for_kubelet ;;
 esac
 

@@ -77,8 +77,7 @@ impl<'a> Run<'a> {
             if !is_settled(&run.pod) {
                 run.print_warnings().await;
             }
-            // The kubelet's node was full.
-            if !text(&run.pod["status"]["reason"]).starts_with("OutOf") {
+            if node != KUBELET_NODE || run.is_a_fair_reference() {
                 testkit::poll(PATIENCE, async || run.has_printed_all().await.then_some(())).await;
                 return Ok(run);
             }
@@ -97,6 +96,12 @@ impl<'a> Run<'a> {
             }
         };
         let _ = timeout(PATIENCE, following).await;
+    }
+
+    /// Not if the kubelet's node was full, or if it wrote an outdated status last, as it rarely does.
+    fn is_a_fair_reference(&self) -> bool {
+        let is_outdated = has_ended(&self.pod) && statuses(&self.pod).any(|it| it["state"]["running"].is_object());
+        !is_outdated && !text(&self.pod["status"]["reason"]).starts_with("OutOf")
     }
 
     async fn print_warnings(&self) {

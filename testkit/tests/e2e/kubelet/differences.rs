@@ -75,6 +75,12 @@ pub const ON_PURPOSE: &[Difference] = &[
         explains: &[],
     },
     Difference {
+        topic: "Restart rules after a failed liveness probe",
+        here: "Always apply",
+        reason: "Under the policy `Never`, kubelet 1.34 stops the whole pod if no other container is running",
+        explains: &[],
+    },
+    Difference {
         topic: "HTTPS probes and hooks",
         here: "Need a server with an ECDHE cipher in GCM or ChaCha20 mode",
         reason: "The agent's TLS library has no CBC ciphers",

@@ -37,13 +37,15 @@ echo '## write'
 for dir in $written; do
   if { echo "KEY=from $name" >$dir/$name.env; } 2>/dev/null; then echo "$dir=yes"; else echo "$dir=no"; fi
 done
+# A volume may be another container's /dev/shm, where that one keeps its changing state.
+list() { find $listed /etc/hostname /etc/resolv.conf ! -name 'app-*' ! -name 'sidecar-*' "$@" 2>/dev/null; }
 echo '## file'
-stat -c '%n=%F %a %u:%g' / /dev/shm $(find $listed /etc/hostname /etc/resolv.conf 2>/dev/null) 2>/dev/null
+stat -c '%n=%F %a %u:%g' / /dev/shm $(list) 2>/dev/null
 stat -c '%n=%a %u:%g' /etc/hosts
 echo '## content'
 # A kubelet empties and writes this file whenever another container starts.
 until grep -H '' /etc/hosts; do :; done
-grep -sH '' $(find $listed /etc/hostname /etc/resolv.conf -type f ! -name token ! -path '/image/*' ! -path '/dev/*' 2>/dev/null)
+grep -sH '' $(list -type f ! -name token ! -path '/image/*' ! -path '/dev/*')
 if [ -d /image ]; then
   echo '## image'
   find /image ! -type d -exec stat -c '%n=%s %h %y %N' {} +

@@ -27,6 +27,8 @@ pub fn fields(dice: &mut Dice, name: &str, port: u16, pod_policy: &str) -> Value
             json!({"plan": format!("{code} {}", if restarts_after_success || dice.chance(50) { "serve" } else { "0" })})
         }
     };
+    // What a kubelet makes of this depends on whether another container is running just then.
+    let rules = if own_policy == "Never" && plan["plan"] == "hang serve" { Value::Null } else { rules };
     with(plan, json!({"restartPolicy": own_policy, "restartPolicyRules": rules}))
 }
 
