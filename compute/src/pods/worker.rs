@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::Backoff;
-use provider_core::pod::{Cause, Placement, PodEvent, is_terminal};
+use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
 use provider_core::{ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
@@ -225,6 +225,9 @@ impl PodWorker {
         let (pod, is_ending) = (entry.pod(), entry.desired.borrow().is_ending());
         // If the agent said how the pod ended, that stands.
         let has_outcome = is_ending || entry.report().finished;
+        let Binding::Unbound { replaces: lost } = placement::binding(&pod, &self.ended) else {
+            return self.follow_move().await;
+        };
         let goes_on = !has_outcome && (placement::moves(&pod) || !loss.may_have_run);
         entry.edit_report(|report| {
             (report.unreachable, report.waiting, report.sandbox_ready) = (None, None, Some(false));
@@ -234,14 +237,29 @@ impl PodWorker {
             } else if !has_outcome {
                 placement::mark_disrupted(report, &loss.cause);
                 report.failure.get_or_insert(loss.cause);
+                // So the failure is written only while the pod's status names that instance.
+                report.placement = lost.map(|id| Placement { id, replaces: None });
                 report.finished = true;
             }
         });
         if goes_on {
             entry.event(PodEvent::normal(Cause::new("Moving", "Starting the pod on a fresh instance")));
+        } else if !has_outcome {
+            let has_moved = |pod: &Pod| matches!(placement::binding(pod, &self.ended), Binding::Bound(_));
+            entry.until(|desired| is_terminal(&desired.spec.pod) || has_moved(&desired.spec.pod)).await;
+            if has_moved(&entry.pod()) {
+                return self.follow_move().await;
+            }
         }
         self.release().await;
         goes_on
+    }
+
+    /// Another controller has given the pod a new instance, so nothing that was heard of the lost one counts.
+    async fn follow_move(&mut self) -> bool {
+        self.entry.edit_report(|report| *report = PodReport::default());
+        self.release().await;
+        true
     }
 
     async fn release(&mut self) {

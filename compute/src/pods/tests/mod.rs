@@ -123,6 +123,21 @@ async fn a_run_once_pod_fails_with_its_instance() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_loss_does_not_fail_a_pod_that_another_controller_has_moved() {
+    let world = World::new();
+    world.start(run_once()).await.end();
+    pass(0).await;
+    assert_eq!(world.report().await.placement, Some(Placement { id: "i-1".into(), replaces: None }));
+
+    let fresh = world.cloud.add("u");
+    world.show(placed_on(&fresh, run_once())).await;
+
+    let report = world.report().await;
+    assert_eq!((report.finished, report.failure, report.disruption), (false, None, None));
+    assert_eq!((world.cloud.machine(&fresh).applied.lock().len(), world.cloud.released()), (1, vec!["i-1".into()]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_result_that_was_heard_outlives_the_instance() {
     let world = World::new();
     let machine = world.start(run_once()).await;
