@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Most tests wait on other processes, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: bench demo soak test test-interop test-kubelet test-install test-upgrade dist lint build setup
+.PHONY: bench demo soak test test-interop test-kubelet test-install test-upgrade test-vm test-arm dist lint build setup
 
 # Runs the example workloads in a sandbox.
 demo:
@@ -22,6 +22,15 @@ test-interop: setup
 # Runs 1,000 generated pods, or those that SOLOPOD_SEEDS names, here and on a real kubelet. `make test` runs a few.
 test-kubelet: setup build
 	SOLOPOD_SEEDS=$${SOLOPOD_SEEDS:-0..1000} cargo test --workspace --locked --test e2e -- kubelet::generated --nocapture
+
+# Runs pods in QEMU machines, with their own kernel, systemd and cloud-init.
+test-vm: build
+	cargo run --quiet --locked --bin sandbox -- setup --vms
+	cargo test --workspace --locked --test e2e -- --ignored vms:: --test-threads 2
+
+# Runs the agent's unit tests for Arm Linux, under qemu-user.
+test-arm:
+	.ci/cross-agent test
 
 # Measures release builds, with the agent as it is shipped, beside a real kubelet. `make bench BENCH=single` runs a part.
 bench:
@@ -53,6 +62,7 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p provider-core -p features --no-default-features --locked -- -D warnings
 	cargo clippy -p testkit -p features --no-default-features --tests --locked -- -D warnings
+	.ci/cross-agent check
 
 build:
 	cargo build --workspace --locked

@@ -76,6 +76,15 @@ impl Agent {
     /// # Errors
     /// If the CA certificate is invalid, another agent uses the directories, or the state in them cannot be read.
     pub async fn serve(self, listener: TcpListener) -> Result<(), Error> {
+        self.serve_until_shutdown(listener, std::future::pending()).await
+    }
+
+    /// When `shutdown` says that the instance is going down, it stops the pod gracefully and returns.
+    pub(crate) async fn serve_until_shutdown(
+        self,
+        listener: TcpListener,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
         let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
         let HostSetup { firewall, metadata, backing, registries } = host_setup;
         let id = instance_id.clone();
@@ -93,15 +102,16 @@ impl Agent {
         let (executor, supervisor) =
             Executor::open(host.clone(), store, recovered).await.map_err(during("adopt the pod's containers"))?;
 
-        let service = Service::new(instance_id, identity, supervisor.clone(), host);
-        let interruption = async {
+        let service = Service::new(instance_id, identity, supervisor.clone(), host.clone());
+        let notices = async {
             let Some(mut metadata) = metadata else { return };
-            let notice = metadata.spot_notice().await;
-            tracing::warn!("{}", notice.message);
             // It fails only while the agent shuts down.
-            let _ = supervisor.request(Request::Interrupt(notice)).await;
+            metadata.watch_notices(|notices| supervisor.request(Request::Notices(notices))).await;
         };
-        tokio::join!(executor.run(), server::serve(acceptor, service), interruption);
+        tokio::select! {
+            _ = async { tokio::join!(executor.run(), server::serve(acceptor, service), notices, host.firewall.keep()) } => {}
+            () = async { shutdown.await; supervisor.shut_down().await } => {}
+        }
         Ok(())
     }
 }

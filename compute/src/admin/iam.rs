@@ -83,6 +83,7 @@ impl<'a> Permissions<'a> {
             creating("Launch", &[RUN_INSTANCES], &launched),
             creating("TagOnCreation", &[CREATE_TAGS], &created).when("StringEquals", "ec2:CreateAction", &creators),
             on_ours("TagOurs", &[CREATE_TAGS], &launched).when("StringEqualsIfExists", keeps_cluster, &[cluster]),
+            on_ours("ReadOurConsoles", &[GET_CONSOLE_OUTPUT], &["instance"]),
             on_ours("ChangeOurInstances", &changes, &["instance"]),
             // EC2 judges this action on the interface, its instance and each group.
             on_ours("RegroupOurs", &[MODIFY_INTERFACE], &["instance", "network-interface"]),

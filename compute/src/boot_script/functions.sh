@@ -6,7 +6,21 @@ PATH=$PATH:/usr/sbin:/sbin:/usr/local/bin:/opt/homebrew/bin
 root=${SOLOPOD_ROOT:-}
 agent=$root/usr/local/bin/vm-agent
 
+# Cloud-init runs a boothook at every boot, and before other services. What fails that early is left to a copy of this
+# script, which runs at the end of the first boot.
+case $0 in
+  */boothooks/*)
+    early=${0%/boothooks/*}
+    [ ! -e "$early/solopod-ran" ] || exit 0
+    : >"$early/solopod-ran"
+    mkdir -p "$early/scripts"
+    trap '[ $? = 0 ] || cp "$0" "$early/scripts/solopod"' EXIT
+    ;;
+  *) early= ;;
+esac
+
 fail() {
+  [ -z "$early" ] || exit 1
   echo "solopod: $1" >&2
   exit 1
 }
@@ -39,6 +53,7 @@ from_s3() {
 }
 
 retry() {
+  if [ -n "$early" ]; then "$@"; return; fi
   for pause in 1 2 4 8 16; do
     if "$@"; then return; fi
     sleep $pause
@@ -55,6 +70,8 @@ need() {
   missing=
   for pair; do "${pair%:*}" --version >/dev/null 2>&1 || missing="$missing ${pair#*:}"; done
   if [ -z "$missing" ]; then return; fi
+  # A package may start a service, which would wait for this boothook to end.
+  [ -z "$early" ] || exit 1
   if command -v dnf >/dev/null; then
     retry dnf -qy install $missing
   else
@@ -79,7 +96,9 @@ download() {
 start_on_linux() {
   if [ -d "$root/run/systemd/system" ]; then
     put 644 /etc/systemd/system/solopod-agent.service "$1"
-    systemctl enable solopod-agent.service
+    # `systemctl enable` would reload every unit.
+    mkdir -p "$root/etc/systemd/system/multi-user.target.wants"
+    ln -sf ../solopod-agent.service "$root/etc/systemd/system/multi-user.target.wants/"
     systemctl restart --no-block solopod-agent.service
   else
     "$root/etc/solopod/start"

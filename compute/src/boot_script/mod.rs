@@ -1,5 +1,6 @@
 //! The script that installs and starts the agent on an instance's first boot. It holds nothing secret.
 
+pub(crate) mod console;
 #[cfg(test)]
 mod tests;
 
@@ -84,7 +85,27 @@ pub fn render(
         OperatingSystem::Darwin => ["start_on_macos", include_str!("io.solopod.agent.plist")],
         _ => ["start_on_linux", include_str!("solopod-agent.service")],
     })?);
-    let script = lines.join("\n") + "\n";
+    fitting(lines.join("\n") + "\n")
+}
+
+/// Like [`render`], for EC2. Cloud-init runs a script at the end of the boot, and a boothook as soon as the network is
+/// up. A class's own script may need any service, so it keeps the later place.
+pub(crate) fn user_data(
+    agent: &AgentSettings,
+    ca_pem: &str,
+    node: &VirtualNode,
+    runtime: Runtime,
+    extra: Option<&str>,
+) -> Result<String, UserDataError> {
+    let script = render(agent, ca_pem, node, runtime, extra)?;
+    if extra.is_some() || node.os == OperatingSystem::Darwin {
+        Ok(script)
+    } else {
+        fitting(format!("#cloud-boothook\n{script}"))
+    }
+}
+
+fn fitting(script: String) -> Result<String, UserDataError> {
     if script.len() > MAX_SIZE { Err(UserDataError::TooLong(script.len() - MAX_SIZE)) } else { Ok(script) }
 }
 

@@ -95,7 +95,34 @@ fn a_download_over_https_runs_under_systemd() {
     assert!(machine.boot(&agent, OperatingSystem::Linux, None).status.success());
     assert_eq!(machine.read("usr/local/bin/vm-agent"), AGENT);
     assert_eq!(machine.read("etc/systemd/system/solopod-agent.service"), include_str!("solopod-agent.service"));
-    assert!(machine.read("calls").contains(" https://example.test/agent?a=1&b=$x\nsystemctl enable"));
+    assert!(machine.read("calls").contains(" https://example.test/agent?a=1&b=$x\nsystemctl restart"));
+}
+
+#[test]
+fn a_boothook_runs_once_and_leaves_what_it_cannot_do_to_the_end_of_the_boot() {
+    let node = VirtualNode::new("node");
+    let with_own_script = user_data(&AgentSettings::default(), "", &node, Runtime::Process, Some("true")).unwrap();
+    assert!(with_own_script.starts_with("#!"));
+    let text = user_data(&AgentSettings::default(), "", &node, Runtime::Process, None).unwrap();
+    for (nft, early_calls, late_calls) in
+        [(0, "systemctl restart", ""), (127, "", "dnf -qy install nftables\nsystemctl restart")]
+    {
+        let machine = Machine::new();
+        fs::create_dir_all(machine.0.path().join("run/systemd/system")).unwrap();
+        machine.install("usr/local/bin/vm-agent", AGENT);
+        machine.install("bin/nft", &format!("exit {nft}"));
+        machine.install("instance/boothooks/part-001", text.strip_prefix("#cloud-boothook\n").unwrap());
+        let calls_of = |script: &str| {
+            machine.run(&format!(r#": >"$SOLOPOD_ROOT/calls"; "$SOLOPOD_ROOT"/instance/{script}"#));
+            machine.read("calls").replace(" --no-block solopod-agent.service\n", "")
+        };
+        assert_eq!(
+            [calls_of("boothooks/*"), calls_of("scripts/*"), calls_of("boothooks/*")],
+            [early_calls, late_calls, ""]
+        );
+        let enabled = machine.read("etc/systemd/system/multi-user.target.wants/solopod-agent.service");
+        assert_eq!(enabled, include_str!("solopod-agent.service"));
+    }
 }
 
 #[test]
@@ -128,9 +155,9 @@ fn nothing_starts_after_a_failure() {
 fn packages_that_the_image_lacks_are_installed_first() {
     let script = render(&AgentSettings::default(), "", &VirtualNode::new("node"), Runtime::Container, None).unwrap();
     for (nft, runc, dnf, calls) in [
-        (0, 0, 0, "systemctl enable"),
-        (0, 127, 0, "dnf -qy install runc\nsystemctl enable"),
-        (127, 127, 0, "dnf -qy install nftables runc\nsystemctl enable"),
+        (0, 0, 0, "systemctl restart"),
+        (0, 127, 0, "dnf -qy install runc\nsystemctl restart"),
+        (127, 127, 0, "dnf -qy install nftables runc\nsystemctl restart"),
         (127, 0, 1, &"dnf -qy install nftables\n".repeat(6)),
     ] {
         let machine = Machine::new();

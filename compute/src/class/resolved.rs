@@ -113,7 +113,7 @@ impl ResolvedClass {
         if is_mac && (spec.dedicated_hosts.is_none() || runtime != Runtime::Process) {
             return Err(invalid("Mac instances need dedicatedHosts and the runtime Process".into()));
         }
-        let user_data = boot_script::render(
+        let user_data = boot_script::user_data(
             &environment.settings.agent,
             environment.ca_pem,
             node,

@@ -19,6 +19,7 @@ provider_core::actions! {
     DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
     DESCRIBE_INSTANCES = "DescribeInstances",
     DESCRIBE_SUBNETS = "DescribeSubnets",
+    GET_CONSOLE_OUTPUT = "GetConsoleOutput",
     MODIFY_INTERFACE = "ModifyNetworkInterfaceAttribute",
     RELEASE_HOSTS = "ReleaseHosts",
     RUN_INSTANCES = "RunInstances",
@@ -61,6 +62,11 @@ pub trait Ec2: Send + Sync {
 
     /// Terminates instances.
     async fn terminate_instances(&self, ids: &[InstanceId]) -> Result<(), CloudError>;
+
+    /// The end of what an instance has written to its console. By default nothing.
+    async fn get_console_output(&self, _id: &InstanceId) -> Result<String, CloudError> {
+        Ok(String::new())
+    }
 
     /// Adds or replaces tags on resources of any kind.
     async fn create_tags(&self, resources: &[String], tags: &Tags) -> Result<(), CloudError>;

@@ -152,6 +152,18 @@ impl Ec2 for SdkEc2 {
         send!(action::TERMINATE_INSTANCES, self.client.terminate_instances().set_instance_ids(strings(ids))).map(drop)
     }
 
+    async fn get_console_output(&self, id: &InstanceId) -> Result<String, CloudError> {
+        let call = |latest| self.client.get_console_output().instance_id(id.as_str()).latest(latest);
+        // Only Nitro instances have the latest output. The others have what was saved a while after the boot.
+        let reply = match send!(action::GET_CONSOLE_OUTPUT, call(true)) {
+            Err(error) if error.code == "UnsupportedOperation" => send!(action::GET_CONSOLE_OUTPUT, call(false)),
+            reply => reply,
+        };
+        let output = base64::engine::general_purpose::STANDARD.decode(reply?.output().unwrap_or_default());
+        let output = output.map_err(|error| CloudError::unanswered(action::GET_CONSOLE_OUTPUT, error.to_string()))?;
+        Ok(String::from_utf8_lossy(&output).into_owned())
+    }
+
     async fn create_tags(&self, resources: &[String], tags: &Tags) -> Result<(), CloudError> {
         let call = self.client.create_tags().set_resources(strings(resources)).set_tags(convert::sdk_tags(tags));
         send!(action::CREATE_TAGS, call).map(drop)

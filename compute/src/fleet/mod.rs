@@ -116,7 +116,7 @@ impl Fleet {
         let controller =
             Controller::new(Model::new(settings.clone(), ca_pem, rand::random(), Instant::now()), clock, events);
         let (ec2, bootstraps) = (Ec2Client::new(ec2, gate), Semaphore::new(MAX_BOOTSTRAPS));
-        let (bootstrap_pacer, claim_pacer, planned, stopped) = Default::default();
+        let (bootstrap_pacer, claim_pacer, planned, boot_failure_turn, stopped) = Default::default();
         let context = Context {
             controller,
             settings,
@@ -128,6 +128,7 @@ impl Fleet {
             bootstrap_pacer,
             claim_pacer,
             planned,
+            boot_failure_turn,
         };
         Ok(Self { context: Arc::new(context), stopped })
     }

@@ -28,11 +28,19 @@ pub(super) fn binding(pod: &Pod, ended: &[InstanceId]) -> Binding {
 
 /// Whether a pod that has run goes on elsewhere when its instance ends. Any other is left to its owner, or ran once.
 pub(super) fn moves(pod: &Pod) -> bool {
-    let mut owners = pod.metadata.owner_references.iter().flatten();
     let mut containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
     restart_policy(pod) == RestartPolicy::Always
         && containers.all(|container| container.restart_policy.as_deref().is_none_or(|own| own == "Always"))
-        && !owners.any(|owner| owner.controller == Some(true))
+        && !has_owner(pod)
+}
+
+/// Whether the pod's owner makes a new one as soon as it is deleted. A Job must see how its pod ended.
+pub(super) fn is_replaced(pod: &Pod) -> bool {
+    restart_policy(pod) == RestartPolicy::Always && has_owner(pod)
+}
+
+fn has_owner(pod: &Pod) -> bool {
+    pod.metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true))
 }
 
 pub(super) fn mark_disrupted(report: &mut PodReport, why: &Cause) {

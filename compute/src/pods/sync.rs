@@ -8,7 +8,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use prost::Message;
-use provider_core::pod::{Cause, PodEvent, is_terminal, recorded_placement};
+use provider_core::pod::{Cause, PodEvent, Removal, is_terminal, recorded_placement};
 use provider_core::{Instance, error_chain};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Span;
@@ -29,7 +29,7 @@ const STATUS_BURST: u32 = 50;
 /// Why a session has ended.
 pub(super) enum Disconnect {
     Broken(AgentError),
-    /// EC2 is taking the instance back, and a pod that will move has stopped.
+    /// The instance is about to end, and a pod that will move has stopped.
     Reclaimed(Cause),
 }
 
@@ -191,6 +191,9 @@ impl SyncSession {
             report.containers.shrink_to_fit();
             report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);
             report.env_requests = status::env_requests(pod, reported);
+            let removal = interruption.as_ref().map(|_| Removal::Delete);
+            report.removal =
+                removal.or(reported.eviction.as_ref().map(|_| Removal::Evict)).filter(|_| placement::is_replaced(pod));
             if let Some(cause) = &interruption {
                 placement::mark_disrupted(report, cause);
                 if !will_move {

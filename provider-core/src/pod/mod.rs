@@ -18,8 +18,8 @@ pub use error::LifecycleError;
 pub use lifecycle::MockPodLifecycle;
 pub use lifecycle::PodLifecycle;
 pub use report::{
-    Cause, EnvRequest, EventKind, PLACED_CONDITION, Placement, PodEvent, PodNotice, PodReport, Resize, is_terminal,
-    node_name, recorded_placement,
+    Cause, EnvRequest, EventKind, PLACED_CONDITION, Placement, PodEvent, PodNotice, PodReport, Removal, Resize,
+    is_terminal, node_name, recorded_placement,
 };
 pub use streams::{
     ByteStream, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, Session, SessionInput, SessionOutput,

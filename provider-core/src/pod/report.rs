@@ -47,8 +47,10 @@ pub struct PodReport {
     pub waiting: Option<Cause>,
     /// Why the pod is Failed once it has finished, whatever its exit codes.
     pub failure: Option<Cause>,
-    /// Why the pod is ending through no fault of its own; shown as the condition `DisruptionTarget`.
+    /// Why the pod is ending through no fault of its own; shown as the condition `DisruptionTarget`. It is not Ready.
     pub disruption: Option<Cause>,
+    /// Asks the kubelet to remove the pod from the cluster, so that its owner replaces it without waiting for its end.
+    pub removal: Option<Removal>,
     /// Why the pod cannot be seen for now, which makes it not Ready.
     pub unreachable: Option<Cause>,
     /// Annotations to put on the pod, for people to read.
@@ -73,6 +75,16 @@ impl fmt::Debug for EnvRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EnvRequest").field("id", &self.id).finish_non_exhaustive()
     }
+}
+
+/// How a pod is removed from the cluster. Either way it gets its grace period.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Removal {
+    /// It is ending anyway, so it is deleted.
+    Delete,
+    /// Through the Eviction API, which is asked again for as long as a PodDisruptionBudget forbids it.
+    Evict,
 }
 
 /// A resize that has not been carried out.

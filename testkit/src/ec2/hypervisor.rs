@@ -17,6 +17,8 @@ pub struct Machine {
     pub image_id: String,
     /// Its instance type.
     pub instance_type: String,
+    /// The memory of that type.
+    pub memory_mib: u32,
     /// Its user data, decoded.
     pub user_data: Bytes,
     /// False after a stop or a reboot, when EC2 would not run the user data again.
@@ -30,6 +32,15 @@ pub struct Machine {
 pub trait Hypervisor: Send + Sync + 'static {
     /// The instance has turned `running`. An error terminates it with `Server.InternalError`.
     async fn boot(&self, machine: &Machine) -> anyhow::Result<()>;
+
+    /// Asks the operating system to shut down, and returns when it has or its time is up. As on EC2, a stop, a reboot
+    /// and a termination begin with this, but a hardware failure does not. By default it does nothing.
+    async fn shut_down(&self, _instance_id: &str) {}
+
+    /// What the instance has written to its console, for `GetConsoleOutput`. By default nothing.
+    async fn console_output(&self, _instance_id: &str) -> Vec<u8> {
+        Vec::new()
+    }
 
     /// Ends all that runs on the instance and keeps its disk. It stays `stopping` until this returns.
     async fn power_off(&self, instance_id: &str);

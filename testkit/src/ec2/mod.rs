@@ -42,8 +42,9 @@ pub use faults::Fault;
 pub use front::sdk_config_for;
 pub use hypervisor::{Hypervisor, Machine};
 pub use resources::{
-    Association, Attachment, AttachmentState, Host, HostState, Image, Instance, InstanceState, Interface,
-    InterfaceKind, Market, MetadataOptions, SecurityGroup, Snapshot, StateReason, Subnet, Tags, Volume, VolumeSpec,
+    Association, Attachment, AttachmentState, EventCode, Host, HostState, Image, Instance, InstanceState, Interface,
+    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, Snapshot, StateReason, Subnet, Tags, Volume,
+    VolumeSpec,
 };
 pub use seeds::{InstanceSeed, InterfaceSeed};
 pub use settings::{Bucket, CapacityPool, Delays, Quotas, Settings, Throttle};

@@ -70,6 +70,13 @@ pub struct Instance {
     pub market: Market,
     /// When a Spot interruption will end it.
     pub interruption_time: Option<Timestamp>,
+    /// When EC2 recommended that it be replaced.
+    pub rebalance_time: Option<Timestamp>,
+    /// What EC2 has planned for it.
+    pub scheduled_event: Option<ScheduledEvent>,
+    /// The end of its console, as `GetConsoleOutput` last read it. Left out when serialized.
+    #[serde(skip)]
+    pub console_output: Bytes,
     /// Its zone.
     pub zone: String,
     /// Its subnet.
@@ -147,6 +154,27 @@ pub enum StateReason {
     SpotInterruption,
     /// It was killed from outside or failed to boot.
     InternalError,
+}
+
+/// Maintenance that EC2 announces in an instance's metadata.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ScheduledEvent {
+    /// What will happen.
+    pub code: EventCode,
+    /// When.
+    pub not_before: Timestamp,
+}
+
+/// The kinds of scheduled event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum EventCode {
+    /// The instance is terminated.
+    InstanceRetirement,
+    /// The instance is rebooted.
+    SystemReboot,
 }
 
 /// How an instance is paid for.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aws_config::SdkConfig;
 use jiff::Timestamp;
@@ -13,8 +14,8 @@ use tokio::sync::watch;
 use super::cloud::Cloud;
 use super::wire::ApiError;
 use super::{
-    Call, CapacityPool, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed, Settings,
-    Snapshot, Subnet, front,
+    Call, CapacityPool, EventCode, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed,
+    Settings, Snapshot, Subnet, front,
 };
 
 /// A simulated AWS account. Clones share it.
@@ -22,6 +23,7 @@ use super::{
 pub struct Simulator {
     cloud: Arc<Mutex<Cloud>>,
     changes: watch::Sender<()>,
+    pub(super) hypervisor: Arc<Mutex<Option<Arc<dyn Hypervisor>>>>,
 }
 
 /// The simulator refused a change, as EC2 would have.
@@ -45,7 +47,11 @@ impl std::fmt::Debug for Simulator {
 impl Simulator {
     /// An account with what [`account`](super::account) lists. It needs no background task.
     pub fn new(settings: Settings) -> Self {
-        Self { cloud: Arc::new(Mutex::new(Cloud::new(settings))), changes: watch::Sender::new(()) }
+        Self {
+            cloud: Arc::new(Mutex::new(Cloud::new(settings))),
+            changes: watch::Sender::new(()),
+            hypervisor: Arc::default(),
+        }
     }
 
     /// Settings for EC2, STS and ECR clients that reach the simulator without a socket, so on paused time too.
@@ -148,6 +154,22 @@ impl Simulator {
     /// If there is no such Spot instance.
     pub fn interrupt_spot(&self, instance_id: &str) -> Result<(), SimulatorError> {
         Ok(self.write(|cloud| cloud.interrupt_spot(instance_id))?)
+    }
+
+    /// Posts a rebalance recommendation in a Spot instance's metadata.
+    ///
+    /// # Errors
+    /// If there is no such Spot instance.
+    pub fn recommend_rebalance(&self, instance_id: &str) -> Result<(), SimulatorError> {
+        Ok(self.write(|cloud| cloud.recommend_rebalance(instance_id))?)
+    }
+
+    /// Posts a scheduled event in an instance's metadata, in place of any other, and carries it out `after` this long.
+    ///
+    /// # Errors
+    /// If there is no such instance.
+    pub fn schedule_event(&self, instance_id: &str, code: EventCode, after: Duration) -> Result<(), SimulatorError> {
+        Ok(self.write(|cloud| cloud.schedule_event(instance_id, code, after))?)
     }
 
     /// Adds a running instance, such as a worker node, that no hypervisor hears of.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
 use super::{Fault, Sandbox, audit, demo, inside, outside};
-use crate::tools;
+use crate::tools::{self, Extra};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -42,6 +42,9 @@ enum Command {
         /// Also those that Solopod's tests need
         #[arg(long)]
         tests: bool,
+        /// Also QEMU and the machine image of --vms
+        #[arg(long)]
+        vms: bool,
     },
     /// From inside: send SIGKILL to node-agent, wait, and start it again
     RestartAgent {
@@ -109,6 +112,9 @@ pub(super) struct Options {
     /// For scale tests: make each instance an in-process agent whose containers run nothing
     #[arg(long)]
     pub no_op_agents: bool,
+    /// Make each instance a QEMU machine with its own kernel, systemd and cloud-init; needs root and x86-64
+    #[arg(long, conflicts_with = "no_op_agents")]
+    pub vms: bool,
     /// Let instances reach public HTTPS servers through this machine, to pull images
     #[arg(long)]
     pub public_images: bool,
@@ -144,12 +150,15 @@ pub async fn main() -> ExitCode {
 async fn carry_out(command: Command) -> Result<u8> {
     match command {
         Command::Demo(options) => {
-            tools::set_up(false)?;
+            tools::set_up(Extra::Nothing)?;
             return outside::with_sandbox(options, demo::run).await;
         }
         Command::Up(options) => return outside::up(options).await,
         Command::Run { options, command } => return outside::run(options, &command).await,
-        Command::Setup { tests } => tools::set_up(tests)?,
+        Command::Setup { tests, vms } => {
+            tools::set_up(if tests { Extra::Tests } else { Extra::Nothing })?;
+            vms.then(|| tools::set_up(Extra::Vms)).transpose()?;
+        }
         Command::RestartAgent { down, replica } => Sandbox::current()?.restart_agent(replica, down).await?,
         Command::Audit { wait } => {
             let findings = Sandbox::current()?.audit(wait).await?;

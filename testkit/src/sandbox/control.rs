@@ -11,6 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::ec2::EventCode;
+
 const MESSAGE_LIMIT: u32 = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,7 +84,7 @@ pub enum Fault {
         /// The instance's id
         instance: String,
     },
-    /// Cut an instance's power and boot it again
+    /// Reboot an instance: a virtual machine shuts down first, and any other loses its power
     RebootInstance {
         /// The instance's id
         instance: String,
@@ -91,6 +93,21 @@ pub enum Fault {
     InterruptSpot {
         /// The instance's id
         instance: String,
+    },
+    /// Give a Spot instance a rebalance recommendation
+    RecommendRebalance {
+        /// The instance's id
+        instance: String,
+    },
+    /// Announce maintenance in an instance's metadata, and carry it out when it is due
+    ScheduleEvent {
+        /// The instance's id
+        instance: String,
+        /// What will happen
+        code: EventCode,
+        /// How long until then
+        #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+        after: u32,
     },
     /// Send SIGKILL to an instance's vm-agent, and to nothing else there
     KillVmAgent {

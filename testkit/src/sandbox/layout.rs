@@ -66,6 +66,10 @@ impl SandboxDir {
         self.logs().join(instance)
     }
 
+    pub fn console(&self, instance: &str) -> PathBuf {
+        self.instance_logs(instance).join("console.log")
+    }
+
     pub fn instance_disks(&self) -> PathBuf {
         self.0.join("instances")
     }

@@ -6,6 +6,7 @@ mod scratch;
 mod setup_tests;
 
 use std::env;
+use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,7 @@ pub(crate) use scratch::remove_tree;
 
 /// Where system programs live that an ordinary user's PATH often lacks.
 const SYSTEM_DIRS: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
+const VM_IMAGE_SCRIPT: &str = include_str!("vm-image.sh");
 
 /// A program could not be found.
 #[derive(Debug, thiserror::Error)]
@@ -49,12 +51,33 @@ pub fn find_own(name: &str) -> Result<PathBuf, MissingTool> {
     search(name, dirs.chain(path_dirs()), "`cargo build --workspace` builds it")
 }
 
-/// Installs the programs that are missing for a sandbox and, with `tests`, for the tests.
-pub(crate) fn set_up(tests: bool) -> anyhow::Result<()> {
-    let mut shell = std::process::Command::new("sh");
-    let status = shell.args(["-c", include_str!("setup.sh"), "setup"]).args(tests.then_some("tests")).status()?;
-    anyhow::ensure!(status.success(), "set-up did not finish");
-    Ok(())
+/// What set-up gets, beside the programs of every sandbox.
+#[derive(Clone, Copy)]
+pub(crate) enum Extra {
+    Nothing,
+    Tests,
+    Vms,
+}
+
+/// Installs what is missing.
+pub(crate) fn set_up(extra: Extra) -> anyhow::Result<()> {
+    let run = |script: &str, argument: &OsStr| {
+        let status = std::process::Command::new("sh").args(["-c", script, "setup"]).arg(argument).status()?;
+        anyhow::ensure!(status.success(), "set-up did not finish");
+        Ok(())
+    };
+    let programs = |name: &str| run(include_str!("setup.sh"), name.as_ref());
+    match extra {
+        Extra::Nothing => programs(""),
+        Extra::Tests => programs("tests"),
+        Extra::Vms => programs("vms").and_then(|()| run(VM_IMAGE_SCRIPT, vm_image_dir().as_ref())),
+    }
+}
+
+/// The folder of the virtual machines' image. It is named after the script that builds it, so a change builds a new one.
+pub(crate) fn vm_image_dir() -> PathBuf {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, VM_IMAGE_SCRIPT.as_bytes());
+    cache_dir().join(format!("vm-image-{}", hex::encode(&digest.as_ref()[..4])))
 }
 
 fn path_dirs() -> Vec<PathBuf> {

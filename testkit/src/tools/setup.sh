@@ -1,5 +1,5 @@
 #!/bin/sh
-# Gets the programs that the sandbox needs; with `kubelet` or `tests`, also those that they need.
+# Gets the programs that the sandbox needs; with `kubelet`, `tests`, `vms` or `arm`, also those that they need.
 # A program that is already in the cache folder or on PATH is left alone.
 set -eu
 
@@ -124,6 +124,24 @@ from_pypi() {
     { rm -rf "$cache/aws-venv" && return 1; }
 }
 
+# Unpacks Debian 13's QEMU with its libraries, so that it conflicts with nothing that is installed.
+unpack_qemu() {
+  say "unpacking QEMU from Debian"
+  tree=$cache/qemu/root libraries=$cache/qemu/root/usr/lib/x86_64-linux-gnu
+  rm -rf "$cache/qemu" && mkdir -p "$cache/qemu" &&
+    mmdebstrap --variant=extract --include=qemu-system-x86,qemu-utils,qemu-user trixie "$tree" >&2 || return 1
+  for program in qemu-system-x86_64 qemu-img qemu-aarch64; do
+    case $program in
+      qemu-system-*) run="'$libraries/ld-linux-x86-64.so.2' --library-path '$libraries' '$tree/usr/bin/$program' \
+        -L '$tree/usr/share/qemu' -L '$tree/usr/share/seabios'" ;;
+      qemu-img) run="'$libraries/ld-linux-x86-64.so.2' --library-path '$libraries' '$tree/usr/bin/$program'" ;;
+      *) run="'$tree/usr/bin/$program'" ;;
+    esac
+    printf '#!/bin/sh\nQEMU_MODULE_DIR=%s exec %s "$@"\n' "'$libraries/qemu'" "$run" >"$work/$program"
+  done
+  keep qemu "$work"/qemu-*
+}
+
 for_sandbox() {
   have curl || from_system curl curl || lack curl
   have runc || from_system runc runc || lack runc
@@ -159,6 +177,20 @@ for_kubelet() {
   done
 }
 
+for_vms() {
+  [ $arch = amd64 ] || { lack "an x86-64 machine, for virtual machines" && return; }
+  have mmdebstrap || from_system mmdebstrap mmdebstrap || lack mmdebstrap
+  have mke2fs || from_system e2fsprogs e2fsprogs || lack "mke2fs (package e2fsprogs)"
+  have xz || from_system xz-utils xz || lack "xz (package xz-utils)"
+  have qemu-system-x86_64 qemu-img qemu-aarch64 || unpack_qemu || lack "qemu-system-x86_64, qemu-img and qemu-aarch64"
+}
+
+for_arm() {
+  have aarch64-linux-gnu-gcc || from_system gcc-aarch64-linux-gnu gcc-aarch64-linux-gnu || lack aarch64-linux-gnu-gcc
+  [ -e /usr/aarch64-linux-gnu/include/stdio.h ] || from_system libc6-dev-arm64-cross glibc-aarch64-linux-gnu ||
+    lack "the C library for Arm (package libc6-dev-arm64-cross)"
+}
+
 case $(uname -sm) in
   "Linux x86_64") arch=amd64 ;;
   "Linux aarch64") arch=arm64 ;;
@@ -175,6 +207,8 @@ for_sandbox
 case ${1:-} in
   tests) for_kubelet; for_tests ;;
   kubelet) for_kubelet ;;
+  vms) for_vms ;;
+  arm) for_vms; for_arm ;;
 esac
 
 if [ -n "$missing" ]; then

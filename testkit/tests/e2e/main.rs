@@ -17,3 +17,4 @@ mod smoke;
 mod smoke_access;
 mod smoke_sandbox;
 mod upgrade;
+mod vms;

@@ -70,6 +70,52 @@ async fn one_instance_takes_its_steps_in_order_and_its_state_waits_for_them() {
     assert_eq!(*recorder.0.lock(), [first, "power off", again, "power off", again, "terminate"]);
 }
 
+/// Takes no time, and shows on its console what it was asked.
+#[derive(Default)]
+struct Orderly(Mutex<String>);
+
+#[async_trait]
+impl Hypervisor for Orderly {
+    async fn boot(&self, _: &Machine) -> anyhow::Result<()> {
+        self.0.lock().push('b');
+        Ok(())
+    }
+
+    async fn shut_down(&self, _: &str) {
+        self.0.lock().push('s');
+    }
+
+    async fn console_output(&self, _: &str) -> Vec<u8> {
+        self.0.lock().clone().into()
+    }
+
+    async fn power_off(&self, _: &str) {
+        self.0.lock().push('p');
+    }
+
+    async fn terminate(&self, _: &str) {
+        self.0.lock().push('t');
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn all_but_a_hardware_failure_begins_with_a_shutdown_and_the_console_can_be_read() {
+    let (simulator, client) = setup(|_| {});
+    let _hosting = AbortOnDropHandle::new(tokio::spawn(simulator.host(Arc::new(Orderly::default()))));
+    let id = one(launch(&client, 1)).await;
+    reach(&simulator, &id, InstanceState::Running).await;
+    simulator.reboot(&id).unwrap();
+    client.terminate_instances().instance_ids(&id).send().await.unwrap();
+    reach(&simulator, &id, InstanceState::Terminated).await;
+    let id = one(launch(&client, 1)).await;
+    reach(&simulator, &id, InstanceState::Running).await;
+    simulator.kill(&id).unwrap();
+    reach(&simulator, &id, InstanceState::Terminated).await;
+
+    let console = client.get_console_output().instance_id(&id).send().await.unwrap().output.unwrap();
+    assert_eq!(BASE64_STANDARD.decode(console).unwrap(), b"bspbstbt");
+}
+
 #[tokio::test(start_paused = true)]
 async fn instances_proceed_side_by_side_and_keep_their_addresses_until_they_are_gone() {
     let (simulator, client) = setup(|settings| settings.recycle_addresses = true);

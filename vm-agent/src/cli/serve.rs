@@ -11,6 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use url::Url;
 use vm_agent_proto::DEFAULT_PORT;
 
@@ -27,6 +28,8 @@ const RUN_DIR: &str = if LINUX { "/run/solopod" } else { "/var/run/solopod" };
 const RUNTIME: &str = if LINUX { "container" } else { "process" };
 /// For a write to disk that is under way.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(2);
+/// A kubelet's own.
+const OOM_SCORE_ADJ: &str = "-999";
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -60,7 +63,7 @@ pub(super) struct Options {
     /// The cgroup below which the pod's is made
     #[arg(long, env = "SOLOPOD_CGROUP_PARENT", default_value = "/solopod", value_name = "PATH")]
     cgroup_parent: PathBuf,
-    /// The instance metadata service, which gives the instance id and the Spot notice
+    /// The instance metadata service, which gives the instance id and EC2's notices
     #[arg(
         long,
         env = "AWS_EC2_METADATA_SERVICE_ENDPOINT",
@@ -89,19 +92,37 @@ pub(super) fn run(options: Options) -> anyhow::Result<()> {
     let threads = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = threads.block_on(async {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let shutdown = Notify::new();
+        let stopped = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if is_instance_shutting_down().await {
+                tracing::info!("the instance is shutting down");
+                shutdown.notify_one();
+                std::future::pending().await
+            }
+            tracing::info!("stopping; containers go on running");
+        };
         tokio::select! {
-            failed = serve(options) => return failed,
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            result = serve(options, shutdown.notified()) => result,
+            () = stopped => Ok(()),
         }
-        tracing::info!("stopping; containers go on running");
-        Ok(())
     });
     threads.shutdown_timeout(SHUTDOWN_LIMIT);
     result
 }
 
-async fn serve(mut options: Options) -> anyhow::Result<()> {
+/// Systemd sends the same signal for a shutdown as for a restart of the agent alone.
+async fn is_instance_shutting_down() -> bool {
+    let state = tokio::process::Command::new("systemctl").arg("is-system-running").output().await;
+    state.is_ok_and(|state| state.stdout.trim_ascii() == b"stopping")
+}
+
+async fn serve(mut options: Options, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    // Monitors inherit it, and what the pod runs gets its own. Without the right to lower it, the pod's limit still holds.
+    let _ = std::fs::write("/proc/self/oom_score_adj", OOM_SCORE_ADJ);
     // Monitors and containers have other working directories.
     options.state_dir = std::path::absolute(&options.state_dir).context("--state-dir is no path")?;
     options.run_dir = std::path::absolute(&options.run_dir).context("--run-dir is no path")?;
@@ -135,7 +156,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     let agent = Agent::new(&instance_id, ca_pem, options.state_dir, options.run_dir, runtime);
     let registries = Registries { mirrors: options.mirrors, trusted };
     let setup = HostSetup { firewall, metadata: Some(metadata), backing, registries };
-    Ok(agent.with_host_setup(setup).serve(listener).await?)
+    Ok(agent.with_host_setup(setup).serve_until_shutdown(listener, shutdown).await?)
 }
 
 fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {

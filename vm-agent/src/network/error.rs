@@ -14,6 +14,8 @@ pub(crate) enum NetworkError {
     Run(#[source] io::Error),
     #[error("nft refused the rules: {0}")]
     Refused(String),
+    #[error("cannot ask the kernel about its network rules")]
+    Kernel(#[source] io::Error),
     #[error("cannot keep the state of the network rules")]
     State(#[source] io::Error),
 }

@@ -2,11 +2,16 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use futures::future::OptionFuture;
 use tokio::sync::OnceCell;
 
 use super::error::NetworkError;
 use super::rules::Network;
+use crate::error_chain::error_chain;
+
+const WATCH_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Firewall {
@@ -32,5 +37,15 @@ impl Firewall {
     pub async fn network(&self) -> Result<Option<&Network>, NetworkError> {
         let Some(FirewallSettings { dir, agent_port, metadata }) = &self.settings else { return Ok(None) };
         self.network.get_or_try_init(|| Network::prepare(dir, *agent_port, metadata)).await.map(Some)
+    }
+
+    /// Restores the rules whenever another program changes them. Never returns while there are any.
+    pub async fn keep(&self) {
+        loop {
+            let kept = async { OptionFuture::from(self.network().await?.map(Network::keep)).await.transpose() };
+            let Err(error) = kept.await else { return };
+            tracing::warn!(error = error_chain(&error), "cannot watch the network rules");
+            tokio::time::sleep(WATCH_RETRY).await;
+        }
     }
 }

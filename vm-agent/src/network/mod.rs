@@ -6,6 +6,7 @@
 mod conntrack;
 mod error;
 mod firewall;
+mod generation;
 mod guard;
 mod nft;
 mod pod;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, TcpStream};
@@ -10,12 +11,16 @@ use tokio::sync::Mutex;
 use vm_agent_proto::v1::{PodSpec, ServiceChanges};
 
 use super::error::NetworkError;
+use super::generation::{self, Changes};
 use super::guard::Guard;
 use super::nft::{self, TABLE};
 use super::pod::PodRules;
 use super::services::{self, LiveEndpoints, Services};
 use crate::error_chain::error_chain;
 use crate::files::{create_private_dir, read_if_present, replace};
+
+/// The least time between two restorations, in case another program undoes each.
+const RESTORE_GAP: Duration = Duration::from_millis(250);
 
 /// What a restarted agent needs in order to leave a running pod undisturbed.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -35,9 +40,9 @@ pub(crate) struct Network {
 struct RuleState {
     saved: Saved,
     services: Services,
-    /// False from the start of an nft run until its success, since a failed or cancelled one may or may not have
-    /// applied.
-    in_sync: bool,
+    /// The kernel's generation for as long as its rules are these. `None` from the start of an nft run until its
+    /// success, since a failed or cancelled one may or may not have applied.
+    generation: Option<u32>,
 }
 
 impl Network {
@@ -53,15 +58,19 @@ impl Network {
         };
         let mut guard = Guard::for_this_machine(agent_port, metadata, random()?.max(1));
         let mut fallbacks = guard.fallbacks().into_iter();
-        while let Err(error) = nft::run(&base_rules(&guard, &saved.pod)).await {
+        let generation = loop {
+            let error = match run_counted(&base_rules(&guard, &saved.pod)).await {
+                Ok(generation) => break Some(generation),
+                Err(error) => error,
+            };
             let Some((simpler, loss)) = fallbacks.next().filter(|_| matches!(error, NetworkError::Refused(_))) else {
                 return Err(error);
             };
             tracing::warn!(%error, "trying simpler rules, with which {loss}");
             guard = simpler;
-        }
+        };
         save(&file, &saved)?;
-        let state = RuleState { services: Services::new(saved.seed), saved, in_sync: true };
+        let state = RuleState { services: Services::new(saved.seed), saved, generation };
         Ok(Self { guard, file, state: Mutex::new(state) })
     }
 
@@ -76,7 +85,7 @@ impl Network {
     pub(crate) async fn apply_pod(&self, spec: &PodSpec) -> Result<(), NetworkError> {
         let wanted = PodRules::of(spec, self.guard.agent_port)?;
         let mut state = self.state.lock().await;
-        if state.in_sync && state.saved.pod == wanted {
+        if state.generation.is_some() && state.saved.pod == wanted {
             return Ok(());
         }
         let script = self.guard.script(wanted.allow_metadata) + &wanted.script();
@@ -84,7 +93,7 @@ impl Network {
         let saved = save(&self.file, &state.saved);
         self.commit(&mut state, &script).await?;
         // Without the file a restart would undo the rules, so the next call must try again.
-        state.in_sync = saved.is_ok();
+        state.generation.take_if(|_| saved.is_err());
         saved
     }
 
@@ -102,20 +111,50 @@ impl Network {
         Ok(())
     }
 
-    /// Runs the script. If the kernel's rules may not be what it builds on, writes them all anew.
-    async fn commit(&self, state: &mut RuleState, script: &str) -> Result<(), NetworkError> {
-        if std::mem::replace(&mut state.in_sync, false) {
-            match nft::run(script).await {
-                Ok(()) => state.in_sync = true,
-                Err(error) => tracing::warn!(error = error_chain(&error), "writing all network rules anew"),
+    /// Writes the rules anew whenever another program has changed any. Returns only if it cannot watch them.
+    pub(crate) async fn keep(&self) -> Result<(), NetworkError> {
+        let changes = Changes::subscribe().map_err(NetworkError::Kernel)?;
+        loop {
+            let mut state = self.state.lock().await;
+            let known = state.generation;
+            let restored = self.commit(&mut state, "").await;
+            let has_written = state.generation != known;
+            drop(state);
+            if let Err(error) = &restored {
+                tracing::error!(error = error_chain(error), "cannot restore the network rules");
+            }
+            if has_written || restored.is_err() {
+                tokio::time::sleep(RESTORE_GAP).await;
+            } else {
+                changes.next().await.map_err(NetworkError::Kernel)?;
             }
         }
-        if !state.in_sync {
-            nft::run(&(base_rules(&self.guard, &state.saved.pod) + &state.services.rewrite())).await?;
-            state.in_sync = true;
+    }
+
+    /// Runs the script. If the kernel's rules may not be what it builds on, writes them all anew.
+    async fn commit(&self, state: &mut RuleState, script: &str) -> Result<(), NetworkError> {
+        let current = generation::current().map_err(NetworkError::Kernel)?;
+        match state.generation.take() {
+            Some(known) if known != current => tracing::warn!("another program changed nftables; restoring the rules"),
+            Some(known) if script.is_empty() => state.generation = Some(known),
+            Some(known) => match nft::run(script).await {
+                Ok(()) => state.generation = Some(known.wrapping_add(1)),
+                Err(error) => tracing::warn!(error = error_chain(&error), "writing all network rules anew"),
+            },
+            None => {}
+        }
+        if state.generation.is_none() {
+            let all = base_rules(&self.guard, &state.saved.pod) + &state.services.rewrite();
+            state.generation = Some(run_counted(&all).await?);
         }
         Ok(())
     }
+}
+
+/// Returns the generation that follows if nobody else changed the rules meanwhile.
+async fn run_counted(script: &str) -> Result<u32, NetworkError> {
+    let before = generation::current().map_err(NetworkError::Kernel)?;
+    nft::run(script).await.map(|()| before.wrapping_add(1))
 }
 
 /// Everything but the Services' routes, which it leaves as they are.

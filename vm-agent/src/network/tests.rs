@@ -129,6 +129,21 @@ fn a_large_table_is_restored_after_someone_wipes_the_rules() {
         shell("nft flush ruleset");
         network.apply_services(&update(route(Tcp, "10.96.0.1:7", &[b]))).await.unwrap();
         assert_eq!((ask("10.96.0.1:7").await, ask(&format!("10.96.0.1:{count}")).await), (Ok(2), Ok(1)));
+
+        let wipe_and_wait = async {
+            for wipe in ["nft flush ruleset", "nft flush map inet solopod routes_ip"] {
+                shell(wipe);
+                while !shell("nft list ruleset").contains("goto pick_ip_1") {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                assert_eq!(ask("10.96.0.1:7").await, Ok(2));
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = network.keep() => panic!("{ended:?}"),
+            () = wipe_and_wait => {}
+        }
     });
 }
 

@@ -49,6 +49,12 @@ pub trait Runtime: Send + Sync {
         None
     }
 
+    /// What the pod has used up of its instance, for which it is evicted. It is asked every few seconds, and after a
+    /// run has `failed`, when it should also tell what was used up at that run's end. By default nothing.
+    async fn exhausted(&self, _failed: Option<&RunId>) -> Option<Resource> {
+        None
+    }
+
     /// Finds a run that an earlier agent started, ended or not; `None` if its command never ran.
     /// A run that a reboot cut short has ended with [`Exit::lost`].
     /// A start is not synced to disk, so after a power cut `None` does not prove that nothing ran.
@@ -188,6 +194,18 @@ pub struct Exit {
     pub lost: bool,
     /// In nanoseconds since the Unix epoch.
     pub finished_at: i64,
+}
+
+/// Something that an instance can run out of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resource {
+    /// Memory that killing a process does not give back.
+    Memory,
+    /// Process ids.
+    Pids,
+    /// Space or inodes on its disk.
+    EphemeralStorage,
 }
 
 /// What to send to a run.

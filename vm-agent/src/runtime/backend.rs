@@ -4,7 +4,7 @@ use std::io;
 
 use vm_agent_proto::v1::{Container, PodSpec};
 
-use super::api::{Error, RunId, StartRequest, Usage};
+use super::api::{Error, Resource, RunId, StartRequest, Usage};
 use super::files::RunFiles;
 use super::plan::Launcher;
 
@@ -21,6 +21,8 @@ pub(super) trait Backend: Send + Sync + 'static {
     fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()>;
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage>;
     fn pod_cpu_nanos(&self) -> Option<u64>;
+    /// Of what the pod's cgroup limits.
+    fn exhausted(&self, after_failure: bool) -> Option<Resource>;
     fn release_pod(&self) -> Result<(), Error>;
 }
 

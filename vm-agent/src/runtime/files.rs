@@ -62,6 +62,11 @@ impl RunFiles {
         self.bundle.join("pid.json")
     }
 
+    /// It exists if the disk was all but full when the run ended. The run's root is gone by the time anyone asks.
+    pub fn disk_low(&self) -> PathBuf {
+        self.bundle.join("disk-low")
+    }
+
     /// Where the container's root is mounted.
     pub fn root(&self) -> PathBuf {
         self.bundle.join("rootfs")

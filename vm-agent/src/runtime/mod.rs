@@ -25,7 +25,7 @@ mod wire;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-pub use api::{Error, Exit, HostMount, Run, RunId, RunImage, Runtime, Session, Signal, StartRequest, Usage};
+pub use api::{Error, Exit, HostMount, Resource, Run, RunId, RunImage, Runtime, Session, Signal, StartRequest, Usage};
 pub use settings::Settings;
 
 /// The runtime that runs images under `runc`.

@@ -1,8 +1,23 @@
 //! Thin wrappers of kernel interfaces.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::process::Pid;
+
+/// Short of memory, the kernel is to kill what the pod runs sooner than the agent or a monitor.
+pub(super) const POD_OOM_SCORE_ADJ: i32 = 500;
+
+/// Whether so little is left of the disk that holds `dir` that writes are about to fail.
+pub(super) fn is_disk_low(dir: &Path) -> bool {
+    const LEAST_BYTES: u64 = 32 << 20;
+    const LEAST_INODES: u64 = 64;
+    rustix::fs::statvfs(dir).is_ok_and(|disk| {
+        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
+        // Some file systems do not count inodes.
+        bytes(disk.f_bavail) < LEAST_BYTES.min(bytes(disk.f_blocks) / 100)
+            || disk.f_favail < LEAST_INODES.min(disk.f_files / 100)
+    })
+}
 
 /// Kills the group that `leader` began, which may be empty by now.
 pub(super) fn kill_group(leader: Pid) {
@@ -29,7 +44,7 @@ pub(super) fn run_to_success(command: &mut std::process::Command) -> std::io::Re
 
 /// Succeeds also if nothing is mounted there.
 #[cfg(target_os = "linux")]
-pub(super) fn unmount(path: &std::path::Path) -> std::io::Result<()> {
+pub(super) fn unmount(path: &Path) -> std::io::Result<()> {
     use rustix::{io::Errno, mount::UnmountFlags};
     match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
         Err(Errno::INVAL | Errno::NOENT) => Ok(()),

@@ -12,10 +12,11 @@ use async_trait::async_trait;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use vm_agent_proto::v1::{Container, PodSpec};
 
-use super::api::{Error, Run, RunId, Runtime, StartRequest};
+use super::api::{Error, Resource, Run, RunId, Runtime, StartRequest};
 use super::backend::Backend;
 use super::files::{self, RunFiles, StartRecord};
 use super::monitor::{self, Report};
+use super::os::is_disk_low;
 use super::plan::Plan;
 use super::run::{self, MonitoredRun};
 use super::settings::Settings;
@@ -211,6 +212,16 @@ impl Runtime for Runs {
 
     async fn pod_cpu_nanos(&self) -> Option<u64> {
         self.clone().with_backend(|backend| backend.pod_cpu_nanos()).await
+    }
+
+    async fn exhausted(&self, failed: Option<&RunId>) -> Option<Resource> {
+        let (settings, failed) = (self.settings.clone(), failed.map(|id| RunFiles::new(&self.settings, id)));
+        let look = move |backend: &dyn Backend| {
+            let has_no_disk =
+                is_disk_low(&settings.state_dir) || failed.as_ref().is_some_and(|run| run.disk_low().exists());
+            backend.exhausted(failed.is_some()).or(has_no_disk.then_some(Resource::EphemeralStorage))
+        };
+        self.clone().with_backend(look).await
     }
 
     async fn adopt(&self, id: &RunId) -> Result<Option<Arc<dyn Run>>, Error> {

@@ -84,6 +84,7 @@ impl v1::agent_server::Agent for Service {
             pod_uid: self.supervisor.view().status.pod_uid.clone(),
             pulled_images: self.pulled.lock().iter().cloned().collect(),
             certificate_expires_at: self.identity.expires_at(),
+            at_risk: self.supervisor.view().at_risk.clone().map(Into::into),
             protocol_revision: vm_agent_proto::PROTOCOL_REVISION,
         }))
     }

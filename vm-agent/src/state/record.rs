@@ -86,6 +86,7 @@ pub(crate) struct Run {
     pub kill: Option<Kill>,
     pub end: Option<End>,
     pub before_reboot: bool,
+    pub stopped_by_shutdown: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -13,8 +13,8 @@ use super::host::Host;
 use super::model::{Effect, Images, Outcome, PodModel, StartFailure, container, run_id};
 use super::{actions, recovery};
 use crate::error_chain::error_chain;
-use crate::runtime::{self, Run, RunId};
-use crate::state::record::{Allocation, Cause, Record};
+use crate::runtime::{self, Resource, Run, RunId};
+use crate::state::record::{Allocation, Cause, End, Record};
 use crate::state::{Recovered, StateError, Store};
 use crate::time::{self, Nanos};
 
@@ -47,6 +47,8 @@ enum Done {
     With(Outcome),
     /// With a warning for each thing that the run goes without.
     Started(RunId, Arc<dyn Run>, Vec<String>),
+    /// With what the instance had run out of, if the run failed.
+    Ended(RunId, End, Option<Resource>),
     Flushed(Result<(), StateError>),
 }
 
@@ -121,7 +123,8 @@ impl Executor {
                 }
             }
             Request::Stop { uid, grace_ends } => self.model.stop(&uid, grace_ends)?,
-            Request::Interrupt(notice) => self.model.interrupt(notice.message, notice.time, time::now()),
+            Request::Notices(notices) => self.observe(Outcome::Notices(notices)),
+            Request::ShutDown => self.observe(Outcome::ShuttingDown),
             Request::ServicesArrived => self.observe(Outcome::ServicesArrived),
         }
         Ok(())
@@ -141,6 +144,10 @@ impl Executor {
                 }
                 self.observe(self.host.started(&id, &*run));
                 self.watch_run(id, run);
+            }
+            Done::Ended(run, end, exhausted) => {
+                self.observe(Outcome::Ended { run, end });
+                exhausted.into_iter().for_each(|resource| self.observe(Outcome::Exhausted(resource)));
             }
             Done::Flushed(result) => {
                 self.flushing = false;
@@ -170,8 +177,9 @@ impl Executor {
         for effect in plan.effects {
             self.carry_out(effect);
         }
-        if changed {
-            self.view.send_replace(Arc::new(View { status, containers: self.container_runs() }));
+        let (is_active, at_risk) = (self.model.is_active(), self.model.at_risk().cloned());
+        if changed || (is_active, &at_risk) != (shown.is_active, &shown.at_risk) {
+            self.view.send_replace(Arc::new(View { status, containers: self.container_runs(), is_active, at_risk }));
         }
     }
 
@@ -214,10 +222,10 @@ impl Executor {
                     async move { Outcome::SandboxSynced { generation, result: host.sync_sandbox(spec).await } },
                 );
             }
-            Effect::InspectDisk => {
+            Effect::InspectResources => {
                 let histories = self.model.record().containers.iter();
                 let live = histories.filter_map(|(name, history)| Some(run_id(name, history.live()?))).collect();
-                self.report(host.inspect_disk(spec, live));
+                self.report(host.inspect_resources(spec, live));
             }
             Effect::FindImage { user, request } => {
                 let (name, progress) = (user.clone(), self.progress.0.clone());
@@ -284,7 +292,11 @@ impl Executor {
     fn watch_run(&mut self, id: RunId, run: Arc<dyn Run>) {
         let (host, spec) = (self.host.clone(), self.model.spec().clone());
         self.runs.insert(id.container.clone(), run.clone());
-        self.report(async move { Outcome::Ended { end: host.await_end(&id, &*run, &spec).await, run: id } });
+        self.tasks.spawn(async move {
+            let end = host.await_end(&id, &*run, &spec).await;
+            let exhausted = if end.exit_code == 0 { None } else { host.runtime.exhausted(Some(&id)).await };
+            Done::Ended(id, end, exhausted)
+        });
     }
 
     fn report(&mut self, task: impl Future<Output = Outcome> + Send + 'static) -> AbortHandle {

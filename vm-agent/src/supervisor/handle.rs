@@ -2,15 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
 use vm_agent_proto::v1::{PodSpec, PodStatus};
 
 use super::model::Refusal;
-use crate::metadata::SpotNotice;
+use crate::error_chain::error_chain;
+use crate::metadata::Notices;
 use crate::runtime::{Run, RunId};
+use crate::state::record::Cause;
 use crate::state::{Disk, StateError};
 use crate::time::Nanos;
+
+/// In a shutdown, how long the controller gets to read the last status, and to copy the logs of a pod that has ended.
+const STATUS_TIME: Duration = Duration::from_secs(1);
+const ARCHIVE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Supervisor {
@@ -23,7 +30,8 @@ pub(crate) enum Request {
     Claim { uid: String },
     Apply(Box<PodSpec>),
     Stop { uid: String, grace_ends: Nanos },
-    Interrupt(SpotNotice),
+    Notices(Notices),
+    ShutDown,
     ServicesArrived,
 }
 
@@ -43,6 +51,10 @@ pub(crate) struct View {
     pub status: PodStatus,
     /// Each container that has had a run.
     pub containers: BTreeMap<String, Runs>,
+    /// Whether a container runs or is being started.
+    pub is_active: bool,
+    /// Why a new pod should go elsewhere.
+    pub at_risk: Option<Cause>,
 }
 
 pub(crate) struct Runs {
@@ -64,6 +76,21 @@ impl Supervisor {
             self.disk.clone().flush().await?;
         }
         Ok(())
+    }
+
+    /// Stops the pod because the instance is going down, and returns when the agent may go too.
+    pub async fn shut_down(&self) {
+        let before = self.view();
+        if self.request(Request::ShutDown).await.is_err() {
+            return;
+        }
+        let _ = self.watch().wait_for(|view| !view.is_active).await;
+        if let Err(error) = self.disk.clone().flush().await {
+            tracing::error!(error = error_chain(&error), "cannot store the pod's state");
+        }
+        if before.is_active {
+            tokio::time::sleep(if self.view().status.finished { ARCHIVE_TIME } else { STATUS_TIME }).await;
+        }
     }
 
     pub fn view(&self) -> Arc<View> {

@@ -49,14 +49,15 @@ impl Host {
         })
     }
 
-    pub(super) async fn inspect_disk(self: Arc<Self>, spec: Arc<PodSpec>, live: Vec<RunId>) -> Outcome {
+    pub(super) async fn inspect_resources(self: Arc<Self>, spec: Arc<PodSpec>, live: Vec<RunId>) -> Outcome {
+        let exhausted = self.runtime.exhausted(None).await;
         blocking(move || {
             let free = rustix::fs::statvfs(&self.state_dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
             let full = free.is_ok_and(|free| free < LEAST_FREE_BYTES);
             let runs = live.iter().map(|id| (id.container.clone(), self.runtime.disk_dir(id))).collect();
             let over_limit = (self.volumes.over_limit(&spec))
                 .or_else(|| eviction::over_limit(&spec, &runs, &self.volumes.empty_dirs_on_disk(&spec)));
-            Outcome::DiskInspected { full, over_limit }
+            Outcome::Inspected { disk_full: full, over_limit, exhausted }
         })
         .await
     }

@@ -78,16 +78,13 @@ async fn a_reboot_restarts_a_service_from_its_init_container() {
 }
 
 #[tokio::test]
-async fn a_full_disk_is_named_and_costs_no_exit_code() {
+async fn a_full_disk_evicts_the_pod_and_costs_no_exit_code() {
     let instance = Instance::boot_with_small_disk().await;
     instance.claim(UID).await.unwrap();
-    let script = "cat /dev/zero >../state/filler; until test -e go; do sleep 0.05; done; exit 7";
+    let script = "trap 'exit 7' TERM; cat /dev/zero >../state/filler; sleep 3600 & wait";
     instance.apply(pod(Never, [shell(script)])).await.unwrap();
-    let status = instance.status_where(|status| status.problem.is_some()).await;
-    assert_eq!((status.problem.unwrap().reason.as_str(), status.containers[0].ready), ("DiskFull", true));
-
-    fs::write(instance.file("go"), "").unwrap();
-    assert_eq!(end(&instance.finished().await).exit_code, 7);
+    let status = instance.finished().await;
+    assert_eq!((status.failure.as_ref().unwrap().reason.as_str(), end(&status).exit_code), ("Evicted", 7));
     // A claim returns only when the whole record is on disk.
     instance.claim(UID).await.unwrap();
 }

@@ -82,6 +82,13 @@ impl Model {
         self.terminate(id, Trigger::Unneeded("it did not boot"));
     }
 
+    pub fn would_report_boot_failure(&self, id: &InstanceId) -> bool {
+        self.instances.get(id).is_some_and(|it| {
+            let earlier = self.unavailable.boot_failure(&it.owner.spec_hash);
+            earlier.is_none_or(|failure| !failure.covers(it.switched_at.unwrap_or(it.known_since)))
+        })
+    }
+
     pub(super) fn count_boot_failure(&mut self, id: &InstanceId, why: &str, reason: StateReason) {
         let Some(instance) = self.instances.get(id) else { return };
         let (owner, began) = (&instance.owner, instance.switched_at.unwrap_or(instance.known_since));

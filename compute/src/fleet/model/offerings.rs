@@ -93,6 +93,11 @@ pub struct BootFailure {
 }
 
 impl BootFailure {
+    /// Whether a boot that began then belongs to the round that has failed already.
+    pub fn covers(&self, began: Instant) -> bool {
+        began < self.last
+    }
+
     pub fn allows_try(&self, now: Instant) -> bool {
         self.next_try <= now && self.ending.is_empty()
     }
@@ -173,7 +178,7 @@ impl UnavailableOfferings {
             ending: BTreeSet::new(),
         });
         failure.ending.insert(id.clone());
-        if began < failure.last {
+        if failure.covers(began) {
             return None;
         }
         let pause = HumanDuration::from_secs(failure.pauses.step().as_secs());

@@ -5,17 +5,21 @@ use std::time::Duration;
 use provider_core::pod::Cause;
 use provider_core::{HumanDuration, error_chain};
 use tokio::time::{Instant, sleep, timeout};
+use vm_agent_proto::v1::Description;
 
 use super::context::{InstanceWorker, RETRY};
 use crate::agent::AgentError;
-use crate::ec2::StateReason;
+use crate::boot_script::console;
+use crate::ec2::{StateReason, action};
 use crate::fleet::model::{Stage, Trigger};
+use crate::untrusted::clip;
 
 const BOOT_CHECK: Duration = Duration::from_secs(15);
 const HEALTH_CHECK: Duration = Duration::from_secs(30);
 /// An unreachable pool member is replaced after the first of these if other agents answer, and else after the second.
 const UNREACHABLE_LIMIT: Duration = Duration::from_mins(1);
 const OUTAGE_LIMIT: Duration = Duration::from_mins(30);
+const CONSOLE_TIME_LIMIT: Duration = Duration::from_secs(5);
 const PULL_TRIES: u32 = 3;
 const PULL_TIME_LIMIT: Duration = Duration::from_mins(30);
 
@@ -56,10 +60,27 @@ pub async fn await_agent(worker: &InstanceWorker<'_>) -> Option<()> {
         Err(error @ AgentError::OtherRevision(_)) => format!("cannot take a pod: {error}"),
         Err(error) => {
             worker.context.controller.metrics.boot_failures.inc();
-            format!("had no agent answering within {} ({})", HumanDuration(time_limit), error_chain(&error))
+            let why = format!("had no agent answering within {} ({})", HumanDuration(time_limit), error_chain(&error));
+            // Of instances that fail together only the first is reported, so only its console is read.
+            let _turn = worker.context.boot_failure_turn.lock().await;
+            let is_reported = worker.read(|model, _| model.would_report_boot_failure(worker.id()))?;
+            let why = if is_reported { format!("{why}{}", describe_console(worker).await) } else { why };
+            return worker.update(|model, id| model.boot_failed(id, &why, StateReason::Other));
         }
     };
     worker.update(|model, id| model.boot_failed(id, &why, StateReason::Other))
+}
+
+async fn describe_console(worker: &InstanceWorker<'_>) -> String {
+    let ec2 = &worker.context.ec2;
+    let read = ec2.gate.call(action::GET_CONSOLE_OUTPUT, || ec2.api.get_console_output(worker.id()));
+    match timeout(CONSOLE_TIME_LIMIT, read).await {
+        Ok(Ok(output)) => {
+            console::excerpt(&output).map(|end| format!(". Its console says {end:?}")).unwrap_or_default()
+        }
+        Ok(Err(error)) => format!(". Its console could not be read ({})", error.code),
+        Err(_) => ". Its console could not be read in time".to_owned(),
+    }
 }
 
 /// A pool member whose images cannot be pulled still saves a pod the boot, so it stays.
@@ -87,7 +108,11 @@ pub async fn check_health(worker: &InstanceWorker<'_>) -> Option<()> {
     loop {
         sleep(HEALTH_CHECK).await;
         match worker.bootstrap().await {
-            Ok(description) if description.pod_uid.is_empty() => {}
+            Ok(Description { pod_uid, at_risk, .. }) if pod_uid.is_empty() => {
+                let Some(risk) = at_risk else { continue };
+                tracing::info!(instance = %worker.id(), "replacing a pool's member: {}", clip(&risk.message));
+                return worker.update(|model, id| model.terminate(id, Trigger::Unneeded("EC2 may soon end it")));
+            }
             Ok(description) => return worker.update(|model, id| model.agent_described(id, description)),
             Err(why) => {
                 tracing::warn!(instance = %worker.id(), "a pool's member does not answer: {}", error_chain(&why));

@@ -35,6 +35,8 @@ pub struct Context {
     pub bootstrap_pacer: Pacer,
     pub claim_pacer: Pacer,
     pub planned: Notify,
+    /// Held by the worker that is finding out why its instance did not boot.
+    pub boot_failure_turn: tokio::sync::Mutex<()>,
 }
 
 impl Context {

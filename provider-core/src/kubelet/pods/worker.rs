@@ -17,7 +17,7 @@ use super::writer::Writer;
 use crate::kubelet::inputs::{Environment, InputResolver};
 use crate::kubelet::observed::UnknownFields;
 use crate::kubelet::status::{self, Phase};
-use crate::pod::{Cause, DesiredPod, LifecycleError, PodEvent, PodReport, is_terminal, recorded_placement};
+use crate::pod::{Cause, DesiredPod, LifecycleError, PodEvent, PodReport, Removal, is_terminal, recorded_placement};
 use crate::requests::{RETRY, RequestError};
 use crate::{GaugeGuard, error_chain};
 
@@ -29,6 +29,7 @@ const STATUS_DELAY_IN_BURST: Duration = Duration::from_secs(10);
 /// How long past its grace period a pod that the API server no longer has may take to stop.
 const STOP_MARGIN: Duration = Duration::from_secs(30);
 const REREAD_INTERVAL: Duration = Duration::from_secs(5);
+const REMOVAL_RETRY: Duration = Duration::from_secs(10);
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// Longer grace periods would overflow when they are added to a time.
 const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 24 * 3600;
@@ -58,6 +59,8 @@ pub(super) struct Worker {
     accepted: Option<DesiredPod>,
     /// The shortest grace period that the provider has been given.
     stop_grace: Option<Duration>,
+    /// What was last asked of the API server, and when to ask again.
+    removal: Option<(Removal, Instant)>,
     forget_at: Option<Instant>,
     /// When a pod that is new to the node, and not yet Running, was first seen.
     starting_since: Option<Instant>,
@@ -74,6 +77,7 @@ impl Worker {
             entry,
             accepted: None,
             stop_grace: None,
+            removal: None,
             forget_at: None,
             starting_since: is_new.then(Instant::now),
             phase_gauge: None,
@@ -204,7 +208,22 @@ impl Worker {
         }
         self.store(pod, &next, &report.annotations).await?;
         let time_left = deadline.filter(|_| !is_overdue).map(|deadline| self.context.clock.until(deadline));
-        Ok(Next::Wait(time_left.map(|left| Instant::now() + left)))
+        let removal_due = match report.removal.filter(|_| !is_deleted && !is_terminal(pod)) {
+            Some(removal) => Some(self.remove(pod, removal).await),
+            None => None,
+        };
+        Ok(Next::Wait(time_left.map(|left| Instant::now() + left).into_iter().chain(removal_due).min()))
+    }
+
+    /// Returns when to ask again, if the pod is not being deleted by then.
+    async fn remove(&mut self, pod: &Pod, removal: Removal) -> Instant {
+        if let Some((_, due)) = self.removal.filter(|(asked, due)| *asked == removal && Instant::now() < *due) {
+            return due;
+        }
+        if let Err(error) = self.writer.remove(pod, removal).await {
+            self.context.record(pod, PodEvent::warning(Cause::new("FailedEviction", error_chain(&error))));
+        }
+        self.removal.insert((removal, Instant::now() + REMOVAL_RETRY)).1
     }
 
     async fn report(&mut self) -> Result<PodReport, LifecycleError> {

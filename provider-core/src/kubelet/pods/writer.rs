@@ -5,8 +5,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::context::WorkerContext;
@@ -14,6 +15,7 @@ use super::store::PodEntry;
 use crate::PodUid;
 use crate::kubelet::observed::ObservedPod;
 use crate::kubelet::status::difference;
+use crate::pod::Removal;
 use crate::requests::{RequestError, delete_exactly};
 
 pub(super) struct Writer {
@@ -96,6 +98,26 @@ impl Writer {
             }
         }
         Ok(false)
+    }
+
+    /// Begins the graceful deletion of a pod that runs.
+    pub(super) async fn remove(&self, pod: &Pod, removal: Removal) -> Result<(), RequestError> {
+        let (api, name, uid) = (self.api(pod), pod.name_any(), Some(self.entry.uid.to_string()));
+        let request = async || match removal {
+            Removal::Delete => delete_exactly(&api, &name, uid, DeleteParams::default()).await.map(drop),
+            Removal::Evict => {
+                let eviction = json!({
+                    "apiVersion": "policy/v1",
+                    "kind": "Eviction",
+                    "metadata": {"name": name},
+                    "deleteOptions": {"preconditions": {"uid": uid}},
+                });
+                api.create_subresource::<_, IgnoredAny>("eviction", &name, &PostParams::default(), &eviction)
+                    .await
+                    .map(drop)
+            }
+        };
+        self.context.requests.send(request).await
     }
 
     /// Deletes a stopped pod. Finalizers may keep it for longer.

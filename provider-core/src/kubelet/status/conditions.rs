@@ -41,6 +41,7 @@ pub(super) fn update(status: &mut PodStatus, pod: &Pod, spec: &PodSpec, report: 
     let containers_unready = ending.clone().or_else(|| unready_containers(spec, status));
     let unready = ending
         .or_else(|| report.unreachable.clone())
+        .or_else(|| report.disruption.clone())
         .or_else(|| containers_unready.clone())
         .or_else(|| conditions.unmet_readiness_gates(spec));
     // Recorded statuses are no proof that a pod that was marked not Ready has come back.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::*;
+
 use super::interfaces;
 use super::listing::Listing;
 use crate::ec2::cloud::Cloud;
@@ -183,4 +185,12 @@ fn write_network(xml: &mut Xml, cloud: &Cloud, instance: &Instance) {
     xml.optional("ipv6Address", attached.clone().next().and_then(|primary| primary.ipv6.first()));
     interfaces::write_groups(xml, cloud, &instance.groups);
     xml.list("networkInterfaceSet", attached, |xml, interface| interfaces::write_common(xml, cloud, interface));
+}
+
+pub(super) fn console_output(cloud: &mut Cloud, params: &Params, xml: &mut Xml) -> ApiResult {
+    let instance: &Instance = cloud.get(params.require("InstanceId")?)?;
+    xml.text("instanceId", &instance.id);
+    xml.time("timestamp", cloud.wall_time());
+    xml.text("output", BASE64_STANDARD.encode(&instance.console_output));
+    Ok(())
 }

@@ -46,6 +46,7 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DescribeVolumes", inventory::describe_volumes),
     ("DetachNetworkInterface", interfaces::detach),
     ("DisassociateTrunkInterface", trunks::disassociate),
+    ("GetConsoleOutput", instances::console_output),
     ("ModifyNetworkInterfaceAttribute", interfaces::modify),
     ("ReleaseHosts", hosts::release),
     ("RunInstances", launch::run_instances),
@@ -142,7 +143,8 @@ fn call_ec2(cloud: &mut Cloud, action: &str, params: &Params) -> ApiResult<Xml> 
 
 /// Whether a call tries to change a resource that is marked foreign.
 fn writes_foreign(cloud: &Cloud, action: &str, params: &Params) -> bool {
-    if cloud.all.foreign.is_empty() || action.starts_with("Describe") || params.get("DryRun") == Some("true") {
+    let reads = action.starts_with("Describe") || action.starts_with("Get");
+    if cloud.all.foreign.is_empty() || reads || params.get("DryRun") == Some("true") {
         return false;
     }
     let singles = ["InstanceId", "NetworkInterfaceId", "BranchInterfaceId", "TrunkInterfaceId", "Placement.HostId"];

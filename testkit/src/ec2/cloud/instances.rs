@@ -7,7 +7,7 @@ use super::limits::Room;
 use super::{Cloud, Event, LISTED_AFTER_END, Placement};
 use crate::ec2::InstanceState::{Pending, Running, ShuttingDown, Stopped, Stopping, Terminated};
 use crate::ec2::wire::{ApiError, ApiResult};
-use crate::ec2::{Instance, InstanceState, Market, StateReason, catalog};
+use crate::ec2::{EventCode, Instance, InstanceState, Market, ScheduledEvent, StateReason, catalog};
 
 const SPOT_NOTICE: Duration = Duration::from_mins(2);
 
@@ -84,7 +84,7 @@ impl Cloud {
         if self.state(id).is_some_and(InstanceState::is_live) {
             self.doomed.remove(id);
             self.enter(id, ShuttingDown, Some(reason), self.settings.delays.terminate);
-            self.terminate_machine(id);
+            self.terminate_machine(id, reason != StateReason::InternalError);
         }
     }
 
@@ -113,16 +113,43 @@ impl Cloud {
 
     pub fn interrupt_spot(&mut self, id: &str) -> ApiResult {
         let time = self.stamp() + SPOT_NOTICE;
-        let instance: &mut Instance = self.get_mut(id)?;
-        require_state(instance, &[Pending, Running], "interrupted")?;
-        if instance.market != Market::Spot {
-            return Err(ApiError::new("UnsupportedOperation", format!("'{id}' is not a Spot Instance.")));
-        }
+        let instance = self.spot_instance(id)?;
         if instance.interruption_time.is_none() {
             instance.interruption_time = Some(time);
             self.schedule(SPOT_NOTICE, Event::Interruption(id.to_owned()));
         }
         Ok(())
+    }
+
+    pub fn recommend_rebalance(&mut self, id: &str) -> ApiResult {
+        let now = self.stamp();
+        self.spot_instance(id)?.rebalance_time.get_or_insert(now);
+        Ok(())
+    }
+
+    fn spot_instance(&mut self, id: &str) -> ApiResult<&mut Instance> {
+        let instance: &mut Instance = self.get_mut(id)?;
+        require_state(instance, &[Pending, Running], "interrupted")?;
+        if instance.market != Market::Spot {
+            return Err(ApiError::new("UnsupportedOperation", format!("'{id}' is not a Spot Instance.")));
+        }
+        Ok(instance)
+    }
+
+    pub fn schedule_event(&mut self, id: &str, code: EventCode, after: Duration) -> ApiResult {
+        let not_before = self.stamp().saturating_add(after).unwrap_or(jiff::Timestamp::MAX);
+        self.get_mut::<Instance>(id)?.scheduled_event = Some(ScheduledEvent { code, not_before });
+        self.schedule(after, Event::Maintenance(id.to_owned()));
+        Ok(())
+    }
+
+    pub(super) fn begin_maintenance(&mut self, id: &str) {
+        let event = self.all.instances.get_mut(id).and_then(|instance| instance.scheduled_event.take());
+        match event.map(|event| event.code) {
+            Some(EventCode::InstanceRetirement) => self.terminate(id, StateReason::InternalError),
+            Some(EventCode::SystemReboot) => drop(self.reboot(id)),
+            None => {}
+        }
     }
 
     pub(super) fn end_interrupted(&mut self, id: &str) {

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Cloud, Event};
-use crate::ec2::{Instance, InstanceState, Machine, StateReason};
+use crate::ec2::{Instance, InstanceState, Machine, StateReason, catalog};
 
 #[derive(Clone)]
 pub(crate) enum Step {
     Boot(Machine),
     Reboot(Machine),
     PowerOff,
-    Terminate,
+    Terminate { orderly: bool },
 }
 
 #[derive(Default)]
@@ -44,6 +44,7 @@ fn machine(instance: &Instance, first_boot: bool) -> Machine {
         private_ip: instance.private_ip,
         image_id: instance.image_id.clone(),
         instance_type: instance.instance_type.clone(),
+        memory_mib: catalog::find(&instance.instance_type).map_or(0, |found| found.memory_mib),
         user_data: instance.user_data.clone(),
         first_boot,
     }
@@ -115,9 +116,9 @@ impl Cloud {
         }
     }
 
-    pub(super) fn terminate_machine(&mut self, id: &str) {
+    pub(super) fn terminate_machine(&mut self, id: &str, orderly: bool) {
         if let Some(machines) = &mut self.machines {
-            machines.push(id, Step::Terminate);
+            machines.push(id, Step::Terminate { orderly });
             machines.known.remove(id);
         }
     }

@@ -122,6 +122,7 @@ impl Cloud {
             match event {
                 Event::Instance(id) => self.settle_instance(&id),
                 Event::Interruption(id) => self.end_interrupted(&id),
+                Event::Maintenance(id) => self.begin_maintenance(&id),
                 Event::Attachment(id) => self.settle_attachment(&id),
                 Event::Host(id) => self.settle_host(&id),
                 Event::Reveal(id) => drop(self.hidden.remove(&id)),

@@ -11,6 +11,7 @@ use super::TokenKey;
 pub(super) enum Event {
     Instance(String),
     Interruption(String),
+    Maintenance(String),
     /// Holds the interface's id.
     Attachment(String),
     Host(String),

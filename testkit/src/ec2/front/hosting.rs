@@ -12,6 +12,7 @@ struct Connection(Simulator);
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        *self.0.hypervisor.lock() = None;
         self.0.write(Cloud::disconnect_hypervisor);
     }
 }
@@ -19,6 +20,7 @@ impl Drop for Connection {
 pub(crate) fn host(simulator: Simulator, hypervisor: Arc<dyn Hypervisor>) -> impl Future<Output = ()> + Send {
     // Before the first poll, so that no boot is missed while the future waits to be spawned.
     simulator.write(Cloud::connect_hypervisor);
+    *simulator.hypervisor.lock() = Some(hypervisor.clone());
     let connection = Connection(simulator);
     async move {
         let Connection(simulator) = &connection;
@@ -39,8 +41,26 @@ pub(crate) fn host(simulator: Simulator, hypervisor: Arc<dyn Hypervisor>) -> imp
     }
 }
 
+/// Gives the account an instance's console, if `form` asks for it.
+pub(super) async fn read_console(simulator: &Simulator, form: &[u8]) {
+    const MOST_BYTES: usize = 64 << 10;
+    let parameter =
+        |wanted: &str| form_urlencoded::parse(form).find(|(name, _)| name == wanted).map(|(_, value)| value);
+    let hypervisor = simulator.hypervisor.lock().clone();
+    if parameter("Action").is_some_and(|action| action == "GetConsoleOutput")
+        && let (Some(hypervisor), Some(id)) = (hypervisor, parameter("InstanceId"))
+    {
+        let mut output = hypervisor.console_output(&id).await;
+        let end = output.split_off(output.len().saturating_sub(MOST_BYTES));
+        simulator.write(|cloud| cloud.all.instances.get_mut(&*id).map(|instance| instance.console_output = end.into()));
+    }
+}
+
 /// Gives the instance's id back, and whether the step succeeded.
 async fn perform(hypervisor: Arc<dyn Hypervisor>, id: String, step: Step) -> (String, bool) {
+    if matches!(step, Step::Reboot(_) | Step::PowerOff | Step::Terminate { orderly: true }) {
+        hypervisor.shut_down(&id).await;
+    }
     let result = match step {
         Step::Boot(machine) => hypervisor.boot(&machine).await,
         Step::Reboot(machine) => hypervisor.reboot(&machine).await,
@@ -48,7 +68,7 @@ async fn perform(hypervisor: Arc<dyn Hypervisor>, id: String, step: Step) -> (St
             hypervisor.power_off(&id).await;
             Ok(())
         }
-        Step::Terminate => {
+        Step::Terminate { .. } => {
             hypervisor.terminate(&id).await;
             Ok(())
         }

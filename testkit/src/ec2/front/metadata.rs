@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::server::empty;
 use crate::ec2::cloud::Cloud;
-use crate::ec2::{Instance, Market, account, catalog};
+use crate::ec2::{Instance, Market, ScheduledEvent, account, catalog};
 
 const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
 const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
@@ -71,6 +71,8 @@ fn look_up(cloud: &Cloud, instance: &Instance, path: &str) -> Option<Bytes> {
 fn meta_data(cloud: &Cloud, instance: &Instance, path: &str) -> Option<String> {
     Some(match path {
         "ami-id" => instance.image_id.clone(),
+        "events/maintenance/scheduled" => json!(Vec::from_iter(instance.scheduled_event.map(scheduled))).to_string(),
+        "events/recommendations/rebalance" => json!({"noticeTime": instance.rebalance_time?}).to_string(),
         "hostname" | "local-hostname" => account::private_dns_name(instance.private_ip),
         "instance-id" => instance.id.clone(),
         "instance-life-cycle" => if instance.market == Market::Spot { "spot" } else { "on-demand" }.to_owned(),
@@ -84,6 +86,11 @@ fn meta_data(cloud: &Cloud, instance: &Instance, path: &str) -> Option<String> {
         "spot/instance-action" => json!({"action": "terminate", "time": instance.interruption_time?}).to_string(),
         path => iam(instance.profile_arn.as_ref()?, cloud.wall_time(), path.strip_prefix("iam/")?)?,
     })
+}
+
+fn scheduled(event: ScheduledEvent) -> serde_json::Value {
+    let not_before = event.not_before.strftime("%-d %b %Y %H:%M:%S GMT").to_string();
+    json!({"Code": event.code, "Description": "scheduled maintenance", "NotBefore": not_before, "State": "active"})
 }
 
 /// The role has its profile's name.

@@ -19,6 +19,7 @@ const TARGET_HEADER: &str = "x-amz-target";
 
 /// `None` breaks the connection.
 async fn call_api(simulator: &Simulator, target: Option<&str>, form: &[u8]) -> Option<Response<String>> {
+    hosting::read_console(simulator, form).await;
     let outcome = simulator.write(|cloud| api::handle(cloud, target, form));
     if !outcome.delay.is_zero() {
         tokio::time::sleep(outcome.delay).await;

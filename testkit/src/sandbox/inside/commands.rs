@@ -28,6 +28,7 @@ const WHOLE_MACHINE: &str = "--net --uts --ipc --pid --mount";
 
 /// The agent's monitors run the same program, as its children or as orphans.
 const KILL_VM_AGENT: &str = r#"
+[ ! -d /run/systemd/system ] || exec systemctl kill --kill-whom=main --signal=KILL solopod-agent.service
 is_agent() { [ "/proc/$1/exe" -ef /usr/local/bin/vm-agent ]; }
 cd /proc
 for process in [0-9]*; do
@@ -122,6 +123,10 @@ impl World {
             Fault::KillInstance { instance } => self.ec2.kill(&instance)?,
             Fault::RebootInstance { instance } => self.ec2.reboot(&instance)?,
             Fault::InterruptSpot { instance } => self.ec2.interrupt_spot(&instance)?,
+            Fault::RecommendRebalance { instance } => self.ec2.recommend_rebalance(&instance)?,
+            Fault::ScheduleEvent { instance, code, after } => {
+                self.ec2.schedule_event(&instance, code, Duration::from_secs(after.into()))?;
+            }
             Fault::KillVmAgent { instance } => {
                 let killed = self.exec(&instance, &["sh", "-c", KILL_VM_AGENT].map(String::from)).await?;
                 ensure!(killed.code == 0, "no vm-agent runs on {instance}. {}", killed.stderr);
@@ -147,6 +152,9 @@ impl World {
     }
 
     async fn exec(&self, machine: &str, command: &[String]) -> Result<Output> {
+        if let Some(guest) = self.vms.as_ref().and_then(|vms| vms.guest_agent(machine)) {
+            return guest.exec(command).await;
+        }
         let (process, namespaces) = match self.replicas.iter().find(|replica| replica.name() == machine) {
             Some(replica) => (replica.process_id().await, "--net --uts"),
             None if machine == KUBELET_NODE => (self.kubelet.as_ref().and_then(Process::id), WHOLE_MACHINE),

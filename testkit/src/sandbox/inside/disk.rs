@@ -68,7 +68,7 @@ impl Disk {
         symlink("../run", self.root.join("var/run"))?;
         for (file, text) in [
             ("etc/hostname", format!("{hostname}\n")),
-            ("etc/hosts", format!("127.0.0.1 localhost {hostname}\n::1 localhost\n{HUB} {}\n", crate::registry::HOST)),
+            ("etc/hosts", hosts_file(hostname)),
             ("etc/resolv.conf", format!("nameserver {HUB}\n")),
             ("etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n".to_owned()),
             ("etc/group", "root:x:0:\nnogroup:x:65534:\n".to_owned()),
@@ -163,4 +163,8 @@ impl Disk {
         mount::mount_remount(&target, kept | MountFlags::BIND | MountFlags::RDONLY, "")
             .with_context(|| format!("could not make /{path} read-only"))
     }
+}
+
+pub fn hosts_file(hostname: &str) -> String {
+    format!("127.0.0.1 localhost {hostname}\n::1 localhost\n{HUB} {}\n", crate::registry::HOST)
 }

@@ -61,13 +61,17 @@ impl Hypervisor for Machines {
         let (image, booting, id) = (self.image.clone(), machine.clone(), machine.instance_id.clone());
         let booted = spawn_blocking(move || {
             let (network, address) = (image.network.clone(), booting.private_ip);
-            let console = image.dir.instance_logs(&booting.instance_id).join("console.log");
+            let console = image.dir.console(&booting.instance_id);
             let start = move || image.start(&booting).map_err(|error| io::Error::other(format!("{error:#}")));
             Process::keep("init".to_owned(), console, start).inspect_err(|_| network.unplug(address))
         });
         let init = booted.await?.inspect_err(|error| eprintln!("sandbox: {id} could not boot: {error}"))?;
         self.running.lock().insert(id, (init, machine.private_ip));
         Ok(())
+    }
+
+    async fn console_output(&self, instance: &str) -> Vec<u8> {
+        tokio::fs::read(self.image.dir.console(instance)).await.unwrap_or_default()
     }
 
     async fn power_off(&self, instance: &str) {
@@ -95,12 +99,12 @@ impl Image {
     /// Moves the calling thread to new namespaces, and starts the instance's first process in them.
     fn start(&self, machine: &Machine) -> Result<Child> {
         let id = &machine.instance_id;
-        let hostname = format!("ip-{}", machine.private_ip.to_string().replace('.', "-"));
+        let hostname = hostname(machine);
         let disk = Disk { root: self.dir.instance_disk(id), logs: self.dir.instance_logs(id) };
         if machine.first_boot {
             disk.format(&hostname, &machine.user_data).context("could not write the disk")?;
         }
-        let console = File::options().create(true).append(true).open(disk.logs.join("console.log"))?;
+        let console = File::options().create(true).append(true).open(self.dir.console(id))?;
         self.network.join(VPC, machine.private_ip)?;
         super::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWPID)?;
         rustix::system::sethostname(hostname.as_bytes())?;
@@ -110,13 +114,23 @@ impl Image {
         init.args(["-c", INIT, "init", if machine.first_boot { "first" } else { "again" }]);
         init.stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
         init.env_clear().env("PATH", SYSTEM_PATH).env("HOME", "/root");
-        init.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{}", METADATA.ip()));
+        init.envs(environment(self.public_images));
         init.env("SOLOPOD_CGROUP_PARENT", Path::new("/").join(self.dir.cgroup()).join(id));
-        if self.public_images {
-            init.env("HTTPS_PROXY", format!("http://{IMAGE_RELAY}"))
-                .env("NO_PROXY", "localhost,127.0.0.0/8,10.0.0.0/8");
-        }
         disk.make_root_of(&mut init);
         init.spawn().context("could not start its first process")
     }
+}
+
+pub fn hostname(machine: &Machine) -> String {
+    format!("ip-{}", machine.private_ip.to_string().replace('.', "-"))
+}
+
+/// Sends an instance's programs to the sandbox's stand-ins.
+pub fn environment(public_images: bool) -> Vec<(&'static str, String)> {
+    let mut variables = vec![("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{}", METADATA.ip()))];
+    if public_images {
+        variables.push(("HTTPS_PROXY", format!("http://{IMAGE_RELAY}")));
+        variables.push(("NO_PROXY", "localhost,127.0.0.0/8,10.0.0.0/8".to_owned()));
+    }
+    variables
 }

@@ -13,6 +13,7 @@ mod objects;
 mod replica;
 mod settings;
 mod teardown;
+mod vms;
 mod workers;
 
 use std::os::fd::AsFd;
@@ -32,6 +33,7 @@ use self::network::Network;
 use self::no_op::NoOpAgents;
 use self::replica::Replica;
 use self::settings::Settings;
+use self::vms::VirtualMachines;
 use super::cli::Options;
 use super::control::{self, Reply};
 use super::layout::{self, SandboxDir};
@@ -49,6 +51,7 @@ struct World {
     ec2: Simulator,
     network: Network,
     machines: Arc<Machines>,
+    vms: Option<Arc<VirtualMachines>>,
     kubelet: Option<Process>,
     replicas: Vec<Replica>,
     settings: Settings,
@@ -91,9 +94,15 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     })?;
     let network = Network::create()?;
     let machines = Arc::new(Machines::new(dir.clone(), network.clone(), options.public_images)?);
-    let hypervisor: Arc<dyn Hypervisor> = match options.no_op_agents {
-        true => Arc::new(NoOpAgents::new(dir.clone(), &network)?),
-        false => machines.clone(),
+    let vms = options.vms.then(|| VirtualMachines::new(dir.clone(), network.clone(), options.public_images));
+    let vms = vms.transpose()?.map(Arc::new);
+    let hypervisor: Arc<dyn Hypervisor> = match &vms {
+        Some(vms) => {
+            services.spawn(vms::serve_dhcp());
+            vms.clone()
+        }
+        None if options.no_op_agents => Arc::new(NoOpAgents::new(dir.clone(), &network)?),
+        None => machines.clone(),
     };
     let (plane, ec2) =
         tokio::try_join!(start_control_plane(&dir), async { start_cloud(&dir, &options, hypervisor, services).await })?;
@@ -124,7 +133,7 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
         services.spawn(node.ended().map(|error| Err(error.into())));
     }
 
-    let world = Arc::new(World { plane, client, ec2, network, machines, kubelet, replicas, settings });
+    let world = Arc::new(World { plane, client, ec2, network, machines, vms, kubelet, replicas, settings });
     services.spawn(commands::serve(world.clone(), UnixListener::bind(dir.control_socket())?));
     services.spawn(async move { try_join_all(world.replicas.iter().map(Replica::supervise)).await.map(drop) });
     Ok(())

@@ -16,9 +16,9 @@ use crate::tools;
 /// One of the two networks.
 #[derive(Clone, Copy)]
 pub struct Segment {
-    bridge: &'static str,
-    gateway: Ipv4Addr,
-    prefix: u8,
+    pub bridge: &'static str,
+    pub gateway: Ipv4Addr,
+    pub prefix: u8,
 }
 
 pub const VPC: Segment = Segment { bridge: "vpc", gateway: HUB, prefix: 16 };
@@ -71,6 +71,13 @@ impl Network {
         Ok(own)
     }
 
+    /// Adds a tap device to the VPC for a virtual machine that has `address`, and returns its name.
+    pub fn add_tap(&self, address: Ipv4Addr) -> io::Result<String> {
+        let tap = port_name(address);
+        self.run(&format!("tuntap add dev {tap} mode tap\nlink set {tap} master {} up\n", VPC.bridge))?;
+        Ok(tap)
+    }
+
     /// Makes one network namespace that has every address of every subnet, and returns it.
     pub fn gather_instances(&self) -> Result<File> {
         const SUBNETS: &str = "10.0.0.0/17";
@@ -110,7 +117,7 @@ fn port_name(address: Ipv4Addr) -> String {
 }
 
 /// Follows from the address, so that neighbours' caches stay right when an address is used again.
-fn mac(address: Ipv4Addr) -> String {
+pub fn mac(address: Ipv4Addr) -> String {
     let [a, b, c, d] = address.octets();
     format!("02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}")
 }

@@ -22,7 +22,9 @@ pub fn write(dir: &SandboxDir, ec2: SocketAddr) -> Result<()> {
 
     let mut variables = aws_environment(&format!("http://{ec2}"));
     let cache = dir.0.join("kubectl-cache");
-    let paths = [(DIR_VARIABLE, &dir.0), ("KUBECONFIG", &dir.kubeconfig()), ("KUBECACHEDIR", &cache)];
+    let (kubeconfig, settings) = (dir.kubeconfig(), dir.settings(0));
+    let paths =
+        [(DIR_VARIABLE, &dir.0), ("KUBECONFIG", &kubeconfig), ("KUBECACHEDIR", &cache), ("SOLOPOD_CONFIG", &settings)];
     variables.extend(paths.map(|(name, path)| (name, path.display().to_string())));
 
     let quote = |text: &str| shlex::try_quote(text).map(String::from);

@@ -33,6 +33,9 @@ pub struct Inner {
 impl Inner {
     pub async fn launch(options: Options) -> Result<Self> {
         let overlay = overlay::read(options.config.as_deref())?;
+        if options.vms && !tools::vm_image_dir().exists() {
+            tools::set_up(tools::Extra::Vms)?;
+        }
         let remove_cgroups = |dir: &Path| cgroups::remove(&SandboxDir(dir.to_owned()).cgroup());
         let scratch = Scratch::new_in(&std::env::temp_dir(), "sandbox", remove_cgroups)
             .with_context(|| format!("could not make a folder in {}", std::env::temp_dir().display()))?;

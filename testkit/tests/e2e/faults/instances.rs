@@ -1,13 +1,12 @@
 //! What befalls one instance.
 
 use serde_json::{Value, json};
-use testkit::ec2::account;
 use testkit::sandbox::Fault;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::{always, assert_undisturbed, on_machine, steady};
+use super::{always, assert_undisturbed, steady};
 use crate::harness::TestNamespace;
-use crate::harness::pods::{IDLE, condition, container, first, instance, is_ready, pod, spec, with};
+use crate::harness::pods::{IDLE, condition, container, first, instance, is_ready, spec, with};
 
 fn has_restarted(pod: &Value) -> bool {
     first(pod)["restartCount"] == 1 && is_ready(pod)
@@ -35,7 +34,7 @@ async fn a_killed_agent_loses_no_container_log_line_or_exit_code() {
     for pod in [&steady, &counter] {
         space.sandbox.inject(Fault::KillVmAgent { instance: instance(pod) }).await.unwrap();
     }
-    on_machine(&space, &instance(&counter), "touch /var/tmp/go").await;
+    space.on_machine(&instance(&counter), "touch /var/tmp/go").await;
 
     let counter = space.ended("counter", "Failed").await;
     assert_eq!(first(&counter)["state"]["terminated"]["exitCode"], 7);
@@ -85,40 +84,16 @@ async fn a_lost_instance_fails_a_run_once_pod_and_moves_a_bare_one() {
 }
 
 #[tokio::test]
-async fn a_spot_notice_stops_the_pod_gracefully_as_disrupted() {
-    let space = TestNamespace::new().await;
-    let images = json!({"amd64": account::IMAGE_X86_64, "arm64": account::IMAGE_ARM64});
-    let class = json!({
-        "apiVersion": "solopod.io/v1alpha1", "kind": "InstanceClass", "metadata": {"name": space.name},
-        "spec": {"images": images, "instanceTypes": ["t3.*", "t4g.*"], "market": "Spot"},
-    });
-    assert_eq!(space.try_kubectl(&["create", "-f", "-"], class.to_string().as_bytes()).await.stderr, "");
-    let script = "trap 'echo saved; exit 0' TERM; sleep 3600 & wait";
-    let patient = with(spec(script), json!({"terminationGracePeriodSeconds": 600}));
-    space
-        .apply(with(pod("spot", patient), json!({"metadata": {"annotations": {"solopod.io/class": space.name}}})))
-        .await;
-    let id = instance(&space.ready("spot").await);
-
-    space.sandbox.inject(Fault::InterruptSpot { instance: id.clone() }).await.unwrap();
-
-    let pod = space.ended("spot", "Failed").await;
-    assert_eq!(condition(&pod, "DisruptionTarget")["status"], "True");
-    space.terminated(&id).await;
-    assert_eq!(space.logs("spot").await, "saved\n");
-}
-
-#[tokio::test]
 async fn a_full_disk_is_named_and_the_pod_starts_once_there_is_room() {
     let space = TestNamespace::new().await;
     let before = space.start("full", steady()).await;
     let shrink = "cd /var/lib/solopod/images/v1; folders=$(echo */); mount -t tmpfs -o size=64k small $PWD; cd $PWD; mkdir $folders";
-    on_machine(&space, &instance(&before), shrink).await;
+    space.on_machine(&instance(&before), shrink).await;
 
     space.kubectl(&["set", "image", "pod/full", "main=sandbox.test/multi:1"]).await;
 
     space.pod_where("full", "blame the disk", |pod| pod["status"].to_string().contains("No space left")).await;
-    on_machine(&space, &instance(&before), "mount -o remount,size=64m /var/lib/solopod/images/v1").await;
+    space.on_machine(&instance(&before), "mount -o remount,size=64m /var/lib/solopod/images/v1").await;
     space.pod_where("full", "start on the new image", has_restarted).await;
 }
 

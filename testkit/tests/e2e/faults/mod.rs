@@ -3,6 +3,7 @@
 mod edits;
 mod failover;
 mod instances;
+mod notices;
 mod outages;
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -45,11 +46,4 @@ async fn node_lease_renewals(space: &TestNamespace, count: usize) {
         let before = renewed_at().await;
         space.eventually("the node's Lease to be renewed", async || (renewed_at().await != before).then_some(())).await;
     }
-}
-
-/// Runs a script as root on an instance or beside a replica.
-async fn on_machine(space: &TestNamespace, machine: &str, script: &str) -> String {
-    let output = space.sandbox.exec(machine, &["sh", "-ec", script]).await.unwrap();
-    assert_eq!(output.code, 0, "{output:?}");
-    output.stdout
 }

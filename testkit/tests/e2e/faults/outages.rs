@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testkit::ec2::InstanceState;
 use testkit::sandbox::{Fault, Switch};
 
-use super::{assert_undisturbed, cluster_with, node_lease_renewals, on_machine, steady};
+use super::{assert_undisturbed, cluster_with, node_lease_renewals, steady};
 use crate::harness::Cluster;
 use crate::harness::pods::{instance, is_ready, pod, spec};
 
@@ -55,15 +55,15 @@ async fn a_log_waits_on_the_controllers_disk_while_the_archive_takes_none() {
     let space = cluster.space().await;
     let settings: Value = serde_json::from_slice(&std::fs::read(cluster.settings(0)).unwrap()).unwrap();
     let dir = &settings["logArchive"]["folder"];
-    on_machine(&space, "node-agent-0", &format!("mount -t tmpfs -o size=4k full {dir}")).await;
+    space.on_machine("node-agent-0", &format!("mount -t tmpfs -o size=4k full {dir}")).await;
 
     space.apply(pod("wordy", spec("seq 10000"))).await;
 
     space.terminated(&instance(&space.ended("wordy", "Succeeded").await)).await;
     assert_eq!(space.logs("wordy").await.lines().count(), 10000);
-    on_machine(&space, "node-agent-0", &format!("umount -l {dir}")).await;
+    space.on_machine("node-agent-0", &format!("umount -l {dir}")).await;
     let is_archived = async || {
-        (!on_machine(&space, "node-agent-0", &format!("find {dir} -name latest")).await.is_empty()).then_some(())
+        (!space.on_machine("node-agent-0", &format!("find {dir} -name latest")).await.is_empty()).then_some(())
     };
     space.eventually("the log to reach the archive", is_archived).await;
     assert_eq!(space.logs("wordy").await.lines().count(), 10000);

@@ -92,6 +92,6 @@ impl Deref for Cluster {
 /// Runs `node-agent` on the host, as a person with the sandbox's settings and an administrator's rights would.
 pub async fn node_agent(sandbox: &Sandbox, arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::from(sandbox.command("node-agent"));
-    command.args(arguments).env("SOLOPOD_CONFIG", sandbox.settings(0)).stdin(std::process::Stdio::null());
+    command.args(arguments).stdin(std::process::Stdio::null());
     command.output().await.unwrap().into()
 }

@@ -5,6 +5,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch,
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client};
 use serde_json::{Value, json};
+use testkit::ec2::account;
 use testkit::sandbox::{Output, Sandbox};
 use testkit::{control_plane, tools};
 use tokio::io::AsyncWriteExt;
@@ -24,7 +25,7 @@ impl TestNamespace {
         Self::within(super::shared().await).await
     }
 
-    pub(super) async fn within(sandbox: Sandbox) -> Self {
+    pub async fn within(sandbox: Sandbox) -> Self {
         let client = sandbox.client().await.unwrap();
         let name = control_plane::create_namespace(&client, "test").await.unwrap();
         let space = Self { name, sandbox, client };
@@ -120,6 +121,24 @@ impl TestNamespace {
     /// Runs a script in the pod's first container and returns what it printed.
     pub async fn exec(&self, pod: &str, script: &str) -> String {
         self.kubectl(&["exec", pod, "--", "sh", "-c", script]).await
+    }
+
+    /// Runs a script as root on an instance or beside a replica, and returns what it printed.
+    pub async fn on_machine(&self, machine: &str, script: &str) -> String {
+        let output = self.sandbox.exec(machine, &["sh", "-ec", script]).await.unwrap();
+        assert_eq!(output.code, 0, "{output:?}");
+        output.stdout
+    }
+
+    /// Creates an InstanceClass with these fields, named as this namespace is. Returns the patch that gives it to a pod.
+    pub async fn own_class(&self, fields: Value) -> Value {
+        let images = json!({"amd64": account::IMAGE_X86_64, "arm64": account::IMAGE_ARM64});
+        let class = json!({
+            "apiVersion": "solopod.io/v1alpha1", "kind": "InstanceClass", "metadata": {"name": self.name},
+            "spec": pods::with(json!({"images": images, "instanceTypes": ["t3.*", "t4g.*"]}), fields),
+        });
+        assert_eq!(self.try_kubectl(&["create", "-f", "-"], class.to_string().as_bytes()).await.stderr, "");
+        json!({"metadata": {"annotations": {"solopod.io/class": self.name}}})
     }
 
     /// Waits for a Warning event about `object` whose message holds `text`.

@@ -6,11 +6,14 @@ use std::{fs, io};
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use vm_agent_proto::v1::Resources;
 
-use crate::runtime::api::{RunId, Usage};
+use super::allocatable;
+use crate::runtime::api::{Resource, RunId, Usage};
 use crate::runtime::os::counter;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CPU_PERIOD_MICROS: u64 = 100_000;
+/// With less than this left beside its memory volumes, a pod cannot start a container.
+const LEAST_MEMORY_LEFT: u64 = 32 << 20;
 
 pub(super) struct Cgroups {
     root: PathBuf,
@@ -68,10 +71,15 @@ impl Cgroups {
             let ancestors: Vec<_> = cpu.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.root)).collect();
             for dir in ancestors.into_iter().rev() {
                 // A missing controller shows as an error below, if a limit needs it.
-                for controller in ["+cpu", "+memory"] {
+                for controller in ["+cpu", "+memory", "+pids"] {
                     let _ = fs::write(dir.join("cgroup.subtree_control"), controller);
                 }
             }
+        }
+        let pids = self.dir("pids", "pod");
+        if let Some(most) = allocatable::pids().filter(|_| self.v2 || self.root.join("pids").exists()) {
+            fs::create_dir_all(&pids)?;
+            fs::write(pids.join("pids.max"), most.to_string())?;
         }
         let has_containers = fs::read_dir(&memory)?.flatten().any(|entry| entry.path().is_dir());
         if has_containers { Ok(()) } else { self.limit_pod(limits) }
@@ -88,11 +96,43 @@ impl Cgroups {
             Some(quota) => set(cpu.join("cpu.cfs_quota_us"), quota.to_string()),
             None => Ok(()),
         };
-        if limits.memory_limit_bytes > self.working_set("pod").unwrap_or(0) {
-            let file = if self.v2 { "memory.max" } else { "memory.limit_in_bytes" };
-            set(memory.join(file), limits.memory_limit_bytes.to_string())?;
+        let own_limit = Some(limits.memory_limit_bytes).filter(|limit| *limit > 0);
+        let limit = own_limit.into_iter().chain(self.allocatable_memory()).min();
+        if let Some(limit) = limit.filter(|limit| *limit > self.working_set("pod").unwrap_or(0)) {
+            set(memory.join(if self.v2 { "memory.max" } else { "memory.limit_in_bytes" }), limit.to_string())?;
         }
         cpu_set
+    }
+
+    fn allocatable_memory(&self) -> Option<u64> {
+        let (usage, cache) = if self.v2 {
+            ("memory.current", ["active_file", "inactive_file", "slab_reclaimable"].as_slice())
+        } else {
+            ("memory.usage_in_bytes", ["total_active_file", "total_inactive_file"].as_slice())
+        };
+        allocatable::memory_bytes(self.pod_number("memory", usage).unwrap_or(0).saturating_sub(self.pod_memory(cache)))
+    }
+
+    /// A run that failed for lack of process ids has given them back, so then the peak counts.
+    pub fn exhausted(&self, after_failure: bool) -> Option<Resource> {
+        let shared = self.pod_memory(&[if self.v2 { "shmem" } else { "total_shmem" }]);
+        // Under a lower limit of its own, a pod gets what a kubelet gives it: OOM kills.
+        if self.allocatable_memory().is_some_and(|most| shared > 0 && shared + LEAST_MEMORY_LEFT > most) {
+            return Some(Resource::Memory);
+        }
+        let pids = |file| self.pod_number("pids", file);
+        let (most, peak) = (pids("pids.max")?, pids("pids.peak").filter(|_| after_failure));
+        (pids("pids.current")? >= most - most / 20 || peak >= Some(most)).then_some(Resource::Pids)
+    }
+
+    fn pod_number(&self, controller: &str, file: &str) -> Option<u64> {
+        number(&fs::read_to_string(self.dir(controller, "pod").join(file)).ok()?).ok()
+    }
+
+    /// The sum of these counters in the pod's `memory.stat`.
+    fn pod_memory(&self, counters: &[&str]) -> u64 {
+        let text = fs::read_to_string(self.dir("memory", "pod").join("memory.stat")).unwrap_or_default();
+        counters.iter().filter_map(|name| counter(&text, name)).sum()
     }
 
     /// The CPU time of the cgroup `name` and of all that were ever below it.
@@ -189,5 +229,23 @@ mod tests {
             "unified": {"memory.oom.group": "1"},
         });
         assert_eq!(serde_json::json!(cgroups.placement(&id).resources(&limits)), expected);
+    }
+
+    #[test]
+    fn a_pod_with_no_limits_is_held_to_its_instance_and_found_out_at_the_end_of_it() {
+        let root = tempfile::tempdir().unwrap();
+        let cgroups = Cgroups { root: root.path().into(), parent: "/a".into(), v2: true };
+        cgroups.prepare(&Resources::default()).unwrap();
+        let write = |file, text: String| fs::write(root.path().join("a/pod").join(file), text).unwrap();
+        let pids = cgroups.pod_number("", "pids.max").unwrap();
+        assert!(cgroups.pod_number("", "memory.max").unwrap() > 0);
+
+        write("pids.current", (pids / 2).to_string());
+        write("pids.peak", pids.to_string());
+        assert_eq!([cgroups.exhausted(false), cgroups.exhausted(true)], [None, Some(Resource::Pids)]);
+        write("pids.current", pids.to_string());
+        assert_eq!(cgroups.exhausted(false), Some(Resource::Pids));
+        write("memory.stat", format!("shmem {}\n", 1_u64 << 50));
+        assert_eq!(cgroups.exhausted(false), Some(Resource::Memory));
     }
 }

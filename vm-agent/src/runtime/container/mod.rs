@@ -1,5 +1,6 @@
 //! The `container` runtime: images under `runc`, in the instance's network namespace.
 
+mod allocatable;
 mod capabilities;
 mod cdi;
 mod cgroup;
@@ -23,7 +24,7 @@ use self::host::HostAccess;
 use self::inputs::{Inputs, PidNamespace};
 use self::namespaces::PodNamespaces;
 use self::rootfs::Root;
-use super::api::{Error, RunId, StartRequest, Usage};
+use super::api::{Error, Resource, RunId, StartRequest, Usage};
 use super::backend::{Backend, is_limited};
 use super::files::{self, RunFiles};
 use super::invocation::{self, Invocation};
@@ -186,6 +187,10 @@ impl Backend for Containers {
 
     fn pod_cpu_nanos(&self) -> Option<u64> {
         self.cgroups.as_ref()?.cpu_nanos("pod").ok()
+    }
+
+    fn exhausted(&self, after_failure: bool) -> Option<Resource> {
+        self.cgroups.as_ref()?.exhausted(after_failure)
     }
 
     fn release_pod(&self) -> Result<(), Error> {

@@ -14,6 +14,7 @@ use rustix::pty::OpenptFlags;
 
 use super::reaper::{Child, Reaper};
 use crate::runtime::invocation::{TERMINAL_TYPE, User};
+use crate::runtime::os::POD_OOM_SCORE_ADJ;
 use crate::runtime::plan::{HostCommand, Launcher, Plan};
 use crate::runtime::runc::Runc;
 use crate::runtime::stdio::{StdioConfig, Streams};
@@ -148,8 +149,15 @@ fn on_host(host: &HostCommand, reaper: &Reaper, args: &[String], stdio: StdioCon
     command.current_dir(&host.invocation.working_dir);
     let streams = if stdio.tty { connect_terminal } else { connect_pipes }(&mut command, stdio.stdin)?;
     let (user, no_new_privileges) = (host.user.clone(), host.no_new_privileges);
-    // SAFETY: `enter_session` makes only system calls; it neither allocates nor locks.
-    unsafe { command.pre_exec(move || enter_session(stdio.tty, user.as_ref(), no_new_privileges)) };
+    let oom_score_adj = POD_OOM_SCORE_ADJ.to_string();
+    let enter = move || {
+        // Only Linux has the file.
+        let file = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+        let _ = file.and_then(|file| rustix::io::write(file, oom_score_adj.as_bytes()));
+        enter_session(stdio.tty, user.as_ref(), no_new_privileges)
+    };
+    // SAFETY: the closure makes only system calls; it neither allocates nor locks.
+    unsafe { command.pre_exec(enter) };
     let child = reaper.spawn(&mut command).map_err(|error| io::Error::other(format!("exec: {program:?}: {error}")))?;
     Ok((child, streams))
 }

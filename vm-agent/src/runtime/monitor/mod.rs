@@ -23,7 +23,7 @@ use self::clients::Clients;
 use self::reaper::{Child, Reaper};
 use super::api::Exit;
 use super::files::{self, StartRecord};
-use super::os::{counter, kill_group};
+use super::os::{counter, is_disk_low, kill_group};
 use super::plan::{Launcher, Plan};
 use super::runc::Runc;
 use super::stdio::Streams;
@@ -105,6 +105,9 @@ impl Monitor {
 
         let code = child.wait();
         let exit = Exit { code, oom_killed: oom_killed(&plan.launcher), lost: false, finished_at: now() };
+        if is_disk_low(&plan.files.state) {
+            let _ = fs::write(plan.files.disk_low(), "");
+        }
         // The kernel has emptied a PID namespace of the run's own, so then the agent need not wait for runc.
         let emptied = matches!(&plan.launcher, Launcher::Runc(runc) if runc.owns_pid_namespace);
         if !emptied {

@@ -15,7 +15,7 @@ use oci_spec::image::Config;
 use vm_agent_proto::v1::{Container, PodSpec, Seccomp, Security};
 
 use self::links::Links;
-use super::api::{Error, RunId, StartRequest, Usage};
+use super::api::{Error, Resource, RunId, StartRequest, Usage};
 use super::backend::Backend;
 use super::files::RunFiles;
 use super::invocation::{self, Invocation};
@@ -133,6 +133,10 @@ impl Backend for Processes {
     }
 
     fn pod_cpu_nanos(&self) -> Option<u64> {
+        None
+    }
+
+    fn exhausted(&self, _: bool) -> Option<Resource> {
         None
     }
 

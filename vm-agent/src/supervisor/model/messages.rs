@@ -7,7 +7,8 @@ use std::time::Duration;
 use vm_agent_proto::v1;
 
 use crate::image::LocalImage;
-use crate::runtime::{RunId, Signal};
+use crate::metadata::Notices;
+use crate::runtime::{Resource, RunId, Signal};
 use crate::state::record::{Allocation, Cause, End};
 use crate::time::Nanos;
 
@@ -16,7 +17,7 @@ use crate::time::Nanos;
 pub(crate) enum Effect {
     /// Set up or update network rules, volumes and shared namespaces.
     SyncSandbox,
-    InspectDisk,
+    InspectResources,
     /// Replaces an earlier search for the same user, which is a container or an image volume.
     FindImage {
         user: String,
@@ -62,7 +63,10 @@ pub(crate) struct Images {
 pub(crate) enum Outcome {
     SandboxSynced { generation: u64, result: Result<(), Cause> },
     ServicesArrived,
-    DiskInspected { full: bool, over_limit: Option<String> },
+    Notices(Notices),
+    ShuttingDown,
+    Inspected { disk_full: bool, over_limit: Option<String>, exhausted: Option<Resource> },
+    Exhausted(Resource),
     Pulling { user: String, reference: String },
     ImageFound { user: String, request: v1::Image, result: Result<Image, Cause> },
     EnvFilesRead { container: String, values: Vec<v1::EnvFileValue> },

@@ -2,7 +2,9 @@
 //!
 //! Requests and [`Outcome`]s go in. [`PodModel::advance`] then says what to do now, and when to ask again.
 
+mod disruption;
 mod env;
+mod eviction;
 mod images;
 mod messages;
 mod order;
@@ -32,7 +34,10 @@ impl PodModel {
         match outcome {
             Outcome::SandboxSynced { generation, result } => self.sandbox_synced(generation, result),
             Outcome::ServicesArrived => self.sandbox.services_arrived = true,
-            Outcome::DiskInspected { full, over_limit } => self.disk_inspected(full, over_limit),
+            Outcome::Notices(notices) => self.take_notices(notices),
+            Outcome::ShuttingDown => self.shut_down(),
+            Outcome::Inspected { disk_full, over_limit, exhausted } => self.inspected(disk_full, over_limit, exhausted),
+            Outcome::Exhausted(resource) => self.exhausted(resource),
             Outcome::Pulling { user, reference } => self.pulling(&user, &reference),
             Outcome::ImageFound { user, request, result } => self.image_found(&user, &request, result),
             Outcome::EnvFilesRead { container, values } => self.request_env(&container, values),
@@ -55,12 +60,14 @@ impl PodModel {
         if !self.record.finished {
             let spec = self.spec.clone();
             self.begin_stop_if_due();
+            self.advance_maintenance();
             self.advance_sandbox();
+            self.advance_inspection();
             // In order, since a container that has just counted as started lets the next one go.
             for (index, container) in spec.containers.iter().enumerate() {
                 if self.history(&container.name).live().is_some() {
                     self.advance_run(index, container);
-                } else if self.record.stop_by.is_none() {
+                } else if self.stopping_by().is_none() {
                     self.advance_start(index, container);
                 }
             }

@@ -10,7 +10,7 @@ use crate::time::{Nanos, SECOND};
 const HEALTHY_RUN: Nanos = 600 * SECOND;
 
 impl PodModel {
-    pub(super) fn is_active(&self) -> bool {
+    pub fn is_active(&self) -> bool {
         self.record.containers.values().any(|history| history.is_active())
     }
 
@@ -29,6 +29,10 @@ impl PodModel {
             ContainerKind::Sidecar => return true,
             kind => kind == ContainerKind::Init,
         };
+        if run.stopped_by_shutdown && policy != RestartPolicy::Never {
+            // Whatever its exit code, its work was not done.
+            return true;
+        }
         if is_init && succeeded(run) {
             // What it set up in memory is gone.
             return run.before_reboot && policy != RestartPolicy::Never;

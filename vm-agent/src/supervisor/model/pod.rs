@@ -7,7 +7,7 @@ use vm_agent_proto::MAX_EVENTS;
 use vm_agent_proto::v1::{Container, PodSpec};
 
 use super::messages::Effect;
-use super::progress::{Sandbox, Work};
+use super::progress::{Disruption, Sandbox, Work};
 use crate::runtime::RunId;
 use crate::state::record::{Cause, Event, History, Record, Run};
 use crate::time::{Nanos, SECOND};
@@ -22,6 +22,7 @@ pub(crate) struct PodModel {
     /// Empty, with generation 0, until one is applied.
     pub(super) spec: Arc<PodSpec>,
     pub(super) sandbox: Sandbox,
+    pub(super) disruption: Disruption,
     /// By container. An image volume has an entry too, for its image.
     pub(super) work: BTreeMap<String, Work>,
     pub(super) now: Nanos,
@@ -38,7 +39,15 @@ pub(crate) struct Plan {
 impl PodModel {
     pub fn new(record: Record, spec: Option<PodSpec>) -> Self {
         let spec = Arc::new(spec.unwrap_or_default());
-        Self { record, spec, sandbox: Sandbox::default(), work: BTreeMap::new(), now: 0, plan: Plan::default() }
+        Self {
+            record,
+            spec,
+            sandbox: Sandbox::default(),
+            disruption: Disruption::default(),
+            work: BTreeMap::new(),
+            now: 0,
+            plan: Plan::default(),
+        }
     }
 
     /// To be called once the model has been told what became of the runs in its record.

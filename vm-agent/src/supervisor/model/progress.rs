@@ -7,6 +7,7 @@ use vm_agent_proto::v1;
 
 use super::messages::{Hook, ProbeKind};
 use crate::image::LocalImage;
+use crate::metadata::Notices;
 use crate::state::record::{Allocation, Cause, Record};
 use crate::time::Nanos;
 
@@ -33,6 +34,14 @@ impl Sandbox {
             record.containers.values().filter_map(|history| history.latest.as_ref()).any(|run| !run.before_reboot);
         Self { ready, services_arrived: ready, ..Self::default() }
     }
+}
+
+/// What threatens the instance.
+#[derive(Default)]
+pub(super) struct Disruption {
+    pub notices: Notices,
+    /// The instance is shutting down, and the containers' grace period ends then.
+    pub shutdown_by: Option<Nanos>,
 }
 
 /// What is under way for one container. A restarted agent begins it afresh.

@@ -7,13 +7,10 @@ use vm_agent_proto::v1::PodSpec;
 
 use super::pod::PodModel;
 use crate::dns_label::is_dns_label;
-use crate::state::record::Cause;
-use crate::time::{Nanos, SECOND, seconds};
+use crate::time::Nanos;
 
 const MAX_CONTAINERS: usize = 128;
 const MAX_UID_BYTES: usize = 128;
-/// Left after an interrupted pod's grace period, for the kill, the last status and the logs.
-const INTERRUPTION_MARGIN: Nanos = 15 * SECOND;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -21,7 +18,7 @@ pub(crate) enum Refusal {
     Taken,
     #[error("the pod has not claimed the instance")]
     Unclaimed,
-    #[error("EC2 is taking the instance back")]
+    #[error("the instance is about to end")]
     Interrupted,
     #[error("generation {offered} is older than {held}")]
     Older { offered: u64, held: u64 },
@@ -37,7 +34,7 @@ impl PodModel {
             return Err(Refusal::Invalid(format!("a pod's uid has 1 to {MAX_UID_BYTES} bytes")));
         }
         if self.record.pod_uid.is_none() {
-            if self.record.interruption.is_some() {
+            if self.record.interruption.is_some() || self.disruption.shutdown_by.is_some() {
                 return Err(Refusal::Interrupted);
             }
             self.record.pod_uid = Some(uid.to_owned());
@@ -69,18 +66,6 @@ impl PodModel {
 
     pub fn stop(&mut self, uid: &str, grace_ends: Nanos) -> Result<(), Refusal> {
         self.check_owner(uid).map(|()| self.stop_by(grace_ends))
-    }
-
-    /// EC2 will end the instance at `time`.
-    pub fn interrupt(&mut self, message: String, time: Nanos, now: Nanos) {
-        if self.record.interruption.is_some() || self.record.finished {
-            return;
-        }
-        self.record.interruption = Some(Cause::new("SpotInterruption", message));
-        if self.record.pod_uid.is_some() {
-            let grace_ends = now + seconds(self.spec.termination_grace_seconds);
-            self.stop_by(grace_ends.min(time.saturating_sub(INTERRUPTION_MARGIN)));
-        }
     }
 
     fn check_owner(&self, uid: &str) -> Result<(), Refusal> {

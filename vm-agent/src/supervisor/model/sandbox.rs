@@ -1,4 +1,4 @@
-//! What all containers need before any may start, and the watch on the disk.
+//! What all containers need before any may start.
 
 use super::messages::Effect;
 use super::pod::PodModel;
@@ -10,7 +10,6 @@ use crate::time::{MILLISECOND, Nanos, SECOND};
 const SERVICES_TIMEOUT: Nanos = 500 * MILLISECOND;
 const FIRST_RETRY: Nanos = 500 * MILLISECOND;
 const LONGEST_RETRY: Nanos = 30 * SECOND;
-const DISK_PERIOD: Nanos = 10 * SECOND;
 
 impl PodModel {
     pub(super) fn advance_sandbox(&mut self) {
@@ -27,11 +26,6 @@ impl PodModel {
         {
             self.sandbox.syncing = true;
             self.plan.effects.push(Effect::SyncSandbox);
-        }
-        let inspect_at = *self.sandbox.inspect_at.get_or_insert(self.now + DISK_PERIOD);
-        if !self.sandbox.inspecting && self.reached(inspect_at) {
-            self.sandbox.inspecting = true;
-            self.plan.effects.push(Effect::InspectDisk);
         }
     }
 
@@ -56,22 +50,4 @@ impl PodModel {
             (sandbox.ready, sandbox.retry_after) = (true, 0);
         }
     }
-
-    pub(super) fn disk_inspected(&mut self, full: bool, over_limit: Option<String>) {
-        (self.sandbox.inspecting, self.sandbox.inspect_at) = (false, None);
-        if full && !self.sandbox.disk_full {
-            self.event(true, "", disk_full());
-        }
-        self.sandbox.disk_full = full;
-        if let Some(message) = over_limit
-            && self.record.stop_by.is_none()
-        {
-            // A kubelet evicts with no grace period.
-            self.fail(true, Cause::new("Evicted", message), self.now);
-        }
-    }
-}
-
-pub(super) fn disk_full() -> Cause {
-    Cause::new("DiskFull", "The instance's disk is full: images, containers and logs cannot be written")
 }

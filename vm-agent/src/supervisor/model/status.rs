@@ -3,9 +3,10 @@
 use vm_agent_proto::v1::container_state::State;
 use vm_agent_proto::v1::{self, Container, ContainerKind, RestartPolicy};
 
+use super::disruption::shutting_down;
+use super::eviction::disk_full;
 use super::order::succeeded;
 use super::pod::{PodModel, container, reference};
-use super::sandbox::disk_full;
 use crate::state::record::{Cause, End, Event, Run};
 
 /// All termination messages of a pod share this much.
@@ -32,6 +33,7 @@ impl PodModel {
             finished: record.finished,
             failure: record.failure.clone().map(Into::into),
             interruption: record.interruption.clone().map(Into::into),
+            eviction: self.eviction().cloned().map(Into::into),
             events: record.events.iter().map(event).collect(),
             problem: self.problem().filter(|_| !record.finished).map(Into::into),
         }
@@ -43,6 +45,9 @@ impl PodModel {
     }
 
     fn problem(&self) -> Option<Cause> {
+        if self.disruption.shutdown_by.is_some() {
+            return Some(shutting_down());
+        }
         let waits = self.work.values().filter_map(|work| work.preparation.waiting.as_ref());
         let no_space = waits.chain(&self.sandbox.problem).any(|cause| cause.disk_full);
         if no_space || self.sandbox.disk_full { Some(disk_full()) } else { self.sandbox.problem.clone() }
@@ -56,7 +61,7 @@ impl PodModel {
         let ready = match container.map(Container::kind) {
             Some(ContainerKind::Init) => matches!(&state, State::Terminated(end) if end.exit_code == 0),
             Some(ContainerKind::Ephemeral) => false,
-            _ => live.is_some_and(|run| run.ready),
+            _ => live.is_some_and(|run| run.ready && !run.stopped_by_shutdown),
         };
         v1::ContainerStatus {
             name: name.to_owned(),

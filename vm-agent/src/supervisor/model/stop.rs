@@ -18,6 +18,11 @@ impl PodModel {
         self.record.stop_by = Some(self.record.stop_by.map_or(grace_ends, |earlier| earlier.min(grace_ends)));
     }
 
+    /// When the containers' grace period ends, if all are to stop.
+    pub(super) fn stopping_by(&self) -> Option<Nanos> {
+        self.record.stop_by.into_iter().chain(self.disruption.shutdown_by).min()
+    }
+
     pub(super) fn fail(&mut self, warning: bool, cause: Cause, grace_ends: Nanos) {
         self.event(warning, "", cause.clone());
         self.record.failure = Some(cause);
@@ -47,7 +52,9 @@ impl PodModel {
     pub(super) fn begin_kill_if_due(&mut self, container: &Container) {
         let name = &container.name;
         let outdated = self.history(name).live().is_some_and(|run| run.launch.reference != reference(container));
-        if self.record.stop_by.is_some() {
+        if self.stopping_by().is_some() {
+            let is_for_shutdown = self.record.stop_by.is_none();
+            self.live(name).into_iter().for_each(|run| run.stopped_by_shutdown |= is_for_shutdown);
             self.begin_kill(container, KillReason::PodStopping, None, format!("Stopping container {name}"));
         } else if outdated && matches!(container.kind(), ContainerKind::App | ContainerKind::Sidecar) {
             let message = format!("Container {name} definition changed, will be restarted");
@@ -58,7 +65,7 @@ impl PodModel {
     /// Does nothing to a run that is being killed already.
     pub(super) fn begin_kill(&mut self, container: &Container, why: KillReason, grace: Option<u64>, message: String) {
         let own_grace_ends = self.now + seconds(grace.unwrap_or(self.spec.termination_grace_seconds));
-        let grace_ends = self.record.stop_by.unwrap_or(own_grace_ends);
+        let grace_ends = self.stopping_by().unwrap_or(own_grace_ends);
         let Some(run) = self.live(&container.name).filter(|run| run.kill.is_none()) else { return };
         run.kill = Some(Kill { why, grace_ends, stage: KillStage::PreStop });
         self.note(&container.name, "Killing", message);
@@ -69,7 +76,7 @@ impl PodModel {
         let Some(run) = self.history(name).live() else { return };
         let Some(Kill { why, grace_ends, mut stage }) = run.kill else { return };
         let id = run_id(name, run);
-        let grace_ends = self.record.stop_by.map_or(grace_ends, |stop_by| stop_by.min(grace_ends));
+        let grace_ends = self.stopping_by().map_or(grace_ends, |stop_by| stop_by.min(grace_ends));
 
         if stage == KillStage::PreStop {
             match container.pre_stop.clone() {

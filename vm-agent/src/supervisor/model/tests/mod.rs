@@ -1,6 +1,8 @@
 //! The model in a world where every effect takes no time.
 
+mod disruption;
 mod env;
+mod eviction;
 mod lifecycle;
 mod probes;
 mod recovery;
@@ -172,7 +174,9 @@ impl World {
 
     fn carry_out(&mut self, effect: Effect) -> Option<Outcome> {
         let entry = match &effect {
-            Effect::InspectDisk => return Some(Outcome::DiskInspected { full: false, over_limit: None }),
+            Effect::InspectResources => {
+                return Some(Outcome::Inspected { disk_full: false, over_limit: None, exhausted: None });
+            }
             Effect::SyncSandbox => "sync".into(),
             Effect::FindImage { user, .. } => format!("find {user}"),
             Effect::ReadEnvFiles { container } => format!("read {container}"),

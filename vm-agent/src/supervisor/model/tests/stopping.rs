@@ -101,26 +101,3 @@ fn the_deadline_fails_a_pod_that_is_still_at_work() {
         assert_eq!(world.times("term a"), Vec::from_iter(works.then_some(7.)));
     }
 }
-
-#[test]
-fn an_overfull_empty_dir_evicts_with_no_grace_period() {
-    let mut world = World::running(pod(Always, [app("a")]));
-    world.tell(Outcome::DiskInspected { full: false, over_limit: Some("too much".into()) });
-    world.pass(3);
-    assert_eq!(world.model.status().failure, Some(Cause::new("Evicted", "too much").into()));
-    assert_eq!(world.times("kill a"), [2.]);
-}
-
-#[test]
-fn an_interrupted_pod_ends_before_its_instance() {
-    for (termination_grace_seconds, killed_at) in [(30, 30.), (600, 105.)] {
-        let mut world = World::running(PodSpec { termination_grace_seconds, ..pod(Always, [app("a")]) });
-        world.model.interrupt("soon".into(), BEGINNING + 120 * SECOND, BEGINNING);
-        world.settle();
-        world.pass(killed_at);
-        assert_eq!((world.times("term a"), world.times("kill a")), (vec![0.], vec![killed_at]));
-    }
-    let mut unclaimed = PodModel::new(Record::default(), None);
-    unclaimed.interrupt("soon".into(), BEGINNING, BEGINNING);
-    assert_eq!(unclaimed.claim("uid"), Err(Refusal::Interrupted));
-}

@@ -87,7 +87,7 @@ fn the_first_start_gives_service_rules_half_a_second() {
 #[test]
 fn a_disk_that_fills_under_a_running_pod_is_reported_until_it_has_room() {
     let mut world = World::running(pod(Always, [app("a")]));
-    world.tell(Outcome::DiskInspected { full: true, over_limit: None });
+    world.tell(Outcome::Inspected { disk_full: true, over_limit: None, exhausted: None });
     assert_eq!((world.model.status().problem.unwrap().reason, world.state("a")), ("DiskFull".into(), "running".into()));
     world.pass(10);
     assert_eq!(world.model.status().problem, None);

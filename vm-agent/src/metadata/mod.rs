@@ -1,5 +1,7 @@
 //! The instance metadata service, version 2.
 
+mod notices;
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,20 +9,19 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use http::{Method, Request, StatusCode};
-use serde::Deserialize;
 use url::Url;
 
+pub(crate) use self::notices::{Notice, Notices};
 use crate::error_chain::error_chain;
 use crate::http_client;
 use crate::network::Firewall;
-use crate::time::Nanos;
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);
 const TOKEN_SECONDS: u32 = 21_600;
 const MAX_BODY_BYTES: usize = 4096;
 /// The service may come up after the agent does.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
-/// The service offers no way to wait for the notice. AWS advises this period.
+/// The service offers no way to wait for a notice. AWS advises this period.
 const NOTICE_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -31,13 +32,6 @@ pub(crate) enum MetadataError {
     Refused { path: &'static str, status: StatusCode },
     #[error("the metadata service's answer for {0} makes no sense")]
     Malformed(&'static str),
-}
-
-/// A Spot instance interruption notice.
-#[derive(Debug, PartialEq)]
-pub(crate) struct SpotNotice {
-    pub message: String,
-    pub time: Nanos,
 }
 
 pub(crate) struct Metadata {
@@ -66,29 +60,29 @@ impl Metadata {
         Ok(self.get(PATH).await?.trim().to_owned())
     }
 
-    /// Returns once there is a notice, which for an on-demand instance is never.
-    pub async fn spot_notice(&mut self) -> SpotNotice {
+    /// Calls `tell` whenever what EC2 has announced changes. Never returns.
+    pub async fn watch_notices<F: Future>(&mut self, tell: impl Fn(Notices) -> F) {
+        let mut known = Notices::default();
         loop {
-            match self.read_notice().await {
-                Ok(notice) => return notice,
-                Err(MetadataError::Refused { status: StatusCode::NOT_FOUND, .. }) => {}
-                Err(error) => tracing::warn!(error = error_chain(&error), "cannot look for a Spot notice"),
+            // Each on its own, so that trouble with one hides no other. The most urgent comes first.
+            for (path, read) in notices::SOURCES {
+                let mut next = known.clone();
+                let result = match self.get(path).await {
+                    Err(MetadataError::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(()),
+                    Ok(body) => read(&mut next, &body).ok_or(MetadataError::Malformed(path)),
+                    Err(error) => Err(error),
+                };
+                match result {
+                    Ok(()) if next == known => {}
+                    Ok(()) => {
+                        known = next;
+                        tell(known.clone()).await;
+                    }
+                    Err(error) => tracing::warn!(error = error_chain(&error), "cannot look for EC2's notices"),
+                }
             }
             tokio::time::sleep(NOTICE_PERIOD).await;
         }
-    }
-
-    async fn read_notice(&mut self) -> Result<SpotNotice, MetadataError> {
-        const PATH: &str = "/latest/meta-data/spot/instance-action";
-        #[derive(Deserialize)]
-        struct Body {
-            /// `terminate`, `stop` or `hibernate`.
-            action: String,
-            time: jiff::Timestamp,
-        }
-        let body: Body = serde_json::from_str(&self.get(PATH).await?).map_err(|_| MetadataError::Malformed(PATH))?;
-        let time = body.time.as_nanosecond().try_into().map_err(|_| MetadataError::Malformed(PATH))?;
-        Ok(SpotNotice { message: format!("EC2 will {} the Spot instance at {}", body.action, body.time), time })
     }
 
     async fn get(&mut self, path: &'static str) -> Result<String, MetadataError> {
