@@ -48,7 +48,7 @@ pub struct FleetSettings {
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct AgentSettings {
-    /// The port that it listens on. Pods cannot use it. An instance keeps the port that it was launched with.
+    /// The port that it listens on. Callers of that port reach the agent, not the pod. An instance keeps the port that it was launched with.
     pub port: u16,
     /// A security group for every instance, which lets the controller reach that port.
     pub security_group: Option<SecurityGroupId>,

@@ -41,6 +41,7 @@ pub mod events;
 #[cfg(feature = "kubelet")]
 pub mod kubelet;
 pub mod leader;
+pub mod network_policy;
 #[cfg(feature = "node")]
 pub mod node;
 pub mod pod;

@@ -21,7 +21,7 @@ pub mod v1 {
 }
 
 /// The revision of [`v1`] that this crate describes. A new pod goes only to an agent of its controller's revision.
-pub const PROTOCOL_REVISION: u32 = 2;
+pub const PROTOCOL_REVISION: u32 = 3;
 
 /// The port on which the agent listens unless it is told another.
 pub const DEFAULT_PORT: u16 = 9440;

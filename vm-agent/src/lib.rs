@@ -27,6 +27,8 @@ pub mod image;
 mod keyed_mutex;
 pub mod logs;
 mod metadata;
+#[cfg(target_os = "linux")]
+mod namespaces;
 mod network;
 #[cfg(target_os = "linux")]
 mod overlay;

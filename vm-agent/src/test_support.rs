@@ -27,7 +27,8 @@ pub(crate) fn isolated(privilege: Privilege, body: impl FnOnce()) {
     // Mounts vanish with the namespace, and only then can the directories under them be removed.
     let scratch = tempfile::tempdir().unwrap();
     // Under qemu-user the kernel cannot start this program by itself.
-    let runner = env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").ok().filter(|_| cfg!(target_arch = "aarch64"));
+    let runner =
+        env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").ok().filter(|_| cfg!(target_arch = "aarch64"));
     command.args(["--mount", "--net"]).args(runner.unwrap_or_default().split_whitespace());
     command.arg(env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap()]).env(INSIDE, "1").env("TMPDIR", scratch.path());

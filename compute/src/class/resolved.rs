@@ -199,7 +199,13 @@ impl ResolvedClass {
         }
         let candidates = named.map_or(self.types.as_slice(), std::slice::from_ref);
         let fitting = candidates.iter().filter(|candidate| requests.fit(candidate, self.spec.overhead)).collect();
-        self.requirements(self.launch_spec_for(&asked), fitting, asked.subnet).ok_or_else(|| {
+        let launch_spec = self.launch_spec_for(&asked);
+        let has_host_network = pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true));
+        if has_host_network && launch_spec.profile.is_some() && !launch_spec.owner.pod_has_profile {
+            let why = "with hostNetwork it cannot be kept from the metadata service";
+            return Err(Cause::new("Unsupported", format!("InstanceClass {class} has an agentOnlyProfile, and {why}")));
+        }
+        self.requirements(launch_spec, fitting, asked.subnet).ok_or_else(|| {
             let (what, setting) = match named {
                 Some(named) => (format!("{} does not have", named.name), annotations::INSTANCE_TYPE),
                 None => (format!("no type of InstanceClass {class} has"), "its spec.instanceTypes"),

@@ -6,12 +6,13 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
+use provider_core::network_policy::NetworkPolicies;
 use provider_core::pod::PodNotice;
 use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
 use super::PodSettings;
-use super::routes::Routes;
+use super::network::{Differences, Routes};
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 
@@ -28,6 +29,7 @@ pub(super) struct Parts {
     pub settings: PodSettings,
     pub agent_port: u16,
     pub routes: Routes,
+    pub network_policies: Option<NetworkPolicies>,
     pub ecr: Option<Arc<EcrImages>>,
     pub clock: Clock,
 }
@@ -37,6 +39,7 @@ pub(super) struct Context {
     pub notices: broadcast::Sender<PodNotice>,
     pub archiving: Semaphore,
     pub connections: Pacer,
+    pub differences: Arc<Differences>,
     /// How many pods' agents answer, and how many do not.
     pub answering: Gauge,
     pub unreachable: Gauge,
@@ -52,6 +55,7 @@ impl Context {
             notices: broadcast::Sender::new(MAX_NOTICES),
             archiving: Semaphore::new(MAX_ARCHIVING),
             connections: Pacer::default(),
+            differences: Arc::default(),
             answering: Gauge::default(),
             unreachable: Gauge::default(),
             lost_instances: Counter::default(),

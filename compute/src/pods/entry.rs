@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
+use provider_core::network_policy::PodPolicy;
 use provider_core::pod::{DesiredPod, PodEvent, PodNotice, PodReport, is_terminal, node_name};
 use provider_core::{ComputeError, InstanceId, PodUid, Presence};
 use tokio::sync::watch;
@@ -49,6 +50,8 @@ pub(super) struct PodEntry {
     pub uid: PodUid,
     pub desired: watch::Sender<DesiredState>,
     pub source: watch::Sender<Source>,
+    /// `None` until it is known.
+    pub policy: watch::Sender<Option<Arc<PodPolicy>>>,
     /// Open logs and sessions, which get a moment to drain before the instance goes.
     pub readers: TaskTracker,
     /// Whether the pod had finished before this process took it on.
@@ -69,6 +72,7 @@ impl PodEntry {
                 synced_labels: Arc::default(),
             }),
             source: watch::Sender::new(Source::Unknown),
+            policy: watch::Sender::new(None),
             readers: TaskTracker::new(),
             report: Mutex::default(),
         }

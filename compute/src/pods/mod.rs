@@ -7,9 +7,9 @@ mod ecr;
 mod entry;
 #[cfg(test)]
 mod fixtures;
+mod network;
 mod placement;
 mod resize;
-mod routes;
 mod settings;
 mod spec;
 mod status;
@@ -31,6 +31,7 @@ use futures::stream::{BoxStream, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
+use provider_core::network_policy::NetworkPolicies;
 use provider_core::pod::{
     ByteStream, Connection, ContainerUsage, DesiredPod, LifecycleError, LogOptions, LogStream, PodNotice, PodReport,
     Session, SessionRequest,
@@ -66,7 +67,7 @@ pub struct InstancePods {
 pub struct InstancePodsBuilder(Parts);
 
 impl InstancePods {
-    /// Begins with default time limits, no Service routes and no access to ECR.
+    /// Begins with default time limits, no Service routes, no NetworkPolicies and no access to ECR.
     pub fn builder(
         compute: Arc<dyn ComputeManager>,
         agents: Arc<dyn Agents>,
@@ -79,6 +80,7 @@ impl InstancePods {
             settings: PodSettings::default(),
             agent_port: vm_agent_proto::DEFAULT_PORT,
             routes: watch::channel(Some(Arc::default())).1,
+            network_policies: None,
             ecr: None,
             clock: Clock::default(),
         })
@@ -100,7 +102,7 @@ impl InstancePodsBuilder {
         Self(Parts { settings, ..self.0 })
     }
 
-    /// The agents' port, which pods may not use. An instance may name another.
+    /// The agents' port. An instance may name another.
     pub fn agent_port(self, agent_port: u16) -> Self {
         Self(Parts { agent_port, ..self.0 })
     }
@@ -108,6 +110,11 @@ impl InstancePodsBuilder {
     /// The table by which pods reach Services, from [`provider_core::services::watch`].
     pub fn routes(self, routes: watch::Receiver<Option<Arc<RouteTable>>>) -> Self {
         Self(Parts { routes, ..self.0 })
+    }
+
+    /// Has the agents enforce these policies. The caller runs them.
+    pub fn network_policies(self, policies: NetworkPolicies) -> Self {
+        Self(Parts { network_policies: Some(policies), ..self.0 })
     }
 
     /// Reads ECR for pods whose images are there.

@@ -2,8 +2,9 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::InstanceId;
-use provider_core::pod::{Cause, PodReport, recorded_placement};
-use vm_agent_proto::v1::RestartPolicy;
+use provider_core::pod::{Cause, PodReport, Removal, recorded_placement};
+use vm_agent_proto::v1::container_state::State;
+use vm_agent_proto::v1::{self, PolicyState, RestartPolicy};
 
 use super::spec::restart_policy;
 
@@ -34,9 +35,40 @@ pub(super) fn moves(pod: &Pod) -> bool {
         && !has_owner(pod)
 }
 
-/// Whether the pod's owner makes a new one as soon as it is deleted. A Job must see how its pod ended.
-pub(super) fn is_replaced(pod: &Pod) -> bool {
-    restart_policy(pod) == RestartPolicy::Always && has_owner(pod)
+/// What an agent has said that may call for its pod's removal from the cluster.
+#[derive(Default)]
+pub(super) struct Threats {
+    is_interrupted: bool,
+    is_due_for_eviction: bool,
+    /// It runs, or would, with no regard for a NetworkPolicy.
+    pub escapes_policy: bool,
+}
+
+impl Threats {
+    pub fn of(status: &v1::PodStatus) -> Self {
+        let runs = |it: &v1::ContainerStatus| {
+            matches!(it.state.as_ref().and_then(|it| it.state.as_ref()), Some(State::Running(_)))
+        };
+        let escapes_policy = match status.policy() {
+            PolicyState::Unknown => !status.finished,
+            PolicyState::Unenforceable => status.containers.iter().any(runs),
+            PolicyState::Enforced => false,
+        };
+        Self {
+            is_interrupted: status.interruption.is_some(),
+            is_due_for_eviction: status.eviction.is_some(),
+            escapes_policy,
+        }
+    }
+
+    pub fn removal(&self, pod: &Pod, is_isolated: bool) -> Option<Removal> {
+        // Such an owner makes a new pod as soon as the old one is deleted. A Job must see how its pod ended.
+        let is_replaced = restart_policy(pod) == RestartPolicy::Always && has_owner(pod);
+        if is_replaced && self.is_interrupted {
+            return Some(Removal::Delete);
+        }
+        (is_replaced && self.is_due_for_eviction || is_isolated && self.escapes_policy).then_some(Removal::Evict)
+    }
 }
 
 fn has_owner(pod: &Pod) -> bool {
@@ -62,5 +94,21 @@ mod tests {
         assert!(!moves(&pod(owned(true))));
         assert!(!moves(&pod(json!({ "spec": { "initContainers": [{ "name": "once", "restartPolicy": "Never" }] } }))));
         assert!(!moves(&pod(json!({ "spec": { "restartPolicy": "OnFailure" } }))));
+    }
+
+    #[test]
+    fn a_pod_is_evicted_for_a_policy_only_if_it_would_run_without_it() {
+        let removal = |policy: PolicyState, state, is_isolated| {
+            let containers = vec![v1::ContainerStatus {
+                state: Some(v1::ContainerState { state: Some(state) }),
+                ..Default::default()
+            }];
+            let status = v1::PodStatus { policy: policy.into(), containers, ..Default::default() };
+            Threats::of(&status).removal(&pod(json!({})), is_isolated).is_some()
+        };
+        let (running, waiting) = (|| State::Running(Default::default()), || State::Waiting(Default::default()));
+        assert!(removal(PolicyState::Unknown, waiting(), true) && removal(PolicyState::Unenforceable, running(), true));
+        assert!(!removal(PolicyState::Unknown, running(), false) && !removal(PolicyState::Enforced, running(), true));
+        assert!(!removal(PolicyState::Unenforceable, waiting(), true));
     }
 }

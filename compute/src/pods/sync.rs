@@ -1,6 +1,5 @@
 //! Sending an agent what is wanted and passing on what it says, over one connection.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,15 +7,15 @@ use aws_lc_rs::digest::{SHA256, digest};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use prost::Message;
-use provider_core::pod::{Cause, PodEvent, Removal, is_terminal, recorded_placement};
+use provider_core::pod::{Cause, PodEvent, is_terminal, recorded_placement};
 use provider_core::{Instance, error_chain};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::Span;
 use vm_agent_proto::v1::{self, container_state::State};
 
 use super::entry::{DesiredState, PodEntry, Source};
 use super::resize::Allocation;
-use super::{ecr, placement, routes, spec, status};
+use super::{ecr, network, placement, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
 use crate::untrusted::{clip, nanos};
 
@@ -55,6 +54,7 @@ struct Observed {
     containers: Vec<v1::ContainerStatus>,
     /// Such an agent reports no resources, even when it has a spec.
     is_of_revision_1: bool,
+    threats: placement::Threats,
 }
 
 impl Observed {
@@ -109,13 +109,14 @@ impl SyncSession {
         let (entry, agent) = (self.entry.clone(), self.agent.clone());
         tokio::select! {
             biased;
-            never = sync_services(&entry, &*agent) => match never {},
+            never = network::sync(&entry, &*agent) => match never {},
             disconnect = self.exchange(statuses) => disconnect,
         }
     }
 
     async fn exchange(&mut self, mut statuses: Replies<v1::PodStatus>) -> Disconnect {
         let mut updates = self.entry.desired.subscribe();
+        let mut policy = self.entry.policy.subscribe();
         updates.mark_changed();
         self.sent = Sent::default();
         let (mut paid_until, mut is_first) = (Instant::now(), true);
@@ -125,6 +126,10 @@ impl SyncSession {
             tokio::select! {
                 biased;
                 Ok(()) = updates.changed(), if !is_first => {}
+                Ok(()) = policy.changed(), if !is_first => {
+                    self.ask_for_removal();
+                    continue;
+                }
                 () = sleep_until(resend_at.unwrap_or(paid_until)), if resend_at.is_some() => match self.sent.resend_at {
                     Some(_) => self.sent = Sent::default(),
                     None => (self.sent.ecr_refresh, self.sent.is_ecr_due) = (None, true),
@@ -177,6 +182,7 @@ impl SyncSession {
         if let Some((claimed_at, _span)) = self.start.take_if(|_| reported.containers.iter().any(has_run)) {
             self.entry.context.start_seconds.observe(claimed_at.elapsed().as_secs_f64());
         }
+        self.observed.threats = placement::Threats::of(reported);
         let interruption = reported.interruption.as_ref().map(status::cause);
         let will_move = interruption.is_some() && (placement::moves(pod) || !self.may_have_run) && !desired.is_ending();
         self.entry.edit_report(|report| {
@@ -191,9 +197,6 @@ impl SyncSession {
             report.containers.shrink_to_fit();
             report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);
             report.env_requests = status::env_requests(pod, reported);
-            let removal = interruption.as_ref().map(|_| Removal::Delete);
-            report.removal =
-                removal.or(reported.eviction.as_ref().map(|_| Removal::Evict)).filter(|_| placement::is_replaced(pod));
             if let Some(cause) = &interruption {
                 placement::mark_disrupted(report, cause);
                 if !will_move {
@@ -201,12 +204,24 @@ impl SyncSession {
                 }
             }
         });
+        self.ask_for_removal();
         if let Some((last, next)) =
             self.sent.ecr_refresh.as_mut().filter(|_| ecr::has_failed_pull(&self.entry.report()))
         {
             *next = *last + ecr::RETRY;
         }
         interruption.filter(|_| will_move && reported.finished)
+    }
+
+    fn ask_for_removal(&self) {
+        let is_isolated = self.entry.policy.borrow().as_ref().is_some_and(|policy| policy.is_isolated());
+        let removal = self.observed.threats.removal(&self.entry.pod(), is_isolated);
+        let mut is_new = false;
+        self.entry.edit_report(|report| is_new = std::mem::replace(&mut report.removal, removal) != removal);
+        if is_new && is_isolated && self.observed.threats.escapes_policy {
+            let message = "Evicting the pod: a NetworkPolicy selects it, and its agent or runtime cannot enforce that";
+            self.entry.event(PodEvent::warning(Cause::new("NetworkPolicyUnsupported", message)));
+        }
     }
 
     fn pass_on_events(&mut self, reported: &v1::PodStatus) {
@@ -294,15 +309,4 @@ impl SyncSession {
 
 fn ended() -> AgentError {
     AgentError::Unreachable("its status stream ended".into())
-}
-
-async fn sync_services(entry: &PodEntry, agent: &dyn Agent) -> Infallible {
-    loop {
-        if let Err(AgentError::Failed(why)) =
-            agent.sync_services(routes::changes(entry.context.parts.routes.clone())).await
-        {
-            entry.event(PodEvent::warning(Cause::new("FailedServiceRules", why)));
-        }
-        sleep(RETRY).await;
-    }
 }

@@ -16,7 +16,7 @@ use super::claim::claim;
 use super::connection::{AgentConnection, Loss};
 use super::entry::{DesiredState, PodEntry, Source};
 use super::placement::{self, Binding};
-use super::{spec, status, teardown};
+use super::{network, spec, status, teardown};
 use crate::class::{Requests, annotations};
 
 /// After the grace period, an agent has this long to kill what is left and say so.
@@ -31,6 +31,7 @@ pub(super) async fn run(entry: Arc<PodEntry>) {
     tokio::select! {
         biased;
         () = entry.until(|desired| desired.forgotten) => {}
+        never = network::follow_policy(&entry) => match never {},
         () = worker.reconcile_despite_panics() => entry.until(|desired| desired.forgotten).await,
     }
     worker.release().boxed().await;
@@ -282,7 +283,7 @@ impl PodWorker {
 /// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
 async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
     let parts = &entry.context.parts;
-    if let Some(cause) = spec::refusal(&entry.pod(), parts.agent_port) {
+    if let Some(cause) = spec::refusal(&entry.pod()) {
         entry.event(PodEvent::warning(cause.clone()));
         entry.edit_report(|report| report.waiting = Some(cause));
         // None of the fields that are refused can be edited.

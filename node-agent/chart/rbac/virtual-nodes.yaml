@@ -4,9 +4,10 @@ cluster:
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status, pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
-  - {apiGroups: [""], resources: [configmaps, secrets, services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps, namespaces, secrets, services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction, serviceaccounts/token], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - {apiGroups: [solopod.io], resources: [instanceclasses], verbs: [list, watch]}

@@ -12,6 +12,7 @@ use compute::fleet::{Fleet, FleetParts, KubeCluster};
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
 use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes};
+use provider_core::network_policy::NetworkPolicies;
 use provider_core::{VirtualNode, error_chain, events, services};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -70,10 +71,12 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let agents = Arc::new(agents.build()?);
     let fleet = fleet(leader, nodes, agents.clone(), &authority).await?;
     let (routes, watch_routes) = services::watch(kube.clone());
+    let network_policies = NetworkPolicies::new(kube.clone());
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents.clone(), archive.clone())
         .settings(settings.pods.clone())
         .agent_port(settings.agent.port)
         .routes(routes)
+        .network_policies(network_policies.clone())
         .ecr_images(ecr);
     let pods = Arc::new(pods.build());
 
@@ -101,6 +104,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     });
     tasks.spawn(keep_authorities(authority_secrets(leader, &settings.installation()), authority, agents));
     tasks.spawn(watch_routes);
+    tasks.spawn(network_policies.run());
     tasks.spawn(log_summaries(fleet.clone(), settings.summary_interval.0));
     tasks.spawn(async move { fleet.run().await });
     tasks.spawn(kubelet.run());

@@ -39,12 +39,33 @@ pub struct PodInputs {
     pub volumes: BTreeMap<String, VolumeContent>,
     /// The pull secrets that match each image volume, by volume name.
     pub image_volume_credentials: BTreeMap<String, Vec<RegistryCredential>>,
+    /// Variables for every container, below those of its own `env`.
+    pub service_links: ServiceLinks,
     /// The kernel's host name.
     pub hostname: String,
     /// The content of `/etc/hosts`.
     pub hosts_file: String,
     /// The resolver's settings.
     pub dns: Dns,
+}
+
+/// The variables that tell of the Services in a pod's namespace. They can be thousands, so pods share them.
+///
+/// They follow the Services until each of the pod's containers has run. After that an
+/// [`EnvRequest`](super::EnvRequest) brings them up to date.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceLinks(pub(crate) Arc<[Arc<BTreeMap<String, String>>]>);
+
+impl ServiceLinks {
+    /// Each name with its value. If a name comes twice, the later counts.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().flat_map(|of_service| of_service.iter()).map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// The value of one.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().rev().find_map(|of_service| of_service.get(name)).map(String::as_str)
+    }
 }
 
 /// A container's part in its pod.
@@ -71,8 +92,8 @@ pub enum ContainerKind {
 pub struct ResolvedContainer {
     /// Its part in the pod.
     pub kind: ContainerKind,
-    /// Its spec, in which `env` holds only literal values, service links and `envFrom` among them; `$(VAR)` is expanded
-    /// in the command, the arguments and exec probes; and each `subPathExpr` has become a `subPath`.
+    /// Its spec, in which `env` holds only literal values, the API server's address and `envFrom` among them; `$(VAR)` is
+    /// expanded in the command, the arguments and exec probes; and each `subPathExpr` has become a `subPath`.
     pub spec: Container,
     /// Why it may not start now. If this is set, `spec` is not fully resolved.
     pub blocked: Option<Cause>,

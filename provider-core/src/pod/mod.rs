@@ -11,7 +11,8 @@ mod streams;
 pub use containers::describe_missing_run;
 pub use containers::{declared_containers, recorded_containers};
 pub use desired::{
-    ContainerKind, DesiredPod, Dns, PodInputs, RegistryCredential, ResolvedContainer, VolumeContent, VolumeFile,
+    ContainerKind, DesiredPod, Dns, PodInputs, RegistryCredential, ResolvedContainer, ServiceLinks, VolumeContent,
+    VolumeFile,
 };
 pub use error::LifecycleError;
 #[cfg(any(test, feature = "mock"))]

@@ -1,6 +1,6 @@
 //! The routes of one Service, from the few fields of it and of its EndpointSlices that matter.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::Service;
@@ -11,6 +11,7 @@ use super::{Protocol, Route, ServiceAddress};
 
 /// Marks a Service that some other proxy routes.
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
 /// In order of precedence when Services share an address. Users choose external IPs freely, so those come last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,12 +30,7 @@ struct Port {
 
 impl Port {
     fn new(name: Option<&str>, protocol: Option<&str>, number: i32) -> Option<Self> {
-        let protocol = match protocol.unwrap_or("TCP") {
-            "TCP" => Protocol::Tcp,
-            "UDP" => Protocol::Udp,
-            "SCTP" => Protocol::Sctp,
-            _ => return None,
-        };
+        let protocol = Protocol::parse(protocol)?;
         let number = u16::try_from(number).ok().filter(|number| *number != 0)?;
         Some(Self { name: name.unwrap_or_default().to_owned(), protocol, number })
     }
@@ -45,7 +41,7 @@ impl Port {
 pub(super) struct Frontend {
     addresses: BTreeMap<IpAddr, AddressKind>,
     ports: Vec<Port>,
-    sticky: bool,
+    affinity_seconds: Option<u32>,
 }
 
 impl Frontend {
@@ -74,7 +70,10 @@ impl Frontend {
         }
         let ports = spec.ports.iter().flatten();
         let ports = ports.filter_map(|port| Port::new(port.name.as_deref(), port.protocol.as_deref(), port.port));
-        Some(Self { addresses, ports: ports.collect(), sticky: spec.session_affinity.as_deref() == Some("ClientIP") })
+        let seconds = spec.session_affinity_config.as_ref().and_then(|it| it.client_ip.as_ref()?.timeout_seconds);
+        let is_sticky = spec.session_affinity.as_deref() == Some("ClientIP");
+        let affinity_seconds = is_sticky.then(|| seconds.map_or(DEFAULT_AFFINITY_SECONDS, i32::unsigned_abs));
+        Some(Self { addresses, ports: ports.collect(), affinity_seconds })
     }
 
     pub(super) fn routes(&self, backends: &[&Backend]) -> Vec<(ServiceAddress, AddressKind, Route)> {
@@ -86,7 +85,10 @@ impl Frontend {
                 if endpoints.is_empty() {
                     endpoints = self::endpoints(backends, *ip, port, Health::Draining);
                 }
-                routes.push((address, *kind, Route { endpoints, sticky: self.sticky }));
+                let hinted = endpoints.iter().filter(|(_, zones)| !zones.is_empty());
+                let zone_hints = hinted.map(|(endpoint, zones)| (*endpoint, zones.to_vec())).collect();
+                let endpoints = endpoints.into_keys().collect();
+                routes.push((address, *kind, Route { endpoints, affinity_seconds: self.affinity_seconds, zone_hints }));
             }
         }
         routes
@@ -114,7 +116,8 @@ impl Health {
 #[derive(Debug)]
 pub(super) struct Backend {
     ports: Vec<Port>,
-    endpoints: Vec<(IpAddr, Health)>,
+    /// Each with the zones that it is meant for.
+    endpoints: Vec<(IpAddr, Health, Vec<String>)>,
 }
 
 impl Backend {
@@ -125,22 +128,31 @@ impl Backend {
         let endpoints: Option<Vec<Endpoint>> = slice.endpoints.clone().into();
         let endpoints = endpoints.iter().flatten().filter(|_| slice.address_type != "FQDN");
         // Addresses after an endpoint's first have no defined meaning.
-        let endpoints = endpoints.filter_map(|it| Some((it.addresses.first()?.parse().ok()?, Health::of(it)?)));
+        let endpoints = endpoints.filter_map(|it| {
+            let zones =
+                it.hints.iter().flat_map(|hints| hints.for_zones.iter().flatten()).map(|zone| zone.name.clone());
+            Some((it.addresses.first()?.parse().ok()?, Health::of(it)?, zones.collect()))
+        });
         Self { ports: ports.collect(), endpoints: endpoints.collect() }
     }
 }
 
-fn endpoints(backends: &[&Backend], frontend: IpAddr, port: &Port, wanted: Health) -> Vec<SocketAddr> {
-    let mut found = BTreeSet::new();
+fn endpoints<'a>(
+    backends: &[&'a Backend],
+    frontend: IpAddr,
+    port: &Port,
+    wanted: Health,
+) -> BTreeMap<SocketAddr, &'a [String]> {
+    let mut found = BTreeMap::new();
     for backend in backends {
         let Some(target) = backend.ports.iter().find(|it| it.name == port.name && it.protocol == port.protocol) else {
             continue;
         };
         let usable =
-            backend.endpoints.iter().filter(|(ip, health)| *health == wanted && ip.is_ipv4() == frontend.is_ipv4());
-        found.extend(usable.map(|(ip, _)| SocketAddr::new(*ip, target.number)));
+            backend.endpoints.iter().filter(|(ip, health, _)| *health == wanted && ip.is_ipv4() == frontend.is_ipv4());
+        found.extend(usable.map(|(ip, _, zones)| (SocketAddr::new(*ip, target.number), zones.as_slice())));
     }
-    found.into_iter().collect()
+    found
 }
 
 /// Leaves out addresses that mean something on each machine itself, which no Service may take over.

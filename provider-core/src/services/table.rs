@@ -15,6 +15,18 @@ pub enum Protocol {
     Sctp,
 }
 
+impl Protocol {
+    /// By its name in the API, where TCP is the default.
+    pub(crate) fn parse(name: Option<&str>) -> Option<Self> {
+        match name.unwrap_or("TCP") {
+            "TCP" => Some(Self::Tcp),
+            "UDP" => Some(Self::Udp),
+            "SCTP" => Some(Self::Sctp),
+            _ => None,
+        }
+    }
+}
+
 /// One port of one Service address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ServiceAddress {
@@ -30,8 +42,10 @@ pub struct ServiceAddress {
 pub struct Route {
     /// The endpoints that take new connections, in order.
     pub endpoints: Vec<SocketAddr>,
-    /// Whether a client keeps to one endpoint.
-    pub sticky: bool,
+    /// If a client keeps to one endpoint, for how many seconds after its last new connection.
+    pub affinity_seconds: Option<u32>,
+    /// The zones whose clients should use an endpoint, for those that have such a hint.
+    pub zone_hints: BTreeMap<SocketAddr, Vec<String>>,
 }
 
 /// Every Service address of the cluster. A route that has not changed keeps its allocation.

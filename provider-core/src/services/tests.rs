@@ -61,7 +61,19 @@ fn ports_match_by_name_and_addresses_by_family() {
         "Tcp [fd00::1]:80 [[fd01::2]:8080]",
     ];
     assert_eq!(lines(&table), expected);
-    assert!(table.values().all(|route| route.sticky));
+    assert!(table.values().all(|route| route.affinity_seconds == Some(10_800)));
+}
+
+#[test]
+fn the_affinity_time_out_and_zone_hints_are_passed_on() {
+    let config = json!({"clientIP": {"timeoutSeconds": 7}});
+    let spec = json!({"clusterIP": "10.96.0.1", "ports": [{"port": 80}], "sessionAffinity": "ClientIP", "sessionAffinityConfig": config});
+    let endpoints =
+        json!([{"addresses": ["10.0.0.1"], "hints": {"forZones": [{"name": "a"}]}}, {"addresses": ["10.0.0.2"]}]);
+    let table =
+        listed(vec![service("s", spec)], vec![slice("a", "s", json!([{"port": 80}]), endpoints)]).build().unwrap();
+    let route = table.values().next().unwrap();
+    assert_eq!((route.affinity_seconds, json!(route.zone_hints)), (Some(7), json!({"10.0.0.1:80": ["a"]})));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The benchmarks behind the `bench` program. They measure, and never pass or fail on a figure.
 
+mod network;
 mod processes;
 mod report;
 mod scale;
@@ -37,6 +38,8 @@ enum Benchmark {
     Burst,
     /// Memory, idle load and a restart with many pods
     Idle,
+    /// Changes among 2,000 Services, 200 NetworkPolicies and 1,000 pods
+    Network,
     /// A restart of the branch controller with 2,500 nodes
     Trunks,
 }
@@ -54,6 +57,7 @@ pub async fn main() -> Result<ExitCode> {
             Benchmark::Failover => scale::failover(&mut report).await,
             Benchmark::Burst => scale::burst(&mut report).await,
             Benchmark::Idle => scale::idle(&mut report, cli.pods).await,
+            Benchmark::Network => network::run(&mut report).await,
             Benchmark::Trunks => scale::trunks(&mut report).await,
         };
         if let Err(error) = outcome {

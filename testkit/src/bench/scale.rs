@@ -21,10 +21,10 @@ const TRUNK_NODES: usize = 2500;
 /// For tags and events, which follow a start, to be written.
 const QUIET_FOR: Duration = Duration::from_secs(5);
 const IDLE_WINDOW: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(600);
-const CONTROLLER: &str = "node-agent-0";
+pub const PATIENCE: Duration = Duration::from_secs(600);
+pub const CONTROLLER: &str = "node-agent-0";
 
-async fn no_op_sandbox(flags: &[&str]) -> Result<OwnedSandbox> {
+pub async fn no_op_sandbox(flags: &[&str]) -> Result<OwnedSandbox> {
     let scratch = Scratch::new("bench")?;
     let settings = scratch.path().join("settings.yaml");
     std::fs::write(&settings, "maxInstances: 20000")?;

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::audit::Finding;
-use super::control::{self, Fault, Output, Reply, Request};
+use super::control::{self, Fault, NetworkChanges, Output, Reply, Request};
 use super::layout::{DIR_VARIABLE, SandboxDir};
 use super::relay;
 use crate::ec2::Snapshot;
@@ -157,6 +157,10 @@ impl Sandbox {
             async move { sandbox.connect(address).await }
         };
         Ok(relay::serve(listener, connect).await?)
+    }
+
+    pub(crate) async fn network_changes(&self) -> Result<NetworkChanges> {
+        self.ask(Request::NetworkChanges).await
     }
 
     pub(super) async fn teardown(&self, patience: Duration) -> Result<Vec<String>> {

@@ -4,7 +4,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
@@ -31,6 +31,7 @@ pub(super) enum Request {
     Leader,
     Calls,
     Snapshot,
+    NetworkChanges,
     Exec {
         machine: String,
         command: Vec<String>,
@@ -43,6 +44,13 @@ pub(super) enum Request {
 
 /// A value, or the whole chain of an error.
 pub(super) type Reply<T> = Result<T, String>;
+
+/// The messages about Services and policies that no-op agents have got, all together.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct NetworkChanges {
+    pub count: usize,
+    pub last: Option<SystemTime>,
+}
 
 /// Something that goes wrong on purpose.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Subcommand)]

@@ -7,6 +7,7 @@ KUBERNETES=1.34.3
 ETCD=3.6.5
 COREDNS=1.12.1
 HELM=3.19.0
+DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/solopod
 missing=
@@ -142,6 +143,15 @@ unpack_qemu() {
   keep qemu "$work"/qemu-*
 }
 
+# One layer of an image with programs that users run in their pods.
+debian_layer() {
+  have mmdebstrap || from_system mmdebstrap mmdebstrap || return 1
+  say "making an image of Debian's $DEBIAN_PROGRAMS"
+  as_root mmdebstrap --variant=extract --include="$DEBIAN_PROGRAMS" --skip=output/dev \
+    --extract-hook='cd "$1/usr/share" && rm -rf doc locale man' trixie - >"$work/layer.tar" &&
+    mv "$work/layer.tar" "$cache/debian.tar" && echo "$DEBIAN_PROGRAMS" >"$cache/debian.list"
+}
+
 for_sandbox() {
   have curl || from_system curl curl || lack curl
   have runc || from_system runc runc || lack runc
@@ -164,6 +174,7 @@ for_tests() {
   have promtool || from_deb prometheus promtool || from_deb promtool promtool || lack "promtool (part of Prometheus)"
   have aws moto_server || from_pypi awscli 'moto[server]' ||
     lack "aws and moto_server (pip install awscli 'moto[server]')"
+  grep -sqx "$DEBIAN_PROGRAMS" "$cache/debian.list" || debian_layer || lack "mmdebstrap, and a way to Debian's packages"
 }
 
 for_kubelet() {

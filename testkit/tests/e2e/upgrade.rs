@@ -48,7 +48,8 @@ async fn pods_pools_branches_and_logs_of_the_last_release_are_taken_over() {
     let pools = json!({"spec": {"warmPool": {"running": 1, "stopped": 1}}}).to_string();
     space.apply(policy(GROUP_WEB)).await;
     let finishing = spec("echo before; until test -e /tmp/go; do sleep 0.1; done; echo after");
-    let (running, finishing, _) = tokio::join!(
+    let (guarded, running, finishing, _) = tokio::join!(
+        space.start("guarded", steady()),
         space.start("running", steady()),
         space.start("finishing", finishing),
         space.output("done", spec("echo kept"))
@@ -83,6 +84,14 @@ async fn pods_pools_branches_and_logs_of_the_last_release_are_taken_over() {
     space.try_kubectl(&["exec", "finishing", "--", "touch", "/tmp/go"], b"").await;
     space.terminated(&instance(&finishing)).await;
     assert_eq!(space.logs("finishing").await, "before\nafter\n");
+
+    // The old agent would ignore a NetworkPolicy.
+    let deny = json!({"podSelector": {"matchLabels": {"app": "guarded"}}});
+    let kind = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "deny"}});
+    space.apply(pods::with(kind, json!({"spec": deny}))).await;
+    space.kubectl(&["label", "pod", "guarded", "app=guarded"]).await;
+    space.terminated(&instance(&guarded)).await;
+    space.warning("guarded", "a NetworkPolicy selects it").await;
 
     space.apply(policy(GROUP_DATABASE)).await;
     let id = serde_json::from_str::<Value>(branch.as_str().unwrap()).unwrap()[0]["eniId"].take();

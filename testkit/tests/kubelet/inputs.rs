@@ -19,7 +19,8 @@ fn contents(pod: &FakePod) -> Option<Vec<Bytes>> {
 
 fn variable(pod: &FakePod, name: &str) -> Option<String> {
     let container = pod.desired.inputs.containers.first().filter(|container| container.blocked.is_none())?;
-    container.spec.env.iter().flatten().find(|variable| variable.name == name)?.value.clone()
+    let own = container.spec.env.iter().flatten().find(|variable| variable.name == name);
+    own.map_or(pod.desired.inputs.service_links.get(name), |own| own.value.as_deref()).map(String::from)
 }
 
 #[tokio::test]

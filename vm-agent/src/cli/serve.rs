@@ -18,7 +18,7 @@ use vm_agent_proto::DEFAULT_PORT;
 use crate::agent::{Agent, HostSetup};
 use crate::image::{Mirror, Registries};
 use crate::metadata::Metadata;
-use crate::network::{Firewall, FirewallSettings};
+use crate::network::{Firewall, NetworkSettings};
 use crate::runtime::{self, Runtime};
 use crate::volumes::Backing;
 
@@ -71,8 +71,8 @@ pub(super) struct Options {
         value_name = "URL"
     )]
     metadata_endpoint: Url,
-    /// Set no network rules and mount no volumes, as is always so on macOS. ClusterIPs then do not work, the pod can
-    /// reach the metadata service, and Secret volumes are on disk
+    /// Set no network rules and mount no volumes, as is always so on macOS. The pod then shares this machine's network,
+    /// ClusterIPs and NetworkPolicy do not work, and Secret volumes are on disk
     #[arg(long)]
     no_host_setup: bool,
 }
@@ -133,23 +133,30 @@ async fn serve(mut options: Options, shutdown: impl Future<Output = ()>) -> anyh
     let address = SocketAddr::new(options.address, options.port);
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
-    let runtime = open_runtime(&options).context("cannot set up the runtime")?;
+    let endpoint = options.metadata_endpoint.clone();
+    let addresses = endpoint.socket_addrs(|| None).with_context(|| format!("cannot resolve {endpoint}"))?;
+    let metadata_address = *addresses.first().with_context(|| format!("{endpoint} has no address"))?;
+    let mut metadata = Metadata::new(endpoint, metadata_address);
+    let instance_id = metadata.instance_id().await.context("cannot learn this instance's id")?;
+    let set_up = LINUX && !options.no_host_setup;
+    let mut network = None;
+    if set_up {
+        network = Some(NetworkSettings {
+            // A full disk must not keep a restarted agent from the rules.
+            dir: options.run_dir.join("network"),
+            agent_port: address.port(),
+            has_key_pair: metadata.has_key_pair().await.context("cannot learn of this instance's key pair")?,
+            zone: metadata.zone().await.context("cannot learn this instance's zone")?,
+            metadata: addresses,
+            uses_namespace: matches!(options.runtime, RuntimeKind::Container),
+        });
+    }
+    let firewall = Arc::new(Firewall::new(network));
+    let runtime = open_runtime(&options, &firewall).context("cannot set up the runtime")?;
     #[cfg(target_os = "linux")]
     if rustix::fs::statfs(&options.run_dir).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC) {
         tracing::warn!(dir = %options.run_dir.display(), "the run directory is no tmpfs, so secrets will reach the disk");
     }
-
-    let endpoint = options.metadata_endpoint;
-    let addresses = endpoint.socket_addrs(|| None).with_context(|| format!("cannot resolve {endpoint}"))?;
-    let metadata_address = *addresses.first().with_context(|| format!("{endpoint} has no address"))?;
-    let set_up = LINUX && !options.no_host_setup;
-    // The rules end with a reboot, as the run directory does. And a full disk must not keep a restarted agent from
-    // them.
-    let rules =
-        FirewallSettings { dir: options.run_dir.join("network"), agent_port: address.port(), metadata: addresses };
-    let firewall = Arc::new(Firewall::new(set_up.then_some(rules)));
-    let mut metadata = Metadata::new(endpoint, metadata_address, firewall.clone());
-    let instance_id = metadata.instance_id().await.context("cannot learn this instance's id")?;
 
     tracing::info!(instance_id, %address, runtime = runtime.name(), version = env!("CARGO_PKG_VERSION"), "serving");
     let backing = if set_up { Backing::Mounts } else { Backing::Directories };
@@ -166,10 +173,11 @@ fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>
     Ok(found)
 }
 
-fn open_runtime(options: &Options) -> anyhow::Result<Arc<dyn Runtime>> {
+fn open_runtime(options: &Options, firewall: &Firewall) -> anyhow::Result<Arc<dyn Runtime>> {
     let mut settings = runtime::Settings::new(options.state_dir.clone(), options.run_dir.clone())?;
     settings.runc = options.oci_runtime.clone();
     settings.cgroup_parent = options.cgroup_parent.clone();
+    settings.network_namespace = firewall.namespace().cloned();
     Ok(match options.runtime {
         RuntimeKind::Container => runtime::container(settings)?,
         RuntimeKind::Process => runtime::process(settings)?,

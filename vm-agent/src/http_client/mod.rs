@@ -18,6 +18,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
+use crate::network::Dialer;
 use crate::tls::{AnyServer, provider};
 
 #[derive(Debug, thiserror::Error)]
@@ -55,11 +56,8 @@ pub(crate) fn authority(host: &str, port: u32) -> String {
     if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-pub(crate) async fn connect(address: &str) -> Result<TcpStream, ConnectError> {
-    let failed = |cause| ConnectError { address: address.to_owned(), cause };
-    let stream = TcpStream::connect(address).await.map_err(failed)?;
-    stream.set_nodelay(true).map_err(failed)?;
-    Ok(stream)
+pub(crate) async fn connect(dialer: &Dialer, address: &str) -> Result<TcpStream, ConnectError> {
+    dialer.connect(address).await.map_err(|cause| ConnectError { address: address.to_owned(), cause })
 }
 
 /// The `host:port` to connect to.

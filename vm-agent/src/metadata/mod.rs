@@ -4,7 +4,6 @@ mod notices;
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -14,7 +13,6 @@ use url::Url;
 pub(crate) use self::notices::{Notice, Notices};
 use crate::error_chain::error_chain;
 use crate::http_client;
-use crate::network::Firewall;
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);
 const TOKEN_SECONDS: u32 = 21_600;
@@ -37,13 +35,12 @@ pub(crate) enum MetadataError {
 pub(crate) struct Metadata {
     endpoint: Url,
     address: SocketAddr,
-    firewall: Arc<Firewall>,
     token: Option<String>,
 }
 
 impl Metadata {
-    pub fn new(endpoint: Url, address: SocketAddr, firewall: Arc<Firewall>) -> Self {
-        Self { endpoint, address, firewall, token: None }
+    pub fn new(endpoint: Url, address: SocketAddr) -> Self {
+        Self { endpoint, address, token: None }
     }
 
     pub async fn instance_id(&mut self) -> Result<String, MetadataError> {
@@ -60,6 +57,21 @@ impl Metadata {
         Ok(self.get(PATH).await?.trim().to_owned())
     }
 
+    pub async fn zone(&mut self) -> Result<Option<String>, MetadataError> {
+        self.get_if_present("/latest/meta-data/placement/availability-zone").await
+    }
+
+    pub async fn has_key_pair(&mut self) -> Result<bool, MetadataError> {
+        Ok(self.get_if_present("/latest/meta-data/public-keys/").await?.is_some())
+    }
+
+    async fn get_if_present(&mut self, path: &'static str) -> Result<Option<String>, MetadataError> {
+        match self.get(path).await {
+            Err(MetadataError::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(None),
+            answer => answer.map(|text| Some(text.trim().to_owned())),
+        }
+    }
+
     /// Calls `tell` whenever what EC2 has announced changes. Never returns.
     pub async fn watch_notices<F: Future>(&mut self, tell: impl Fn(Notices) -> F) {
         let mut known = Notices::default();
@@ -67,11 +79,9 @@ impl Metadata {
             // Each on its own, so that trouble with one hides no other. The most urgent comes first.
             for (path, read) in notices::SOURCES {
                 let mut next = known.clone();
-                let result = match self.get(path).await {
-                    Err(MetadataError::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(()),
-                    Ok(body) => read(&mut next, &body).ok_or(MetadataError::Malformed(path)),
-                    Err(error) => Err(error),
-                };
+                let result = self.get_if_present(path).await.and_then(|body| {
+                    body.map_or(Some(()), |body| read(&mut next, &body)).ok_or(MetadataError::Malformed(path))
+                });
                 match result {
                     Ok(()) if next == known => {}
                     Ok(()) => {
@@ -103,13 +113,8 @@ impl Metadata {
         let mut url = self.endpoint.clone();
         url.set_path(path);
         let request = Request::builder().method(method).header(name, value).header("content-length", 0);
-        let network = self.firewall.network().await;
         let exchange = async {
-            let stream = match network {
-                Ok(Some(network)) => network.connect_metadata(self.address).await?,
-                // With no filter to pass, the agent can still learn who it is, and so report why it runs nothing.
-                Ok(None) | Err(_) => tokio::net::TcpStream::connect(self.address).await?,
-            };
+            let stream = tokio::net::TcpStream::connect(self.address).await?;
             http_client::send(stream, &url, request, MAX_BODY_BYTES).await.map_err(io::Error::other)
         };
         let reply = tokio::time::timeout(CALL_LIMIT, exchange).await.unwrap_or_else(|late| Err(late.into()));

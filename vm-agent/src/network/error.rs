@@ -16,6 +16,8 @@ pub(crate) enum NetworkError {
     Refused(String),
     #[error("cannot ask the kernel about its network rules")]
     Kernel(#[source] io::Error),
+    #[error("cannot set up the pod's network namespace")]
+    Namespace(#[source] io::Error),
     #[error("cannot keep the state of the network rules")]
     State(#[source] io::Error),
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 use vm_agent_proto::v1::session_input::Input;
 use vm_agent_proto::v1::session_output::Output;
-use vm_agent_proto::v1::{Container, Mount, PodSpec, SessionStart};
+use vm_agent_proto::v1::{Container, Mount, PodSpec, ServiceChanges, SessionStart};
 
 /// Starts and finds the runs of one pod.
 #[async_trait]
@@ -24,6 +24,12 @@ pub trait Runtime: Send + Sync {
     /// # Errors
     /// [`Error::Config`] for a setting that cannot be applied, or [`Error::Io`]. The agent tries again.
     async fn prepare_pod(&self, pod: &PodSpec) -> Result<(), Error>;
+
+    /// For a runtime that gives the pod a network of its own: takes in changes to the Services and the NetworkPolicy,
+    /// and returns whether it enforces the policy. By default it does not, so a pod that a policy selects waits.
+    async fn apply_network(&self, _changes: &ServiceChanges) -> bool {
+        false
+    }
 
     /// Starts a run, and returns once its command runs.
     ///

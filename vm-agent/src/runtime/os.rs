@@ -51,10 +51,3 @@ pub(super) fn unmount(path: &Path) -> std::io::Result<()> {
         result => Ok(result?),
     }
 }
-
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code, reason = "unshare has no safe form")]
-pub(super) fn unshare(namespaces: rustix::thread::UnshareFlags) -> std::io::Result<()> {
-    // SAFETY: only `FILES` is unsound, since it parts a thread from descriptors that others own.
-    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - rustix::thread::UnshareFlags::FILES) }?)
-}

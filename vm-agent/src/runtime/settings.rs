@@ -17,6 +17,8 @@ pub struct Settings {
     pub runc: PathBuf,
     /// The pod's cgroup is `{cgroup_parent}/pod`, and the monitors' is `{cgroup_parent}/monitors`.
     pub cgroup_parent: PathBuf,
+    /// The network namespace that containers join, unless the pod has `hostNetwork`. With none they use the agent's.
+    pub network_namespace: Option<PathBuf>,
     /// Holds `Localhost` seccomp profiles.
     pub seccomp_dir: PathBuf,
     /// Hold the CDI specs that describe GPUs; a later directory wins.
@@ -37,6 +39,7 @@ impl Settings {
             helper: std::env::current_exe()?,
             runc: "runc".into(),
             cgroup_parent: "/solopod".into(),
+            network_namespace: None,
             seccomp_dir: "/var/lib/kubelet/seccomp".into(),
             cdi_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
             log_limits: crate::logs::Limits::default(),

@@ -13,8 +13,7 @@ use vm_agent_proto::v1::{self, Empty};
 
 use super::streams::{self, Replies};
 use crate::error_chain::error_chain;
-use crate::network::NetworkError;
-use crate::supervisor::{self, Host, Refusal, RequestError, Supervisor};
+use crate::supervisor::{self, Host, NetworkState, Refusal, RequestError, Supervisor};
 use crate::tls::{Identity, IdentityError};
 use crate::{logs, time};
 
@@ -62,11 +61,6 @@ impl Service {
             pulled.insert(image.reference.clone());
         }
         Ok(())
-    }
-
-    async fn apply_services(&self, changes: &v1::ServiceChanges) -> Result<(), NetworkError> {
-        let Some(network) = self.host.firewall.network().await? else { return Ok(()) };
-        network.apply_services(changes).await
     }
 }
 
@@ -136,15 +130,22 @@ impl v1::agent_server::Agent for Service {
         let replaced = CancellationToken::new();
         std::mem::replace(&mut *self.services_call.lock(), replaced.clone()).cancel();
         let mut messages = request.into_inner();
-        let mut first = true;
+        let (mut reported, mut is_isolated) = (None, false);
         while let Some(message) = replaced.run_until_cancelled(messages.message()).await {
             let Some(changes) = message? else { return Ok(Response::new(Empty {})) };
-            let applied = self.apply_services(&changes).await;
-            if std::mem::take(&mut first) {
-                self.ask(supervisor::Request::ServicesArrived).await?;
+            is_isolated = changes.policy.as_ref().map_or(is_isolated, |it| it.ingress.is_some() || it.egress.is_some());
+            let applied = self.host.apply_network(&changes).await;
+            let state = match &applied {
+                Err(error) => Some(NetworkState::Failed(error.cause().into())),
+                Ok(_) if changes.awaits_policy => None,
+                Ok(false) if is_isolated => Some(NetworkState::Unenforceable),
+                Ok(_) => Some(NetworkState::Loaded),
+            };
+            if let Some(state) = state.filter(|state| reported.replace(state.clone()).as_ref() != Some(state)) {
+                self.ask(supervisor::Request::NetworkSynced(state)).await?;
             }
             applied.map_err(|error| {
-                tracing::warn!(error = error_chain(&error), "cannot apply the Service rules");
+                tracing::warn!(error = error_chain(&error), "cannot apply the network rules");
                 let code = if error.is_bad_input() { Code::InvalidArgument } else { Code::Internal };
                 Status::new(code, error_chain(&error))
             })?;
@@ -176,7 +177,8 @@ impl v1::agent_server::Agent for Service {
     }
 
     async fn forward(&self, request: Request<Streaming<v1::ForwardInput>>) -> Reply<Self::ForwardStream> {
-        streams::forward(request.into_inner()).await.map(Response::new)
+        let dialer = self.host.firewall.dialer(self.supervisor.view().host_network);
+        streams::forward(&dialer, request.into_inner()).await.map(Response::new)
     }
 
     async fn read_usage(&self, _: Request<Empty>) -> Reply<v1::Usage> {

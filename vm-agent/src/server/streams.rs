@@ -5,7 +5,6 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::ReaderStream;
 use tokio_util::task::AbortOnDropHandle;
@@ -13,6 +12,7 @@ use tonic::{Status, Streaming};
 use vm_agent_proto::v1::{Chunk, ForwardInput, SessionInput, SessionOutput, forward_input, session_input};
 
 use crate::error_chain::error_chain;
+use crate::network::Dialer;
 use crate::runtime::{self, Session};
 use crate::supervisor::Supervisor;
 
@@ -49,17 +49,16 @@ fn session_failed(error: runtime::Error) -> Status {
     }
 }
 
-pub(super) async fn forward(mut messages: Streaming<ForwardInput>) -> Result<Replies<Chunk>, Status> {
+pub(super) async fn forward(dialer: &Dialer, mut messages: Streaming<ForwardInput>) -> Result<Replies<Chunk>, Status> {
     let Some(forward_input::Input::Port(port)) = messages.message().await?.and_then(|first| first.input) else {
         return Err(Status::invalid_argument("a forwarded connection begins with `port`"));
     };
     let port = u16::try_from(port).map_err(|_| Status::invalid_argument(format!("{port} is not a port")))?;
     let failed = move |error| Status::unknown(format!("error forwarding port {port} inside the pod: {error}"));
-    let stream = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
+    let stream = match dialer.connect((Ipv4Addr::LOCALHOST, port)).await {
         Ok(stream) => stream,
-        Err(error) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| failed(error))?,
+        Err(error) => dialer.connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| failed(error))?,
     };
-    stream.set_nodelay(true).map_err(failed)?;
     // Dropping the writing half closes that direction.
     let (reading, mut writing) = stream.into_split();
     let feed = async move {

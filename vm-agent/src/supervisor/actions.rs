@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
+use hyper_util::rt::TokioIo;
 use tonic::Code;
 use tonic::transport::Endpoint;
 use tonic_health::pb::HealthCheckRequest;
@@ -17,6 +18,7 @@ use vm_agent_proto::v1::{Action, GrpcAction, HttpAction, SessionStart};
 use super::model::ProbeResult;
 use crate::error_chain::error_chain;
 use crate::http_client::{self, HttpError, authority};
+use crate::network::Dialer;
 use crate::runtime::{self, Run};
 
 /// Of a command's output or a reply's body.
@@ -25,7 +27,14 @@ const MAX_REDIRECTS: usize = 10;
 const PROBE_AGENT: &str = "kube-probe/1.34";
 const HOOK_AGENT: &str = "kube-lifecycle/1.34";
 
-pub(super) async fn probe(action: &Action, run: &dyn Run, pod_ip: &str, limit: Duration) -> ProbeResult {
+/// The pod, as its probes and hooks reach it.
+#[derive(Default)]
+pub(super) struct Target {
+    pub ip: String,
+    pub dialer: Dialer,
+}
+
+pub(super) async fn probe(action: &Action, run: &dyn Run, pod: &Target, limit: Duration) -> ProbeResult {
     let check = async {
         match &action.kind {
             Some(Kind::Exec(exec)) => match execute(run, &exec.command).await {
@@ -33,32 +42,32 @@ pub(super) async fn probe(action: &Action, run: &dyn Run, pod_ip: &str, limit: D
                 Ok((_, output)) => ProbeResult::Failed(output),
                 Err(error) => ProbeResult::Errored(error_chain(&error)),
             },
-            Some(Kind::Http(http)) => match get(http, pod_ip, PROBE_AGENT).await {
+            Some(Kind::Http(http)) => match get(http, pod, PROBE_AGENT).await {
                 Ok(status) if (200..400).contains(&status.as_u16()) => ProbeResult::Passed,
                 Ok(status) => ProbeResult::Failed(format!("HTTP probe failed with statuscode: {}", status.as_u16())),
                 Err(failure) => ProbeResult::Failed(error_chain(&failure)),
             },
-            Some(Kind::Tcp(tcp)) => match http_client::connect(&address(&tcp.host, tcp.port, pod_ip)).await {
+            Some(Kind::Tcp(tcp)) => match http_client::connect(&pod.dialer, &address(&tcp.host, tcp.port, pod)).await {
                 Ok(_) => ProbeResult::Passed,
                 Err(error) => ProbeResult::Failed(error.to_string()),
             },
             Some(Kind::Grpc(grpc)) => {
-                check_health(grpc, pod_ip).await.map_or_else(ProbeResult::Failed, |()| ProbeResult::Passed)
+                check_health(grpc, pod).await.map_or_else(ProbeResult::Failed, |()| ProbeResult::Passed)
             }
             Some(Kind::Invalid(why)) => ProbeResult::Errored(why.clone()),
             Some(Kind::SleepSeconds(_)) | None => ProbeResult::Errored("missing probe handler".into()),
         }
     };
-    tokio::time::timeout(limit, check).await.unwrap_or_else(|_| ProbeResult::Failed(too_slow(action, pod_ip, limit)))
+    tokio::time::timeout(limit, check).await.unwrap_or_else(|_| ProbeResult::Failed(too_slow(action, pod, limit)))
 }
 
-pub(super) async fn hook(action: &Action, run: &dyn Run, pod_ip: &str) -> Result<(), String> {
+pub(super) async fn hook(action: &Action, run: &dyn Run, pod: &Target) -> Result<(), String> {
     match &action.kind {
         Some(Kind::Exec(exec)) => match execute(run, &exec.command).await.map_err(|error| error_chain(&error))? {
             (0, _) => Ok(()),
             (code, output) => Err(format!("command '{}' exited with {code}: {output}", exec.command.join(" "))),
         },
-        Some(Kind::Http(http)) => call_hook(http, pod_ip).await.map_err(|failure| error_chain(&failure)),
+        Some(Kind::Http(http)) => call_hook(http, pod).await.map_err(|failure| error_chain(&failure)),
         Some(Kind::SleepSeconds(seconds)) => {
             tokio::time::sleep(Duration::from_secs(*seconds)).await;
             Ok(())
@@ -68,20 +77,20 @@ pub(super) async fn hook(action: &Action, run: &dyn Run, pod_ip: &str) -> Result
     }
 }
 
-fn too_slow(action: &Action, pod_ip: &str, limit: Duration) -> String {
+fn too_slow(action: &Action, pod: &Target, limit: Duration) -> String {
     match &action.kind {
         Some(Kind::Exec(exec)) => format!("command timed out: {:?} timed out after {limit:?}", exec.command.join(" ")),
         Some(Kind::Http(http)) => format!(
             "Get \"{}\": context deadline exceeded (Client.Timeout exceeded while awaiting headers)",
-            url(http, pod_ip).map(String::from).unwrap_or_default()
+            url(http, pod).map(String::from).unwrap_or_default()
         ),
-        Some(Kind::Tcp(tcp)) => format!("dial tcp {}: i/o timeout", address(&tcp.host, tcp.port, pod_ip)),
+        Some(Kind::Tcp(tcp)) => format!("dial tcp {}: i/o timeout", address(&tcp.host, tcp.port, pod)),
         _ => format!("timeout: health rpc did not complete within {limit:?}"),
     }
 }
 
-fn address(host: &str, port: u32, pod_ip: &str) -> String {
-    authority([host, pod_ip].into_iter().find(|host| !host.is_empty()).unwrap_or("127.0.0.1"), port)
+fn address(host: &str, port: u32, pod: &Target) -> String {
+    authority([host, &pod.ip].into_iter().find(|host| !host.is_empty()).unwrap_or("127.0.0.1"), port)
 }
 
 /// Returns the exit code and the start of the output.
@@ -109,9 +118,9 @@ async fn execute(run: &dyn Run, command: &[String]) -> Result<(i32, String), run
     Err(runtime::Error::Session("the command ended with no exit code".into()))
 }
 
-fn url(action: &HttpAction, pod_ip: &str) -> Result<Url, url::ParseError> {
+fn url(action: &HttpAction, pod: &Target) -> Result<Url, url::ParseError> {
     let scheme = if action.https { "https" } else { "http" };
-    let address = address(&action.host, action.port, pod_ip);
+    let address = address(&action.host, action.port, pod);
     let slash = if action.path.starts_with('/') { "" } else { "/" };
     Url::parse(&format!("{scheme}://{address}{slash}{}", action.path))
 }
@@ -142,12 +151,12 @@ enum GetError {
 
 /// As on a kubelet, any reply will do, even with a broken body, and a server that turns out not to speak TLS is asked
 /// again without it.
-async fn call_hook(action: &HttpAction, pod_ip: &str) -> Result<(), GetError> {
-    let mut outcome = get(action, pod_ip, HOOK_AGENT).await;
+async fn call_hook(action: &HttpAction, pod: &Target) -> Result<(), GetError> {
+    let mut outcome = get(action, pod, HOOK_AGENT).await;
     if let Err(GetError::Exchange(_, HttpError::NoTls)) = outcome {
         let mut plain = HttpAction { https: false, ..action.clone() };
         plain.headers.retain(|header| !header.name.eq_ignore_ascii_case(AUTHORIZATION.as_str()));
-        outcome = get(&plain, pod_ip, HOOK_AGENT).await;
+        outcome = get(&plain, pod, HOOK_AGENT).await;
     }
     match outcome {
         Ok(_) | Err(GetError::Exchange(_, HttpError::Body(_))) => Ok(()),
@@ -156,13 +165,13 @@ async fn call_hook(action: &HttpAction, pod_ip: &str) -> Result<(), GetError> {
 }
 
 /// Follows redirects on the same host only.
-async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Result<StatusCode, GetError> {
-    let mut url = url(action, pod_ip)?;
+async fn get(action: &HttpAction, pod: &Target, user_agent: &'static str) -> Result<StatusCode, GetError> {
+    let mut url = url(action, pod)?;
     for _ in 0..MAX_REDIRECTS {
         let exchange = async {
             let headers = headers(action, user_agent).map_err(HttpError::Request)?;
             let request = headers.iter().fold(Request::builder(), |request, (name, value)| request.header(name, value));
-            let stream = http_client::connect(&http_client::address(&url)).await?;
+            let stream = http_client::connect(&pod.dialer, &http_client::address(&url)).await?;
             http_client::send(stream, &url, request, MAX_OUTPUT_BYTES).await
         };
         let reply = exchange.await.map_err(|error| GetError::Exchange(url.clone(), error))?;
@@ -176,10 +185,17 @@ async fn get(action: &HttpAction, pod_ip: &str, user_agent: &'static str) -> Res
     Err(GetError::Redirects(url))
 }
 
-async fn check_health(action: &GrpcAction, pod_ip: &str) -> Result<(), String> {
-    let address = address("", action.port, pod_ip);
-    let connect =
-        async { Endpoint::from_shared(format!("http://{address}"))?.user_agent(PROBE_AGENT)?.connect().await };
+async fn check_health(action: &GrpcAction, pod: &Target) -> Result<(), String> {
+    let address = address("", action.port, pod);
+    let (dialer, target) = (pod.dialer.clone(), address.clone());
+    let connector = tower::service_fn(move |_| {
+        let (dialer, target) = (dialer.clone(), target.clone());
+        async move { dialer.connect(target).await.map(TokioIo::new) }
+    });
+    let connect = async {
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))?.user_agent(PROBE_AGENT)?;
+        endpoint.connect_with_connector(connector).await
+    };
     let channel = connect
         .await
         .map_err(|error| format!("error: failed to connect service at {address:?}: {}", error_chain(&error)))?;
@@ -221,8 +237,8 @@ mod tests {
     #[tokio::test]
     async fn a_body_that_is_cut_short_fails_a_probe_but_not_a_hook() {
         let short = "HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok";
-        assert!(get(&answering(short).await, "127.0.0.1", PROBE_AGENT).await.is_err());
-        call_hook(&answering(short).await, "127.0.0.1").await.unwrap();
-        assert!(call_hook(&answering("HTTP/1.1 200 OK\r\n").await, "127.0.0.1").await.is_err());
+        assert!(get(&answering(short).await, &Target::default(), PROBE_AGENT).await.is_err());
+        call_hook(&answering(short).await, &Target::default()).await.unwrap();
+        assert!(call_hook(&answering("HTTP/1.1 200 OK\r\n").await, &Target::default()).await.is_err());
     }
 }

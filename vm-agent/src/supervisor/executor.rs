@@ -125,7 +125,7 @@ impl Executor {
             Request::Stop { uid, grace_ends } => self.model.stop(&uid, grace_ends)?,
             Request::Notices(notices) => self.observe(Outcome::Notices(notices)),
             Request::ShutDown => self.observe(Outcome::ShuttingDown),
-            Request::ServicesArrived => self.observe(Outcome::ServicesArrived),
+            Request::NetworkSynced(state) => self.observe(Outcome::NetworkSynced(state)),
         }
         Ok(())
     }
@@ -179,7 +179,13 @@ impl Executor {
         }
         let (is_active, at_risk) = (self.model.is_active(), self.model.at_risk().cloned());
         if changed || (is_active, &at_risk) != (shown.is_active, &shown.at_risk) {
-            self.view.send_replace(Arc::new(View { status, containers: self.container_runs(), is_active, at_risk }));
+            self.view.send_replace(Arc::new(View {
+                status,
+                containers: self.container_runs(),
+                is_active,
+                at_risk,
+                host_network: self.model.spec().host_network,
+            }));
         }
     }
 
@@ -249,10 +255,14 @@ impl Executor {
                 });
             }
             Effect::Hook { run: id, hook, action } => self.while_running(id, |id, run| async move {
-                Outcome::Hooked { run: id, hook, result: actions::hook(&action, &*run, &spec.ip).await }
+                Outcome::Hooked { run: id, hook, result: actions::hook(&action, &*run, &host.target(&spec)).await }
             }),
             Effect::Probe { run: id, kind, action, limit } => self.while_running(id, |id, run| async move {
-                Outcome::Probed { run: id, kind, result: actions::probe(&action, &*run, &spec.ip, limit).await }
+                Outcome::Probed {
+                    run: id,
+                    kind,
+                    result: actions::probe(&action, &*run, &host.target(&spec), limit).await,
+                }
             }),
             Effect::Signal(id, signal) => {
                 if let Some(run) = self.runs.get(&id.container).cloned() {
@@ -283,7 +293,7 @@ impl Executor {
                 host.clone().start(id.clone(), spec.clone(), container.clone(), images, target).await
             };
             match started.await {
-                Ok(run) => Done::Started(id, run, host.runtime.unapplied(spec, container).await),
+                Ok(run) => Done::Started(id, run, host.unapplied(spec, container).await),
                 Err(failure) => Done::With(Outcome::NotStarted { container: id.container, failure }),
             }
         });

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot, watch};
 use vm_agent_proto::v1::{PodSpec, PodStatus};
 
-use super::model::Refusal;
+use super::model::{NetworkState, Refusal};
 use crate::error_chain::error_chain;
 use crate::metadata::Notices;
 use crate::runtime::{Run, RunId};
@@ -32,7 +32,7 @@ pub(crate) enum Request {
     Stop { uid: String, grace_ends: Nanos },
     Notices(Notices),
     ShutDown,
-    ServicesArrived,
+    NetworkSynced(NetworkState),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +53,7 @@ pub(crate) struct View {
     pub containers: BTreeMap<String, Runs>,
     /// Whether a container runs or is being started.
     pub is_active: bool,
+    pub host_network: bool,
     /// Why a new pod should go elsewhere.
     pub at_risk: Option<Cause>,
 }

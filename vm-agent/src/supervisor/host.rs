@@ -6,13 +6,14 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use vm_agent_proto::v1::{self, Container, PodSpec};
 
+use super::actions::Target;
 use super::eviction;
 use super::model::{Image, Images, Outcome, StartFailure, container};
 use crate::blocking::blocking;
 use crate::error_chain::error_chain;
 use crate::image::ImageStore;
 use crate::logs;
-use crate::network::Firewall;
+use crate::network::{Firewall, NetworkError};
 use crate::runtime::{Error, Run, RunId, RunImage, Runtime, StartRequest};
 use crate::state::record::{Cause, End};
 use crate::volumes::Volumes;
@@ -40,13 +41,32 @@ impl Host {
         };
         let (host, pod) = (self.clone(), spec.clone());
         let volumes = blocking(move || host.volumes.sync(&pod));
-        let (network, volumes, shared) = tokio::join!(network, volumes, self.runtime.prepare_pod(&spec));
-        network.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
-        volumes.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
-        shared.map_err(|error| {
-            Cause::new("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {}", error_chain(&error)))
-                .caused_by(&error)
-        })
+        // The pod's sysctls are set in its network namespace, once that has its interface.
+        let shared = async {
+            network.await.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
+            self.runtime.prepare_pod(&spec).await.map_err(|error| {
+                Cause::new("FailedCreatePodSandBox", format!("Failed to create pod sandbox: {}", error_chain(&error)))
+                    .caused_by(&error)
+            })
+        };
+        let (volumes, shared) = tokio::join!(volumes, shared);
+        shared.and(volumes.map_err(|error| Cause::from(error.cause()).caused_by(&error)))
+    }
+
+    /// Returns whether a policy is enforced.
+    pub(crate) async fn apply_network(&self, changes: &v1::ServiceChanges) -> Result<bool, NetworkError> {
+        if let Some(network) = self.firewall.network().await? {
+            network.apply_changes(changes).await?;
+        }
+        Ok(self.firewall.namespace().is_some() || self.runtime.apply_network(changes).await)
+    }
+
+    pub(super) fn target(&self, spec: &PodSpec) -> Target {
+        Target { ip: spec.ip.clone(), dialer: self.firewall.dialer(spec.host_network) }
+    }
+
+    pub(super) async fn unapplied(&self, spec: Arc<PodSpec>, container: Container) -> Vec<String> {
+        [self.firewall.unreachable_ports(&container), self.runtime.unapplied(spec, container).await].concat()
     }
 
     pub(super) async fn inspect_resources(self: Arc<Self>, spec: Arc<PodSpec>, live: Vec<RunId>) -> Outcome {

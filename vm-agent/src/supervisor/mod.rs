@@ -11,4 +11,4 @@ mod recovery;
 pub(crate) use self::executor::Executor;
 pub(crate) use self::handle::{Request, RequestError, Supervisor};
 pub(crate) use self::host::Host;
-pub(crate) use self::model::Refusal;
+pub(crate) use self::model::{NetworkState, Refusal};

@@ -3,12 +3,17 @@
 use k8s_openapi::api::core::v1::{
     Container, ContainerRestartRule, FileKeySelector, PodSecurityContext, PodSpec, VolumeMount,
 };
-use provider_core::pod::{ContainerKind, ResolvedContainer};
+use provider_core::pod::{ContainerKind, ResolvedContainer, ServiceLinks};
 use vm_agent_proto::v1;
 
 use super::{cause, image, parse_restart_policy, probes, refusal, unsigned, variable};
 
-pub(super) fn build(resolved: &ResolvedContainer, pod: &PodSpec, resources: v1::Resources) -> v1::Container {
+pub(super) fn build(
+    resolved: &ResolvedContainer,
+    pod: &PodSpec,
+    resources: v1::Resources,
+    links: &ServiceLinks,
+) -> v1::Container {
     let spec = &resolved.spec;
     let (kind, target) = match &resolved.kind {
         ContainerKind::Init => (v1::ContainerKind::Init, None),
@@ -23,6 +28,8 @@ pub(super) fn build(resolved: &ResolvedContainer, pod: &PodSpec, resources: v1::
         let mut policies = spec.resize_policy.iter().flatten();
         policies.any(|policy| policy.resource_name == resource && policy.restart_policy == "RestartContainer")
     };
+    let own_env = spec.env.iter().flatten().map(|env| (env.name.as_str(), env.value.as_deref().unwrap_or("")));
+    let tcp = spec.ports.iter().flatten().filter(|port| matches!(port.protocol.as_deref(), None | Some("TCP")));
     v1::Container {
         name: spec.name.clone(),
         kind: kind.into(),
@@ -30,7 +37,7 @@ pub(super) fn build(resolved: &ResolvedContainer, pod: &PodSpec, resources: v1::
         image: Some(image::build(&spec.image, &spec.image_pull_policy, &resolved.credentials)),
         command: spec.command.clone().unwrap_or_default(),
         args: spec.args.clone().unwrap_or_default(),
-        env: spec.env.iter().flatten().map(|env| variable(&env.name, env.value.as_deref().unwrap_or(""))).collect(),
+        env: links.iter().chain(own_env).map(|(name, value)| variable(name, value)).collect(),
         working_dir: spec.working_dir.clone().unwrap_or_default(),
         mounts: spec.volume_mounts.iter().flatten().map(mount).collect(),
         resources: Some(resources),
@@ -53,6 +60,8 @@ pub(super) fn build(resolved: &ResolvedContainer, pod: &PodSpec, resources: v1::
         restart_on_cpu_resize: restarts_for("cpu"),
         restart_on_memory_resize: restarts_for("memory"),
         has_mutable_env: resolved.has_mutable_env,
+        has_service_links: pod.enable_service_links != Some(false),
+        tcp_ports: tcp.flat_map(|port| [Some(port.container_port), port.host_port]).flatten().map(unsigned).collect(),
         env_file_keys: resolved.env_file_keys.iter().map(env_file_key).collect(),
         env_request: resolved.env_request.unwrap_or_default(),
     }

@@ -31,7 +31,7 @@ pub(super) fn build(desired: &DesiredPod, allocated: &PodSpec, instance: &Instan
     let dns = inputs.dns.clone();
     let long_lived = inputs.containers.iter().filter(|c| matches!(c.kind, ContainerKind::App | ContainerKind::Sidecar));
     let sized = |resolved: &ResolvedContainer| {
-        container::build(resolved, spec, resources::of_container(allocated, &resolved.spec.name))
+        container::build(resolved, spec, resources::of_container(allocated, &resolved.spec.name), &inputs.service_links)
     };
     let containers: Vec<_> = inputs.containers.iter().map(sized).collect();
     // As on a kubelet, a volume that nothing uses is not set up.
@@ -58,6 +58,7 @@ pub(super) fn build(desired: &DesiredPod, allocated: &PodSpec, instance: &Instan
             options: dns.options,
         }),
         share_process_namespace: spec.share_process_namespace.unwrap_or_default(),
+        host_network: spec.host_network.unwrap_or_default(),
         host_pid: spec.host_pid.unwrap_or_default(),
         host_ipc: spec.host_ipc.unwrap_or_default(),
         fs_group: security.fs_group.map(unsigned),

@@ -20,12 +20,10 @@ const NEWER_FIELDS: [(&str, &str); 10] = [
 ];
 
 /// Why the pod cannot run here, if it cannot.
-pub(in crate::pods) fn refusal(pod: &Pod, agent_port: u16) -> Option<Cause> {
+pub(in crate::pods) fn refusal(pod: &Pod) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
-    let containers = || spec.init_containers.iter().flatten().chain(&spec.containers);
-    (of_pod(spec))
-        .or_else(|| containers().find_map(|container| of_container(spec, container)))
-        .or_else(|| containers().find_map(|container| of_ports(container, agent_port)))
+    let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    (of_pod(spec)).or_else(|| containers.find_map(|container| of_container(spec, container)))
 }
 
 /// The first of [`NEWER_FIELDS`] below `value` that asks for more than was done before the field existed.
@@ -119,17 +117,6 @@ fn of_fields(container: &Container) -> Option<String> {
     (feature.map(str::to_owned))
         .or_else(|| other_action.map(|rule| format!("the restartPolicyRules action {}", rule.action)))
         .or_else(|| newer_field("", &serde_json::to_value(container).ok()?))
-}
-
-fn of_ports(container: &Container, agent_port: u16) -> Option<Cause> {
-    let reserved = i32::from(agent_port);
-    let mut tcp =
-        container.ports.iter().flatten().filter(|port| matches!(port.protocol.as_deref(), None | Some("TCP")));
-    tcp.any(|port| port.container_port == reserved || port.host_port == Some(reserved)).then(|| {
-        let message =
-            format!("container {:?}: TCP port {reserved} is the agent's; see the setting agent.port", container.name);
-        Cause::new("Unsupported", message)
-    })
 }
 
 /// Charts often write an empty `seLinuxOptions`.

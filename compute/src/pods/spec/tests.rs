@@ -15,7 +15,7 @@ fn mounting(volume: Value) -> Value {
 }
 
 fn refused(spec: Value) -> Option<String> {
-    refusal(&pod(json!({ "spec": spec })), 9440).map(|cause| cause.message)
+    refusal(&pod(json!({ "spec": spec }))).map(|cause| cause.message)
 }
 
 #[test]
@@ -105,7 +105,6 @@ fn each_refusal_names_its_field() {
             "appArmorProfile",
         ),
         (container(json!({ "name": "c", "resources": { "limits": { "hugepages-2Mi": "2Mi" } } })), "hugepages"),
-        (container(json!({ "name": "c", "ports": [{ "containerPort": 9440 }] })), "TCP port 9440 is the agent's"),
     ] {
         let message = refused(spec).unwrap_or_default();
         assert!(message.contains(expected), "{message:?} lacks {expected:?}");

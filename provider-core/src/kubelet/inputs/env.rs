@@ -15,7 +15,7 @@ pub(super) fn substitute_in_probes(scope: &Scope, container: &mut Container) -> 
     let probes = [&mut container.startup_probe, &mut container.readiness_probe, &mut container.liveness_probe];
     let probes = probes.into_iter().filter_map(|probe| Some(&mut probe.as_mut()?.exec.as_mut()?.command));
     for word in probes.flatten().flatten() {
-        *word = expand_variables(scope, word, &written)?;
+        *word = expand(word, &scope.budget, |name| written.get(name).map(String::as_str))?;
     }
     Ok(())
 }
@@ -36,11 +36,15 @@ pub(super) fn substitute(scope: &Scope, container: &mut Container) -> Result<(),
 }
 
 fn expand_variables(scope: &Scope, text: &str, variables: &Variables) -> Result<String, ResolveError> {
-    expand(text, &scope.budget, |name| variables.get(name).map(String::as_str))
+    expand(text, &scope.budget, |name| value_of(scope, variables, name))
+}
+
+fn value_of<'a>(scope: &'a Scope, variables: &'a Variables, name: &str) -> Option<&'a str> {
+    variables.get(name).map(String::as_str).or_else(|| scope.sources.service_env().ok()?.links.get(name))
 }
 
 fn container_variables(scope: &Scope, container: &Container) -> Result<Variables, ResolveError> {
-    let mut variables = scope.sources.service_env()?.clone();
+    let mut variables = Variables::clone(&scope.sources.service_env()?.api_server);
     for source in container.env_from.iter().flatten() {
         let map = source.config_map_ref.as_ref().map(|map| (Kind::ConfigMap.named(&map.name), map.optional));
         let secret = source.secret_ref.as_ref().map(|secret| (Kind::Secret.named(&secret.name), secret.optional));
@@ -117,9 +121,9 @@ fn expand_sub_path(scope: &Scope, mount: &mut VolumeMount, variables: &Variables
     let Some(expression) = mount.sub_path_expr.take().filter(|text| !text.is_empty()) else { return Ok(()) };
     let mut missing = Vec::new();
     let path = expand(&expression, &scope.budget, |name| {
-        let value = variables.get(name).filter(|value| !value.is_empty());
+        let value = value_of(scope, variables, name).filter(|value| !value.is_empty());
         missing.extend(value.is_none().then(|| name.to_owned()));
-        value.map(String::as_str)
+        value
     })?;
     // The messages name the expression, as its value may come from a Secret.
     if !missing.is_empty() {

@@ -31,13 +31,16 @@ use self::objects::Objects;
 use self::references::{References, containers, env_objects};
 pub(super) use self::scope::Environment;
 use self::service_env::ServiceEnv;
-use self::sources::{FetchState, ObjectData, ObjectKey, Sources, TokenKey, Variables};
+use self::sources::{FetchState, ObjectData, ObjectKey, ServiceVariables, Sources, TokenKey};
 use self::subscription::Subscription;
 use self::tokens::Tokens;
 use super::metrics::Metrics;
 use super::observed::UnknownFields;
+use super::status::has_run;
 use crate::Clock;
-use crate::pod::{ContainerKind, EnvRequest, PodEvent, PodInputs, is_terminal};
+use crate::pod::{
+    ContainerKind, EnvRequest, PodEvent, PodInputs, declared_containers, is_terminal, recorded_containers,
+};
 
 /// Fetches inputs for as long as a pod needs them.
 pub(super) struct InputStore {
@@ -67,7 +70,9 @@ pub(super) struct InputResolver {
     // Lists, as a map's smallest node has room for eleven entries and most pods need one.
     objects: Vec<(ObjectKey, Subscription<Option<Arc<ObjectData>>>)>,
     tokens: Vec<(TokenKey, Subscription<Bytes>)>,
-    service_env: Option<Subscription<Arc<Variables>>>,
+    service_env: Option<Subscription<ServiceVariables>>,
+    /// Once every container has run, a change of Services alone is not worth a new spec.
+    follows_services: bool,
     /// By container.
     answered: BTreeMap<String, EnvRequest>,
     /// Yields the requests that are being answered, once their objects have been read again.
@@ -153,7 +158,7 @@ impl InputResolver {
             self.answered.extend(rereading.get_mut().await);
             self.rereading = None;
         };
-        let services = self.service_env.as_mut().map(Subscription::changed);
+        let services = self.service_env.as_mut().filter(|_| self.follows_services).map(Subscription::changed);
         select_all(objects.chain(tokens).chain(services).chain([answered.boxed()])).await;
         self.resolved_for = Weak::new();
     }
@@ -161,16 +166,19 @@ impl InputResolver {
     fn has_changed(&self) -> bool {
         self.objects.iter().any(|(_, subscription)| subscription.has_changed())
             || self.tokens.iter().any(|(_, subscription)| subscription.has_changed())
-            || self.service_env.as_ref().is_some_and(Subscription::has_changed)
+            || self.follows_services && self.service_env.as_ref().is_some_and(Subscription::has_changed)
     }
 
     fn subscribe(&mut self, store: &InputStore, pod: &Pod, references: References) -> Sources {
         let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
         let linked = references.has_service_links.then_some(namespace);
+        let service_env = self.service_env.get_or_insert_with(|| store.service_env.subscribe(linked)).read();
+        let has_all_run = recorded_containers(pod).filter(|it| has_run(it)).count() == declared_containers(pod).count();
+        self.follows_services = !has_all_run || !matches!(service_env, FetchState::Ready(_));
         Sources {
             objects: read_all(&mut self.objects, references.objects, |key| store.objects.subscribe(namespace, key)),
             tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key)),
-            service_env: self.service_env.get_or_insert_with(|| store.service_env.subscribe(linked)).read(),
+            service_env,
             env_requests: self.answered.clone(),
         }
     }

@@ -67,7 +67,11 @@ pub(super) fn resolve(
     let (dns, dns_warning) = network::dns(&scope);
     warnings.extend(dns_warning.filter(|_| !has_started).map(PodEvent::warning));
     let (hostname, hosts_file) = (hostname.unwrap_or_default(), network::hosts_file(&scope));
-    (PodInputs { containers: resolved, volumes, image_volume_credentials, hostname, hosts_file, dns }, warnings)
+    let service_links = sources.service_env().map(|services| services.links.clone()).unwrap_or_default();
+    (
+        PodInputs { containers: resolved, volumes, image_volume_credentials, service_links, hostname, hosts_file, dns },
+        warnings,
+    )
 }
 
 fn creating(message: &str) -> Cause {

@@ -8,8 +8,9 @@ use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::sources::{FetchState, Variables};
+use super::sources::{FetchState, ServiceVariables, Variables};
 use super::subscription::Subscription;
+use crate::pod::ServiceLinks;
 use crate::watch::{Change, Watch};
 
 const API_NAMESPACE: &str = "default";
@@ -23,13 +24,12 @@ pub(super) struct ServiceEnv {
 #[derive(Default)]
 struct ServiceCache {
     /// By namespace and name.
-    services: FetchState<BTreeMap<(String, String), ServiceLink>>,
+    services: FetchState<BTreeMap<(String, String), Arc<Variables>>>,
     /// By namespace, and `None` for pods that want only the API server's.
-    senders: BTreeMap<Option<String>, watch::Sender<FetchState<Arc<Variables>>>>,
+    senders: BTreeMap<Option<String>, watch::Sender<FetchState<ServiceVariables>>>,
 }
 
 /// What the variables of one Service are made from.
-#[derive(PartialEq)]
 pub(super) struct ServiceLink {
     ip: String,
     ports: Vec<ServicePort>,
@@ -40,7 +40,7 @@ impl ServiceEnv {
         Self { client, state: Mutex::default() }
     }
 
-    pub(super) fn subscribe(&self, namespace: Option<&str>) -> Subscription<Arc<Variables>> {
+    pub(super) fn subscribe(&self, namespace: Option<&str>) -> Subscription<ServiceVariables> {
         let ServiceCache { services, senders } = &mut *self.state.lock();
         senders.retain(|_, sender| !sender.is_closed());
         let sender = senders.entry(namespace.map(str::to_owned));
@@ -52,7 +52,9 @@ impl ServiceEnv {
 
     pub(super) async fn run(&self) {
         let reduce = |service: Service| {
-            ((service.namespace().unwrap_or_default(), service.name_any()), ServiceLink::of(service))
+            let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
+            let variables = ServiceLink::of(service).map(|link| Arc::new(link.variables(&name)));
+            ((namespace, name), variables)
         };
         let mut changes = Watch::new(Api::all(self.client.clone()), None, reduce);
         loop {
@@ -63,19 +65,19 @@ impl ServiceEnv {
 }
 
 impl ServiceCache {
-    fn apply(&mut self, change: Change<((String, String), Option<ServiceLink>)>) {
+    fn apply(&mut self, change: Change<((String, String), Option<Arc<Variables>>)>) {
         let mut only = None;
         match (change, &mut self.services) {
             (Change::Listed(all), services) => {
                 *services = FetchState::Ready(all.into_iter().filter_map(|(key, link)| Some((key, link?))).collect());
             }
             (Change::Applied((key, Some(link))), FetchState::Ready(services)) => {
-                only = Some(key.0.clone());
+                only = Some(key.clone());
                 services.insert(key, link);
             }
             (Change::Applied((key, _)) | Change::Deleted((key, _)), FetchState::Ready(services)) => {
                 services.remove(&key);
-                only = Some(key.0);
+                only = Some(key);
             }
             (Change::Failed(error), services) => {
                 tracing::warn!(error, "the watch of Services failed");
@@ -86,7 +88,7 @@ impl ServiceCache {
             }
             _ => return,
         }
-        only.take_if(|namespace| namespace == API_NAMESPACE);
+        let only = only.filter(|(namespace, name)| namespace != API_NAMESPACE || name != API_SERVICE).map(|key| key.0);
         for (namespace, sender) in self.senders.iter().filter(|(namespace, _)| only.is_none() || **namespace == only) {
             visible(&self.services, namespace.as_deref()).publish(sender);
         }
@@ -94,21 +96,22 @@ impl ServiceCache {
 }
 
 fn visible(
-    services: &FetchState<BTreeMap<(String, String), ServiceLink>>,
+    services: &FetchState<BTreeMap<(String, String), Arc<Variables>>>,
     namespace: Option<&str>,
-) -> FetchState<Arc<Variables>> {
+) -> FetchState<ServiceVariables> {
     let services = match services {
         FetchState::Loading => return FetchState::Loading,
         FetchState::Failed(error) => return FetchState::Failed(error.clone()),
         FetchState::Ready(services) => services,
     };
-    let api = services.get_key_value(&(API_NAMESPACE.to_owned(), API_SERVICE.to_owned()));
+    let api_in = |namespace: &str| services.get(&(namespace.to_owned(), API_SERVICE.to_owned()));
+    // As on a kubelet, a namespace's own Service of that name comes first.
+    let api_server = namespace.and_then(api_in).or(api_in(API_NAMESPACE)).cloned().unwrap_or_default();
     let local = namespace.into_iter().flat_map(|namespace| {
         services.range((namespace.to_owned(), String::new())..).take_while(move |((found, _), _)| found == namespace)
     });
-    FetchState::Ready(Arc::new(
-        api.into_iter().chain(local).flat_map(|((_, name), link)| link.variables(name)).collect(),
-    ))
+    let links = local.filter(|((_, name), _)| name != API_SERVICE).map(|(_, variables)| variables.clone());
+    FetchState::Ready(ServiceVariables { api_server, links: ServiceLinks(links.collect()) })
 }
 
 impl ServiceLink {

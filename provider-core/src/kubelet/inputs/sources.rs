@@ -8,7 +8,7 @@ use bytes::Bytes;
 use k8s_openapi::api::core::v1::ServiceAccountTokenProjection;
 use tokio::sync::watch;
 
-use crate::pod::EnvRequest;
+use crate::pod::{EnvRequest, ServiceLinks};
 
 pub(super) type Variables = BTreeMap<String, String>;
 
@@ -100,13 +100,19 @@ impl From<&ServiceAccountTokenProjection> for TokenKey {
     }
 }
 
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct ServiceVariables {
+    pub(super) api_server: Arc<Variables>,
+    pub(super) links: ServiceLinks,
+}
+
 /// What is known at one moment of all that a pod refers to.
 #[derive(Default)]
 pub(super) struct Sources {
     /// `None` for an object that does not exist.
     pub(super) objects: BTreeMap<ObjectKey, FetchState<Option<Arc<ObjectData>>>>,
     pub(super) tokens: BTreeMap<TokenKey, FetchState<Bytes>>,
-    pub(super) service_env: FetchState<Arc<Variables>>,
+    pub(super) service_env: FetchState<ServiceVariables>,
     /// Each container's latest request for which the objects have been read again.
     pub(super) env_requests: BTreeMap<String, EnvRequest>,
 }
@@ -124,8 +130,8 @@ impl Sources {
         self.tokens.get(key).ok_or(ResolveError::Loading)?.ready(|| "token".into())
     }
 
-    pub(super) fn service_env(&self) -> Result<&Variables, ResolveError> {
-        self.service_env.ready(|| "services".into()).map(|service_env| &**service_env)
+    pub(super) fn service_env(&self) -> Result<&ServiceVariables, ResolveError> {
+        self.service_env.ready(|| "services".into())
     }
 }
 

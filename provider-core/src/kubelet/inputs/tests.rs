@@ -23,7 +23,7 @@ impl Case {
             "status": { "podIP": "10.0.0.7" },
         });
         json_patch::merge(&mut pod["spec"], &spec);
-        let sources = Sources { service_env: FetchState::Ready(Arc::default()), ..Sources::default() };
+        let sources = Sources { service_env: FetchState::Ready(Default::default()), ..Sources::default() };
         Self {
             pod,
             sources,
@@ -96,9 +96,11 @@ fn later_variables_win_and_only_literal_values_expand() {
         "s",
         &[("k", "$(B)")],
     );
-    case.sources.service_env =
-        FetchState::Ready(Arc::new([("LINK".into(), "l".into()), ("X_A".into(), "l".into())].into()));
-    assert_eq!(case.variables(), ["B=map;l;$(LATER)", "LATER=$(B)", "LINK=l", "X_A=map", "X_B="]);
+    let links =
+        crate::pod::ServiceLinks([Arc::new([("LINK".into(), "l".into()), ("X_A".into(), "l".into())].into())].into());
+    case.sources.service_env = FetchState::Ready(super::sources::ServiceVariables { links, ..Default::default() });
+    assert_eq!(case.resolve().0.service_links.get("LINK"), Some("l"));
+    assert_eq!(case.variables(), ["B=map;l;$(LATER)", "LATER=$(B)", "X_A=map", "X_B="]);
     let spec = json!(case.resolve().0.containers[0].spec);
     assert_eq!(spec["args"], json!(["$(B)", "$(B)"]));
 }

@@ -83,6 +83,7 @@ fn meta_data(cloud: &Cloud, instance: &Instance, path: &str) -> Option<String> {
         "placement/availability-zone-id" => account::zone_id(&instance.zone)?,
         "placement/host-id" => instance.host_id.clone()?,
         "placement/region" => account::REGION.to_owned(),
+        "public-keys" => format!("0={}", instance.key_name.as_ref()?),
         "spot/instance-action" => json!({"action": "terminate", "time": instance.interruption_time?}).to_string(),
         path => iam(instance.profile_arn.as_ref()?, cloud.wall_time(), path.strip_prefix("iam/")?)?,
     })

@@ -58,6 +58,7 @@ async fn answer(world: Arc<World>, mut stream: UnixStream) -> Result<()> {
             Request::Leader => json!(replica::leader(&world.replicas).await?),
             Request::Calls => json!(world.ec2.call_counts()),
             Request::Snapshot => json!(world.ec2.snapshot()),
+            Request::NetworkChanges => json!(*world.network_changes.lock()),
             Request::Exec { machine, command } => json!(world.exec(&machine, &command).await?),
             Request::Offer(port, socket) => {
                 let listener = TcpListener::bind((HUB, port)).await?;

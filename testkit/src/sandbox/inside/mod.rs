@@ -23,6 +23,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::try_join_all;
 use futures::{FutureExt, TryFutureExt};
+use parking_lot::Mutex;
 use rustix::thread::UnshareFlags;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UnixListener};
@@ -35,7 +36,7 @@ use self::replica::Replica;
 use self::settings::Settings;
 use self::vms::VirtualMachines;
 use super::cli::Options;
-use super::control::{self, Reply};
+use super::control::{self, NetworkChanges, Reply};
 use super::layout::{self, SandboxDir};
 use super::lifeline::{self, HostPorts, Orders};
 use super::relay;
@@ -52,6 +53,7 @@ struct World {
     network: Network,
     machines: Arc<Machines>,
     vms: Option<Arc<VirtualMachines>>,
+    network_changes: Arc<Mutex<NetworkChanges>>,
     kubelet: Option<Process>,
     replicas: Vec<Replica>,
     settings: Settings,
@@ -96,12 +98,13 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     let machines = Arc::new(Machines::new(dir.clone(), network.clone(), options.public_images)?);
     let vms = options.vms.then(|| VirtualMachines::new(dir.clone(), network.clone(), options.public_images));
     let vms = vms.transpose()?.map(Arc::new);
+    let network_changes = Arc::default();
     let hypervisor: Arc<dyn Hypervisor> = match &vms {
         Some(vms) => {
             services.spawn(vms::serve_dhcp());
             vms.clone()
         }
-        None if options.no_op_agents => Arc::new(NoOpAgents::new(dir.clone(), &network)?),
+        None if options.no_op_agents => Arc::new(NoOpAgents::new(dir.clone(), &network, Arc::clone(&network_changes))?),
         None => machines.clone(),
     };
     let (plane, ec2) =
@@ -133,7 +136,8 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
         services.spawn(node.ended().map(|error| Err(error.into())));
     }
 
-    let world = Arc::new(World { plane, client, ec2, network, machines, vms, kubelet, replicas, settings });
+    let world =
+        Arc::new(World { plane, client, ec2, network, machines, vms, network_changes, kubelet, replicas, settings });
     services.spawn(commands::serve(world.clone(), UnixListener::bind(dir.control_socket())?));
     services.spawn(async move { try_join_all(world.replicas.iter().map(Replica::supervise)).await.map(drop) });
     Ok(())

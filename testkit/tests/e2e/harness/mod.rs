@@ -3,6 +3,7 @@
 //! Most tests take a namespace in the one shared sandbox with [`TestNamespace::new`]. A test that would disturb others, or
 //! that counts instances or calls, starts a [`Cluster`] of its own and ends with [`Cluster::finish`], which audits.
 
+pub mod debian;
 pub mod iam;
 mod namespace;
 pub mod pods;
@@ -14,7 +15,9 @@ use std::time::Duration;
 
 pub use namespace::TestNamespace;
 use testkit::ec2::Instance;
+use testkit::registry::Registry;
 use testkit::sandbox::{Output, OwnedSandbox, Sandbox};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
@@ -55,6 +58,24 @@ impl Cluster {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, settings.to_string()).unwrap();
         Self::start(&[flags, &["--config", file.path().to_str().unwrap()]].concat()).await
+    }
+
+    /// Its pods pull the images of `host` from `registry`.
+    pub async fn with_registry(host: &str, registry: Registry, flags: &[&str]) -> Self {
+        const PORT: u16 = 5001;
+        let mirrors = serde_json::json!({host: format!("http://{}:{PORT}", testkit::sandbox::EC2.ip())});
+        let cluster = Self::with_settings(serde_json::json!({"agent": {"registryMirrors": mirrors}}), flags).await;
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, offered) = (listener.local_addr().unwrap(), cluster.offer(PORT).await.unwrap());
+        tokio::spawn(registry.serve(listener));
+        tokio::spawn(async move {
+            while let Ok((mut near, _)) = offered.accept().await {
+                tokio::spawn(async move {
+                    tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await
+                });
+            }
+        });
+        cluster
     }
 
     /// With the `node-agent` and `vm-agent` that lie beside this copy of `sandbox`.

@@ -17,16 +17,15 @@ pub fn is_on_purpose(line: &str) -> bool {
 pub const ON_PURPOSE: &[Difference] = &[
     Difference {
         topic: "Network",
-        here: "The pod has its instance's network and address, with or without `hostNetwork`. A NetworkPolicy does not apply \
-            to it; [security groups](../security-groups.md) do",
-        reason: "No CNI plugin runs",
+        here: "The pod has its instance's address, with or without `hostNetwork`, and no IPv6. From outside, \
+            [a few ports](network.md#ports) lead to the instance",
+        reason: "No CNI plugin runs, and a second address would double the use of subnets",
         explains: &[],
     },
     Difference {
         topic: "Services",
-        here: "Every ready endpoint is used, whatever the traffic policy or topology hint. With `sessionAffinity`, the pod \
-            keeps its endpoint for as long as that is ready",
-        reason: "No other pod shares the machine, and the pod is the only client of its rules",
+        here: "`internalTrafficPolicy: Local` and `PreferSameNode` do not narrow the endpoints to the node",
+        reason: "No other pod shares the machine",
         explains: &[],
     },
     Difference {
@@ -63,7 +62,7 @@ pub const ON_PURPOSE: &[Difference] = &[
     },
     Difference {
         topic: "The first container",
-        here: "Images are all pulled at once. It waits up to 0.5 s for the Service rules",
+        here: "Images are all pulled at once. It waits for the Service rules and its NetworkPolicies",
         reason: "The instance is new",
         explains: &[],
     },

@@ -11,8 +11,6 @@ mod shrink;
 use std::ops::Range;
 
 use futures::{StreamExt, stream};
-use serde_json::json;
-use tokio::net::{TcpListener, TcpStream};
 
 use self::comparison::compare;
 use self::differences::{Difference, ON_PURPOSE};
@@ -21,7 +19,6 @@ use crate::reference::keep_current;
 
 const QUICK_SEEDS: Range<u64> = 0..12;
 const AT_ONCE: usize = 16;
-const REGISTRY_PORT: u16 = 5001;
 
 /// `SOLOPOD_SEEDS` is one seed, or `FROM..TO`.
 fn seeds() -> Range<u64> {
@@ -35,20 +32,7 @@ fn seeds() -> Range<u64> {
 }
 
 async fn start_cluster() -> Cluster {
-    let mirrors = json!({fixtures::HOST: format!("http://{}:{REGISTRY_PORT}", testkit::sandbox::EC2.ip())});
-    let cluster = Cluster::with_settings(json!({"agent": {"registryMirrors": mirrors}}), &["--kubelet"]).await;
-
-    let registry = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, offered) = (registry.local_addr().unwrap(), cluster.offer(REGISTRY_PORT).await.unwrap());
-    tokio::spawn(fixtures::registry().serve(registry));
-    tokio::spawn(async move {
-        while let Ok((mut near, _)) = offered.accept().await {
-            tokio::spawn(async move {
-                tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await
-            });
-        }
-    });
-    cluster
+    Cluster::with_registry(fixtures::HOST, fixtures::registry(), &["--kubelet"]).await
 }
 
 #[tokio::test]

@@ -9,6 +9,8 @@ mod jobs;
 mod lifecycle;
 mod logs;
 mod network;
+mod network_policies;
+mod own_network;
 mod probes;
 mod process_runtime;
 mod refusals;
@@ -17,3 +19,5 @@ mod security;
 mod streams;
 mod support;
 mod volumes;
+
+pub use support::get_page;

@@ -138,17 +138,6 @@ async fn the_metadata_service_is_open_only_to_a_pod_with_an_instance_profile() {
 }
 
 #[tokio::test]
-async fn the_agents_port_is_closed_to_its_own_pod() {
-    let space = TestNamespace::new().await;
-    let pod = space.start("curious", spec(IDLE)).await;
-    let (ip, port) = (text(&pod["status"]["podIP"]), space.agent_port());
-    space.sandbox.connect(format!("{ip}:{port}").parse().unwrap()).await.unwrap();
-    for address in [ip, "127.0.0.1"] {
-        assert_holds(&space.exec("curious", &format!("nc {address} {port} 2>&1; true")).await, "Connection refused");
-    }
-}
-
-#[tokio::test]
 async fn a_host_port_leads_to_its_container_port() {
     let space = TestNamespace::new().await;
     let fields = json!({"ports": [{"containerPort": 8080, "hostPort": 18080}], "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1}});

@@ -12,7 +12,6 @@ async fn an_unsupported_feature_is_named_in_an_event_and_the_status_and_gets_no_
     let main = |fields| json!({"containers": [shell("main", "true", fields)]});
     let mounted = main(json!({"volumeMounts": [mount("data", "/data")]}));
     let volume = |source| with(mounted.clone(), json!({"volumes": [with(json!({"name": "data"}), source)]}));
-    let port = space.agent_port();
     let cases = [
         (
             volume(json!({"persistentVolumeClaim": {"claimName": "data"}})),
@@ -26,7 +25,6 @@ async fn an_unsupported_feature_is_named_in_an_event_and_the_status_and_gets_no_
             main(json!({"securityContext": {"appArmorProfile": {"type": "RuntimeDefault"}}})),
             "appArmorProfile is not supported",
         ),
-        (main(json!({"ports": [{"containerPort": port}]})), &format!("TCP port {port} is the agent's")),
     ];
     for (index, (fields, cause)) in cases.into_iter().enumerate() {
         let name = format!("case-{index}");

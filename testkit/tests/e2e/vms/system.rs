@@ -25,6 +25,7 @@ async fn a_pod_lives_through_what_happens_on_a_real_machine() {
     it_has_its_own_kernel_and_cgroup_v2(&space, &id).await;
     the_agent_started_before_the_end_of_the_boot_and_with_no_reload(&space, &id).await;
     the_rules_come_back_after_a_restart_of_nftables(&space, &id).await;
+    it_serves_on_the_ports_of_sshd_and_the_resolver_and_the_lease_is_renewed(&space, &id).await;
     a_restart_of_the_unit_leaves_the_container_alone(&space, &id).await;
     a_reboot_stops_the_container_gracefully_and_it_runs_again(&space, &id).await;
 }
@@ -51,6 +52,21 @@ async fn the_rules_come_back_after_a_restart_of_nftables(space: &TestNamespace, 
     let restored = "until nft list ruleset | grep -q 10.96.0.10; do sleep 0.1; done; journalctl -u solopod-agent";
     assert!(space.on_machine(id, restored).await.contains("restoring the rules"));
     space.exec("p", "nslookup kubernetes.default.svc.cluster.local && ! nc -w 2 10.0.255.2 80 </dev/null").await;
+}
+
+async fn it_serves_on_the_ports_of_sshd_and_the_resolver_and_the_lease_is_renewed(space: &TestNamespace, id: &str) {
+    let taken = space.on_machine(id, "ss -Hltnp").await;
+    assert!(taken.contains("sshd") && taken.contains(":53 "), "{taken}");
+    space.exec("p", "echo pod >/tmp/index.html; httpd -p 22 -h /tmp && httpd -p 53 -h /tmp").await;
+    let renew = "is_fresh() { ip -4 address show eth0 | grep -Eq 'valid_lft 3(59|60)'; }
+        while is_fresh; do sleep 1; done; networkctl renew eth0
+        for try in $(seq 100); do is_fresh && exit; sleep 0.5; done; exit 1";
+    space.on_machine(id, renew).await;
+    let address = space.ready("p").await["status"]["podIP"].take();
+    for port in [22, 53] {
+        let stream = space.sandbox.connect(format!("{}:{port}", address.as_str().unwrap()).parse().unwrap()).await;
+        assert_eq!(crate::pods::get_page(stream.unwrap()).await, "pod");
+    }
 }
 
 async fn a_restart_of_the_unit_leaves_the_container_alone(space: &TestNamespace, id: &str) {

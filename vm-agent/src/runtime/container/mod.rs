@@ -1,4 +1,4 @@
-//! The `container` runtime: images under `runc`, in the instance's network namespace.
+//! The `container` runtime: images under `runc`.
 
 mod allocatable;
 mod capabilities;
@@ -50,7 +50,12 @@ impl Containers {
         if cgroups.is_none() {
             tracing::warn!("in a user namespace: CPU and memory limits are not enforced, and only mapped ids can run");
         }
-        Ok(Self { namespaces: PodNamespaces::new(settings.run_dir.join("pod")), settings, host, cgroups })
+        Ok(Self {
+            namespaces: PodNamespaces::new(settings.run_dir.join("pod"), settings.network_namespace.clone()),
+            settings,
+            host,
+            cgroups,
+        })
     }
 
     fn runc(&self, id: &RunId) -> Runc {

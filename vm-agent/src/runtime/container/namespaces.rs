@@ -4,7 +4,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
@@ -13,8 +12,9 @@ use vm_agent_proto::v1::PodSpec;
 
 use super::pause;
 use crate::files::{create_private_dir, ignore_missing};
+use crate::namespaces::{enter_network, is_pinned, pin, set_sysctl, unshare};
 use crate::runtime::api::Error;
-use crate::runtime::os::{unmount, unshare};
+use crate::runtime::os::unmount;
 
 /// As under containerd, any user may bind a low port and ping.
 const DEFAULT_SYSCTLS: [(&str, &str); 2] =
@@ -22,6 +22,7 @@ const DEFAULT_SYSCTLS: [(&str, &str); 2] =
 
 pub(super) struct PodNamespaces {
     dir: PathBuf,
+    network: Option<PathBuf>,
     pub ipc: PathBuf,
     pub uts: PathBuf,
     pub pid: PathBuf,
@@ -31,14 +32,28 @@ pub(super) struct PodNamespaces {
 }
 
 impl PodNamespaces {
-    pub fn new(dir: PathBuf) -> Self {
+    pub fn new(dir: PathBuf, network: Option<PathBuf>) -> Self {
         let [ipc, uts, pid, shm] = ["ipc", "uts", "pid", "shm"].map(|name| dir.join(name));
-        Self { ipc, uts, pid, shm, hostname_file: dir.join("hostname"), pause_record: dir.join("pause.json"), dir }
+        Self {
+            network,
+            ipc,
+            uts,
+            pid,
+            shm,
+            hostname_file: dir.join("hostname"),
+            pause_record: dir.join("pause.json"),
+            dir,
+        }
+    }
+
+    /// `None` if the pod is in the instance's.
+    pub fn network(&self, pod: &PodSpec) -> Option<&Path> {
+        self.network.as_deref().filter(|_| !pod.host_network)
     }
 
     pub fn prepare(&self, pod: &PodSpec, helper: &Path, monitor_cgroups: &[PathBuf]) -> Result<(), Error> {
         // The UTS namespace is pinned last, so it shows that all before it was done.
-        if !self.is_mounted(&self.uts) {
+        if !is_pinned(&self.uts) {
             self.release().and_then(|()| self.create_files(pod)).map_err(Error::io("create the pod's /dev/shm"))?;
             on_own_thread(|| self.create_namespaces(pod))?;
         }
@@ -53,11 +68,6 @@ impl PodNamespaces {
             std::thread::Builder::new().spawn(move || pause.wait()).map_err(Error::io("start a thread"))?;
         }
         Ok(())
-    }
-
-    fn is_mounted(&self, path: &Path) -> bool {
-        let device = |path: &Path| path.metadata().map(|metadata| metadata.dev());
-        matches!((device(path), device(&self.dir)), (Ok(own), Ok(parents)) if own != parents)
     }
 
     fn create_files(&self, pod: &PodSpec) -> io::Result<()> {
@@ -76,7 +86,8 @@ impl PodNamespaces {
             rustix::system::sethostname(pod.hostname.as_bytes())
                 .map_err(|error| Error::Config(format!("cannot set the hostname {:?}: {error}", pod.hostname)))?;
         }
-        for (path, value) in DEFAULT_SYSCTLS {
+        self.network(pod).map(enter_network).transpose().map_err(Error::io("enter the pod's network namespace"))?;
+        for (path, value) in DEFAULT_SYSCTLS.into_iter().filter(|_| !pod.host_network) {
             // In a user namespace the group range is refused.
             let _ = set_sysctl(path, value);
         }
@@ -97,21 +108,8 @@ impl PodNamespaces {
     }
 }
 
-/// Runs `work` on a thread that ends with it, so that no other work finds itself in the namespaces that it enters.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work).map_err(Error::io("start a thread"))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
-}
-
-fn pin(namespace: &str, file: &Path) -> io::Result<()> {
-    File::create(file)?;
-    Ok(rustix::mount::mount_bind(format!("/proc/thread-self/ns/{namespace}"), file)?)
-}
-
-fn set_sysctl(path: &str, value: &str) -> io::Result<()> {
-    File::options().write(true).open(Path::new("/proc/sys").join(path))?.write_all(value.as_bytes())
+    crate::namespaces::on_own_thread(work).map_err(Error::io("start a thread"))?
 }
 
 /// The file below `/proc/sys`. Only settings of a namespace are allowed, as on a kubelet.

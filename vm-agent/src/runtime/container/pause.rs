@@ -11,8 +11,8 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::Pid;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
+use crate::namespaces::unshare;
 use crate::runtime::files::{read_record, write_record};
-use crate::runtime::os::unshare;
 
 pub(in crate::runtime) const ARGUMENT: &str = "__pause";
 const NOBODY: u32 = 65535;

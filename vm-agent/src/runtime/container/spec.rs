@@ -80,10 +80,11 @@ fn process(inputs: &Inputs<'_>) -> Process {
 }
 
 fn namespaces(inputs: &Inputs<'_>) -> Vec<LinuxNamespace> {
-    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Pid, Uts};
+    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Uts};
 
     // With a path the container joins a namespace, and without one it gets its own.
     let mut namespaces: Vec<(_, Option<PathBuf>)> = vec![(Mount, None), (Uts, Some(inputs.namespaces.uts.clone()))];
+    namespaces.extend(inputs.namespaces.network(&inputs.request.pod).map(|path| (Network, Some(path.into()))));
     if !inputs.request.pod.host_ipc {
         namespaces.push((Ipc, Some(inputs.namespaces.ipc.clone())));
     }

@@ -16,7 +16,8 @@ impl PodModel {
         let name = &container.name;
         let reads_files = !container.env_file_keys.is_empty();
         let is_restart = self.history(name).latest.is_some();
-        let may_be_outdated = container.has_mutable_env && (is_restart || self.follows_other_work(index));
+        let may_be_outdated = container.has_mutable_env && (is_restart || self.follows_other_work(index))
+            || container.has_service_links && is_restart;
         if !reads_files && !may_be_outdated {
             return true;
         }

@@ -62,7 +62,7 @@ pub(crate) struct Images {
 #[derive(Debug)]
 pub(crate) enum Outcome {
     SandboxSynced { generation: u64, result: Result<(), Cause> },
-    ServicesArrived,
+    NetworkSynced(NetworkState),
     Notices(Notices),
     ShuttingDown,
     Inspected { disk_full: bool, over_limit: Option<String>, exhausted: Option<Resource> },
@@ -77,6 +77,17 @@ pub(crate) enum Outcome {
     Probed { run: RunId, kind: ProbeKind, result: ProbeResult },
     Resized { run: RunId, allocation: Allocation, result: Result<(), String> },
     Ended { run: RunId, end: End },
+}
+
+/// Of the Service rules and the NetworkPolicy.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum NetworkState {
+    #[default]
+    Awaited,
+    Loaded,
+    /// A policy selects a pod that has no network of its own.
+    Unenforceable,
+    Failed(Cause),
 }
 
 #[derive(Debug)]

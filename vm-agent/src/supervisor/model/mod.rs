@@ -22,7 +22,7 @@ mod tests;
 
 use vm_agent_proto::v1::Container;
 
-pub(crate) use self::messages::{Effect, Image, Images, Outcome, ProbeResult, StartFailure};
+pub(crate) use self::messages::{Effect, Image, Images, NetworkState, Outcome, ProbeResult, StartFailure};
 use self::pod::Plan;
 pub(crate) use self::pod::{PodModel, container, run_id};
 pub(crate) use self::requests::Refusal;
@@ -33,7 +33,7 @@ impl PodModel {
         self.now = now;
         match outcome {
             Outcome::SandboxSynced { generation, result } => self.sandbox_synced(generation, result),
-            Outcome::ServicesArrived => self.sandbox.services_arrived = true,
+            Outcome::NetworkSynced(state) => self.network_synced(state),
             Outcome::Notices(notices) => self.take_notices(notices),
             Outcome::ShuttingDown => self.shut_down(),
             Outcome::Inspected { disk_full, over_limit, exhausted } => self.inspected(disk_full, over_limit, exhausted),

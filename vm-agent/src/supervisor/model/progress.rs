@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use vm_agent_proto::v1;
 
-use super::messages::{Hook, ProbeKind};
+use super::messages::{Hook, NetworkState, ProbeKind};
 use crate::image::LocalImage;
 use crate::metadata::Notices;
 use crate::state::record::{Allocation, Cause, Record};
@@ -17,8 +17,7 @@ pub(super) struct Sandbox {
     pub ready: bool,
     pub problem: Option<Cause>,
     pub disk_full: bool,
-    pub services_arrived: bool,
-    pub services_due: Option<Nanos>,
+    pub network: NetworkState,
     pub syncing: bool,
     /// The generation of the last try.
     pub tried: u64,
@@ -32,7 +31,7 @@ impl Sandbox {
     pub fn resume(record: &Record) -> Self {
         let ready =
             record.containers.values().filter_map(|history| history.latest.as_ref()).any(|run| !run.before_reboot);
-        Self { ready, services_arrived: ready, ..Self::default() }
+        Self { ready, network: if ready { NetworkState::Loaded } else { NetworkState::Awaited }, ..Self::default() }
     }
 }
 

@@ -1,13 +1,11 @@
 //! What all containers need before any may start.
 
-use super::messages::Effect;
+use super::messages::{Effect, NetworkState};
 use super::pod::PodModel;
 use super::progress::Sandbox;
 use crate::state::record::Cause;
 use crate::time::{MILLISECOND, Nanos, SECOND};
 
-/// How long the first start waits for Service rules. Without them, a program's first connection may fail.
-const SERVICES_TIMEOUT: Nanos = 500 * MILLISECOND;
 const FIRST_RETRY: Nanos = 500 * MILLISECOND;
 const LONGEST_RETRY: Nanos = 30 * SECOND;
 
@@ -16,7 +14,6 @@ impl PodModel {
         if self.spec.generation == 0 {
             return;
         }
-        self.sandbox.services_due.get_or_insert(self.now + SERVICES_TIMEOUT);
         // Volumes are still updated during the grace period: a token may run out.
         let wanted = self.record.stop_by.is_none() || self.is_active();
         if wanted
@@ -30,13 +27,27 @@ impl PodModel {
     }
 
     /// Whether a container that starts now finds all that the spec promises.
-    pub(super) fn sandbox_allows_start(&mut self) -> bool {
-        let Sandbox { ready, syncing, tried, services_arrived, services_due, .. } = self.sandbox;
-        ready
-            && !syncing
-            && tried == self.spec.generation
-            && self.sandbox.problem.is_none()
-            && (services_arrived || services_due.is_some_and(|due| self.reached(due)))
+    pub(super) fn sandbox_allows_start(&self) -> bool {
+        let Sandbox { ready, syncing, tried, problem, network, .. } = &self.sandbox;
+        *ready && !syncing && *tried == self.spec.generation && problem.is_none() && *network == NetworkState::Loaded
+    }
+
+    pub(super) fn network_synced(&mut self, state: NetworkState) {
+        if std::mem::replace(&mut self.sandbox.network, state) != self.sandbox.network
+            && let Some(problem) = self.network_problem()
+        {
+            self.event(true, "", problem);
+        }
+    }
+
+    pub(super) fn network_problem(&self) -> Option<Cause> {
+        let unenforceable =
+            "A NetworkPolicy selects the pod, and its runtime has no network namespace in which to enforce one";
+        match &self.sandbox.network {
+            NetworkState::Awaited | NetworkState::Loaded => None,
+            NetworkState::Unenforceable => Some(Cause::new("NetworkPolicyUnsupported", unenforceable)),
+            NetworkState::Failed(cause) => Some(cause.clone()),
+        }
     }
 
     pub(super) fn sandbox_synced(&mut self, generation: u64, result: Result<(), Cause>) {

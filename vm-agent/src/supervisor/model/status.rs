@@ -5,6 +5,7 @@ use vm_agent_proto::v1::{self, Container, ContainerKind, RestartPolicy};
 
 use super::disruption::shutting_down;
 use super::eviction::disk_full;
+use super::messages::NetworkState;
 use super::order::succeeded;
 use super::pod::{PodModel, container, reference};
 use crate::state::record::{Cause, End, Event, Run};
@@ -34,6 +35,10 @@ impl PodModel {
             failure: record.failure.clone().map(Into::into),
             interruption: record.interruption.clone().map(Into::into),
             eviction: self.eviction().cloned().map(Into::into),
+            policy: match self.sandbox.network {
+                NetworkState::Unenforceable => v1::PolicyState::Unenforceable.into(),
+                _ => v1::PolicyState::Enforced.into(),
+            },
             events: record.events.iter().map(event).collect(),
             problem: self.problem().filter(|_| !record.finished).map(Into::into),
         }
@@ -50,7 +55,11 @@ impl PodModel {
         }
         let waits = self.work.values().filter_map(|work| work.preparation.waiting.as_ref());
         let no_space = waits.chain(&self.sandbox.problem).any(|cause| cause.disk_full);
-        if no_space || self.sandbox.disk_full { Some(disk_full()) } else { self.sandbox.problem.clone() }
+        if no_space || self.sandbox.disk_full {
+            Some(disk_full())
+        } else {
+            self.sandbox.problem.clone().or_else(|| self.network_problem())
+        }
     }
 
     fn container_status(&self, name: &str) -> v1::ContainerStatus {
@@ -125,7 +134,8 @@ impl PodModel {
             let End { exit_code, reason, message, .. } = End::lost(0);
             return State::Terminated(v1::Terminated { exit_code, reason, message, ..Default::default() });
         }
-        self.waiting(self.waiting_cause(container).filter(|_| self.sandbox.ready).cloned())
+        let for_good = self.network_problem().filter(|_| self.sandbox.network == NetworkState::Unenforceable);
+        self.waiting(for_good.or(self.waiting_cause(container).filter(|_| self.sandbox.ready).cloned()))
     }
 
     /// With no cause, a container only waits for its turn.

@@ -19,22 +19,24 @@ use vm_agent::Agent;
 use self::runtime::NoOpRuntime;
 use super::network::Network;
 use crate::ec2::{Hypervisor, Machine};
+use crate::sandbox::control::NetworkChanges;
 use crate::sandbox::layout::SandboxDir;
 
 pub struct NoOpAgents {
     dir: SandboxDir,
     network_namespace: File,
+    network_changes: Arc<Mutex<NetworkChanges>>,
     running: Mutex<BTreeMap<String, JoinHandle<()>>>,
 }
 
 impl NoOpAgents {
-    pub fn new(dir: SandboxDir, network: &Network) -> Result<Self> {
+    pub fn new(dir: SandboxDir, network: &Network, network_changes: Arc<Mutex<NetworkChanges>>) -> Result<Self> {
         let most = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
         // Real instances do not queue for one disk.
         fs::create_dir_all(dir.instance_disks())?;
         rustix::mount::mount("tmpfs", dir.instance_disks(), "tmpfs", MountFlags::empty(), None)?;
-        Ok(Self { dir, network_namespace: network.gather_instances()?, running: Mutex::default() })
+        Ok(Self { dir, network_namespace: network.gather_instances()?, network_changes, running: Mutex::default() })
     }
 }
 
@@ -51,7 +53,13 @@ impl Hypervisor for NoOpAgents {
         let [state, run, logs] = ["state", "run", "logs"].map(|name| self.dir.instance_disk(&id).join(name));
         fs::create_dir_all(&logs)?;
         let authority = certificates(&machine.user_data).context("the user data holds no certificate")?;
-        let agent = Agent::new(&id, authority, state, run, Arc::new(NoOpRuntime { logs }));
+        let agent = Agent::new(
+            &id,
+            authority,
+            state,
+            run,
+            Arc::new(NoOpRuntime { logs, network_changes: self.network_changes.clone() }),
+        );
         let serving = agent.serve(TcpListener::from_std(listener)?);
         let task = tokio::spawn(async move {
             if let Err(error) = serving.await {

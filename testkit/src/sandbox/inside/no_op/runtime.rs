@@ -2,15 +2,21 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use vm_agent::runtime::{Error, Exit, Run, RunId, Runtime, Session, Signal, StartRequest, Usage};
-use vm_agent_proto::v1::{PodSpec, SessionStart};
+use vm_agent_proto::v1::{PodSpec, ServiceChanges, SessionStart};
+
+use crate::sandbox::control::NetworkChanges;
 
 pub struct NoOpRuntime {
     /// An empty directory, which is every run's log.
     pub logs: PathBuf,
+    /// Shared by all agents.
+    pub network_changes: Arc<Mutex<NetworkChanges>>,
 }
 
 #[async_trait]
@@ -25,6 +31,13 @@ impl Runtime for NoOpRuntime {
 
     async fn prepare_pod(&self, _: &PodSpec) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// Nothing runs, so nothing escapes a policy.
+    async fn apply_network(&self, _: &ServiceChanges) -> bool {
+        let mut all = self.network_changes.lock();
+        *all = NetworkChanges { count: all.count + 1, last: Some(SystemTime::now()) };
+        true
     }
 
     async fn start(&self, _: StartRequest) -> Result<Arc<dyn Run>, Error> {

@@ -67,6 +67,7 @@ fn a_shutdown_stops_containers_gracefully_and_they_run_again_after_the_boot() {
 
         world.model = PodModel::new(world.model.record().durable(), None);
         world.model.resume(true);
+        world.tell(Outcome::NetworkSynced(NetworkState::Loaded));
         world.apply(spec);
         world.pass(1);
         assert_eq!((world.state("a"), world.status("a").restart_count), ("running".into(), 1), "{policy:?}");

@@ -84,7 +84,7 @@ impl World {
     fn claimed() -> Self {
         let mut model = PodModel::new(Record::default(), None);
         model.claim("uid").unwrap();
-        model.observe(Outcome::ServicesArrived, BEGINNING);
+        model.observe(Outcome::NetworkSynced(NetworkState::Loaded), BEGINNING);
         Self {
             model,
             now: BEGINNING,

@@ -23,7 +23,7 @@ impl World {
         self.model.resume(true);
         self.held.clear();
         self.actions.clear();
-        self.tell(Outcome::ServicesArrived);
+        self.tell(Outcome::NetworkSynced(NetworkState::Loaded));
         spec
     }
 }

@@ -73,14 +73,18 @@ fn nothing_starts_until_the_sandbox_is_up() {
 }
 
 #[test]
-fn the_first_start_gives_service_rules_half_a_second() {
-    for (arrival, start) in [(0.1, 0.1), (3., 0.5)] {
+fn nothing_starts_until_the_services_and_the_policy_are_in_force() {
+    let failed = NetworkState::Failed(Cause::new("Broken", "no"));
+    for (state, reason) in
+        [(NetworkState::Awaited, ""), (NetworkState::Unenforceable, "NetworkPolicyUnsupported"), (failed, "Broken")]
+    {
         let mut world = World::claimed();
-        world.model.sandbox.services_arrived = false;
+        world.tell(Outcome::NetworkSynced(state));
         world.apply(pod(Always, [app("a")]));
-        world.pass(arrival);
-        world.tell(Outcome::ServicesArrived);
-        assert_eq!(world.times("start a"), [start]);
+        world.pass(3600);
+        assert_eq!(world.model.status().problem.unwrap_or_default().reason, reason);
+        world.tell(Outcome::NetworkSynced(NetworkState::Loaded));
+        assert_eq!(world.times("start a"), [3600.]);
     }
 }
 

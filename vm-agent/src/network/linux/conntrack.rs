@@ -11,11 +11,11 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with};
 
-use super::services::LiveEndpoints;
 use crate::files::ignore_missing;
+use crate::network::services::LiveEndpoints;
 
 /// This also covers a flow that began before its Service existed, and so was never translated.
-pub(super) fn delete_stale_udp(live: &LiveEndpoints) -> io::Result<()> {
+pub(crate) fn delete_stale_udp(live: &LiveEndpoints) -> io::Result<()> {
     let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::NETFILTER))?;
     set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_secs(30)))?;
     let mut deletions = Vec::new();
