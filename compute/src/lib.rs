@@ -39,7 +39,7 @@
 //!     let archive = LogArchive::in_memory();
 //!     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive.clone()).build();
 //!     let kubelet = Kubelet::new(kube, Arc::new(pods), KubeletSettings::default());
-//!     let kubelet = kubelet.zone(&node.name, fleet.zone_of(&node)).node(node.clone());
+//!     let kubelet = kubelet.topology(&node.name, fleet.topology(&node)).node(node.clone());
 //!     tokio::join!(archive.keep_pruning(kubelet.handle(), vec![node]), fleet.run(), kubelet.run());
 //!     Ok(())
 //! }

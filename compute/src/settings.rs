@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode};
+use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode, node_group};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -188,6 +188,8 @@ impl FleetSettings {
         for (index, node) in self.nodes.iter().enumerate() {
             let key = |field| format!("nodes[{index}].{field}");
             check(is_name(&node.name), &key("name"), NAME)?;
+            let expected = "expected a name that does not end in .WORD.NUMBER, as those of a group's further Nodes do";
+            check(node_group(&node.name) == node.name, &key("name"), expected)?;
             check(names.insert(&node.name), &key("name"), "expected a name that no other node has")?;
             check(node.is_draining || !node.subnets.is_empty(), &key("subnets"), "expected at least one subnet")?;
         }

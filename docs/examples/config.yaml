@@ -46,6 +46,7 @@ kubelet:
   clusterDns: [172.20.0.10]
   clusterDomain: cluster.local
   maxConcurrentRequests: 32
+  maxNodesPerGroup: 500
   maxWatchedObjects: 4096
 
 kubeletApi:
@@ -56,6 +57,11 @@ kubeletApi:
     approve: true
   # certificate: {source: secret, namespace: solopod, name: kubelet-tls}
   # certificate: {source: selfSigned}
+
+# namespaceWebhook:                  # the chart sets it
+#   address: 0.0.0.0:9444
+#   certificateFile: /etc/solopod/webhooks/tls.crt
+#   keyFile: /etc/solopod/webhooks/tls.key
 
 pods:
   unreadyAfter: 15s

@@ -31,8 +31,8 @@ pub trait ComputeManager: Send + Sync {
     /// the future is dropped, the manager goes on trying. An instance that is not the pod's is left alone.
     async fn release(&self, pod: &PodUid, id: &InstanceId) -> Result<(), ComputeError>;
 
-    /// What the pod's instance can give it in all. It is asked when a resize would raise the pod's requests.
-    /// With `None`, which is the default, they cannot grow past those that the instance was obtained for.
+    /// What the pod's instance can give it in all. A limit that the pod has not set reads as that, and a resize
+    /// may raise its requests that far. With `None`, the default, they stay within those that it was obtained for.
     async fn allocatable(&self, pod: Arc<Pod>, id: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
         let _ = (pod, id);
         Ok(None)
@@ -46,6 +46,8 @@ pub struct Allocatable {
     pub cpu_millis: u64,
     /// In MiB.
     pub memory_mib: u64,
+    /// The size of its disk, if that is known.
+    pub disk_gib: Option<u32>,
 }
 
 /// A machine that belongs to one pod.

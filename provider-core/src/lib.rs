@@ -74,7 +74,7 @@ pub use types::clock::Clock;
 pub use types::human_duration::HumanDuration;
 pub use types::ids::{EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId};
 pub use types::quantity::{ParsedQuantity, QuantityError};
-pub use types::virtual_node::{Architecture, OperatingSystem, VirtualNode};
+pub use types::virtual_node::{Architecture, NodeTopology, OperatingSystem, VirtualNode};
 
 // Public only for the other crates of this workspace.
 #[doc(hidden)]
@@ -88,6 +88,7 @@ pub use self::{
     types::check_result::{CheckResult, CheckStatus},
     types::gauge_guard::GaugeGuard,
     types::node_condition::ready_condition,
+    types::node_name::{node_group, zone_in_name},
     types::provider_id::{ProviderId, ProviderIdError},
     watch::{Change, Watch, field_selector, watch_config},
 };

@@ -60,7 +60,7 @@ impl<T> Change<T> {
 pub struct Watch<K, T> {
     api: Api<K>,
     config: watcher::Config,
-    reduce: fn(K) -> T,
+    reduce: Box<dyn Fn(K) -> T + Send + Sync>,
     events: Option<BoxStream<'static, watcher::Result<watcher::Event<K>>>>,
     listing: Option<Vec<T>>,
     backoff: Backoff,
@@ -69,18 +69,18 @@ pub struct Watch<K, T> {
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static, T> Watch<K, T> {
     /// Watches the objects that match `field_selector`, and keeps what `reduce` makes of each.
-    pub fn new(api: Api<K>, field_selector: Option<String>, reduce: fn(K) -> T) -> Self {
+    pub fn new(api: Api<K>, field_selector: Option<String>, reduce: impl Fn(K) -> T + Send + Sync + 'static) -> Self {
         Self::selecting(api, watcher::Config { field_selector, ..watch_config() }, reduce)
     }
 
     /// The same with any selection, which should start from [`watch_config`].
-    pub fn selecting(api: Api<K>, selection: watcher::Config, reduce: fn(K) -> T) -> Self {
+    pub fn selecting(api: Api<K>, selection: watcher::Config, reduce: impl Fn(K) -> T + Send + Sync + 'static) -> Self {
         let config = selection.page_size(PAGE_SIZE);
-        Self { api, config, reduce, events: None, listing: None, backoff: RETRY, resume_at: None }
+        Self { api, config, reduce: Box::new(reduce), events: None, listing: None, backoff: RETRY, resume_at: None }
     }
 
     /// Watches one object. There may be thousands of such watches, so they reconnect only every five minutes.
-    pub fn named(api: Api<K>, name: &str, reduce: fn(K) -> T) -> Self {
+    pub fn named(api: Api<K>, name: &str, reduce: impl Fn(K) -> T + Send + Sync + 'static) -> Self {
         Self::selecting(api, watcher::Config::default().fields(&field_selector("metadata.name", name)), reduce)
     }
 

@@ -42,3 +42,6 @@ pub const CONTROLLER_NAME: &str = "controller.solopod.invalid";
 pub fn agent_name(instance_id: &str) -> String {
     format!("{instance_id}.agent.solopod.invalid")
 }
+
+/// The reason for the failure of a pod that has never run, because an image did not fit on the disk.
+pub const IMAGE_TOO_LARGE: &str = "ImageTooLarge";

@@ -150,7 +150,7 @@ impl LogArchive {
         kubelet.synced().await;
         loop {
             for node in nodes.iter().filter(|node| kubelet.has_listed(&node.name)) {
-                let living = || kubelet.pods(&node.name).iter().filter_map(|pod| PodUid::of(pod).ok()).collect();
+                let living = || kubelet.bound_uids(&node.name);
                 if let Err(error) = self.prune(&node.name, living).await {
                     tracing::warn!(error = error_chain(&error), "the log archive was not pruned");
                 }

@@ -2,15 +2,18 @@
 
 use std::str::FromStr;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use provider_core::pod::Cause;
-use provider_core::{IdError, ImageId, SecurityGroupId, SubnetId};
+use provider_core::{IdError, ImageId, ParsedQuantity, SecurityGroupId, SubnetId};
 
 use crate::ec2::Tags;
 use crate::tags;
 
-/// The name of the pod's InstanceClass.
+/// The name of the pod's InstanceClass. On a namespace, also as a label, that of its pods that name none.
 pub const CLASS: &str = "solopod.io/class";
+/// How much of the disk the pod's images take once they are unpacked, as a quantity. Solopod finds out by itself, but
+/// only by trying an instance.
+pub const IMAGE_SIZE: &str = "solopod.io/image-size";
 /// An instance type.
 pub const INSTANCE_TYPE: &str = "compute.amazonaws.com/instance-type";
 /// A machine image's id.
@@ -78,6 +81,18 @@ impl Overrides {
             key_pair: name(KEY_PAIR)?,
         })
     }
+}
+
+/// The class that a namespace names for its pods.
+pub fn class_of_namespace(namespace: &Namespace) -> Option<String> {
+    let maps = [&namespace.metadata.labels, &namespace.metadata.annotations].into_iter().flatten();
+    maps.filter_map(|map| map.get(CLASS)).map(|name| name.trim().to_owned()).find(|name| !name.is_empty())
+}
+
+/// In bytes.
+pub(crate) fn image_size(pod: &Pod) -> Result<u64, Cause> {
+    let size = get(pod, IMAGE_SIZE).map(str::parse::<ParsedQuantity>).transpose();
+    Ok(size.map_err(|error| invalid(IMAGE_SIZE, error))?.unwrap_or_default().units())
 }
 
 /// The tags that a pod's annotation asks for.

@@ -19,6 +19,8 @@ pub(crate) struct LaunchSpec {
     pub profile: Option<String>,
     pub key_pair: Option<String>,
     pub root_volume: Option<RootVolume>,
+    /// What the root volume has beyond its image, at the least.
+    pub extra_disk_gib: u32,
     pub user_data: Arc<str>,
     pub tags: Tags,
     pub hosts: Option<DedicatedHosts>,
@@ -38,6 +40,7 @@ impl LaunchSpec {
             self.profile,
             self.key_pair,
             self.root_volume,
+            self.extra_disk_gib,
             self.user_data,
             self.tags,
             self.hosts.is_some(),
@@ -46,6 +49,16 @@ impl LaunchSpec {
         ]);
         self.owner.spec_hash = hex::encode(&digest(&SHA256, parts.to_string().as_bytes()).as_ref()[..16]);
         Arc::new(self)
+    }
+
+    /// For an image whose own root volume has this size.
+    pub fn root_volume(&self, image_gib: u32) -> Option<RootVolume> {
+        if self.extra_disk_gib == 0 {
+            return self.root_volume.clone();
+        }
+        let volume = self.root_volume.clone().unwrap_or_default();
+        let least = i32::try_from(image_gib.saturating_add(self.extra_disk_gib)).ok();
+        Some(RootVolume { size_gib: volume.size_gib.max(least), ..volume })
     }
 
     pub fn spec_hash(&self) -> &str {

@@ -1,15 +1,19 @@
 //! Instance classes: what kind of instance a pod gets.
 
 pub mod annotations;
+mod for_pod;
 mod launch_spec;
 mod resolved;
+mod selectors;
 mod sizing;
 mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 
+pub(crate) use for_pod::USUAL_ROOT_GIB;
 pub(crate) use launch_spec::LaunchSpec;
 pub(crate) use resolved::{ClassError, Environment, Pool, Requirements, ResolvedClass};
+pub(crate) use selectors::topology;
 pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
     ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,

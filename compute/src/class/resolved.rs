@@ -1,20 +1,19 @@
-//! From a class, a node and a pod to the instances that will do.
+//! A class, worked out for one node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::Cause;
 use provider_core::{OperatingSystem, SubnetId, VirtualNode};
 use wildmatch::WildMatch;
 
-use super::annotations::{self, MAX_GROUPS, Overrides};
+use super::annotations::MAX_GROUPS;
 use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
-use super::spec::{InstanceClassSpec, MarketPolicy, OverrideRule, WarmPool};
+use super::spec::{InstanceClassSpec, MarketPolicy, WarmPool};
 use crate::boot_script::{self, Runtime};
-use crate::ec2::{CapacityType, InstanceType, Tags};
+use crate::ec2::{CapacityType, InstanceType};
 use crate::settings::FleetSettings;
 use crate::tags::{self, OwnerTags};
 
@@ -28,6 +27,7 @@ pub(crate) struct Environment<'a> {
     pub settings: &'a FleetSettings,
     pub ca_pem: &'a str,
     pub types: &'a [InstanceType],
+    pub zones: &'a BTreeMap<SubnetId, String>,
 }
 
 /// The instances that will do for a pod or a pool.
@@ -42,11 +42,19 @@ pub(crate) struct Requirements {
     pub pooled_types: Vec<String>,
     pub markets: &'static [CapacityType],
     pub subnets: Vec<SubnetId>,
+    /// Those in the zone of the pod's Node.
+    pub preferred_subnets: Vec<SubnetId>,
+    /// What the pod asks for and will not get.
+    pub shortfall: Option<Cause>,
 }
 
 impl Requirements {
     pub fn class(&self) -> &str {
         &self.launch_spec.owner.class
+    }
+
+    pub fn is_preferred(&self, subnet: &SubnetId) -> bool {
+        self.preferred_subnets.contains(subnet)
     }
 
     /// The size of its first type.
@@ -65,11 +73,12 @@ pub(crate) struct Pool {
 /// A class, worked out for one node.
 #[derive(Debug)]
 pub(crate) struct ResolvedClass {
-    spec: Arc<InstanceClassSpec>,
-    node: VirtualNode,
-    launch_spec: Arc<LaunchSpec>,
+    pub(super) spec: Arc<InstanceClassSpec>,
+    pub(super) node: VirtualNode,
+    pub(super) launch_spec: Arc<LaunchSpec>,
     /// The allowed types, smallest first.
-    types: Vec<InstanceType>,
+    pub(super) types: Vec<InstanceType>,
+    pub(super) zones: BTreeMap<SubnetId, String>,
     pub pool: Option<Pool>,
 }
 
@@ -137,13 +146,14 @@ impl ResolvedClass {
             profile: spec.instance_profile.clone(),
             key_pair: spec.key_pair.clone(),
             root_volume: spec.root_volume.clone(),
+            extra_disk_gib: 0,
             user_data: user_data.map_err(|error| invalid(error.to_string()))?.into(),
             tags: spec.tags.clone(),
             hosts: spec.dedicated_hosts.clone(),
             boot_timeout: spec.boot_timeout.map_or(Duration::from_mins(if is_mac { 30 } else { 5 }), |time| time.0),
         };
-        let mut resolved =
-            Self { spec: spec.clone(), node: node.clone(), launch_spec: launch_spec.hashed(), types, pool: None };
+        let (launch_spec, zones) = (launch_spec.hashed(), environment.zones.clone());
+        let mut resolved = Self { spec: spec.clone(), node: node.clone(), launch_spec, types, zones, pool: None };
         resolved.pool = resolved.plan_pool().map_err(invalid)?;
         Ok(resolved)
     }
@@ -155,7 +165,7 @@ impl ResolvedClass {
     /// What a pod with no requests and no annotations needs.
     #[cfg(feature = "ec2")]
     pub fn least_requirements(&self) -> Option<Requirements> {
-        self.requirements(self.launch_spec.clone(), self.types.iter().collect(), None)
+        self.requirements(self.launch_spec.clone(), self.types.iter().collect())
     }
 
     fn plan_pool(&self) -> Result<Option<Pool>, String> {
@@ -168,7 +178,7 @@ impl ResolvedClass {
             Some(name) => candidate.name == *name,
             None => Requests::default().fit(candidate, self.spec.overhead),
         });
-        let requirements = self.requirements(self.launch_spec.clone(), fitting.collect(), None).ok_or_else(|| {
+        let requirements = self.requirements(self.launch_spec.clone(), fitting.collect()).ok_or_else(|| {
             format!(
                 "the warm pool has no type on node {}; change warmPool.instanceType to one of instanceTypes, or leave \
                  the node out of warmPool.nodes",
@@ -178,49 +188,18 @@ impl ResolvedClass {
         Ok(Some(Pool { requirements: requirements.into(), spec: pool.clone() }))
     }
 
-    /// What `pod` needs, or why it may not have it.
-    pub fn resolve(&self, pod: &Pod, all_types: &[InstanceType]) -> Result<Requirements, Cause> {
-        let class = &self.launch_spec.owner.class;
-        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
-        if !matches_any(&self.spec.namespaces, namespace) {
-            let message = format!("namespace {namespace} may not use InstanceClass {class}; add it to spec.namespaces");
-            return Err(Cause::new("ClassNotAllowed", message));
+    pub(super) fn markets(&self) -> &'static [CapacityType] {
+        match self.spec.market {
+            MarketPolicy::OnDemand => &[CapacityType::OnDemand],
+            MarketPolicy::Spot => &[CapacityType::Spot],
+            MarketPolicy::SpotThenOnDemand => &[CapacityType::Spot, CapacityType::OnDemand],
         }
-        let asked = Overrides::of(pod)?;
-        self.spec.annotated_tags(pod)?;
-        let named = asked.instance_type.as_deref().map(|name| self.named_type(name, all_types)).transpose()?;
-        self.permit(&asked, namespace)?;
-        let requests = pod.spec.as_ref().map_or(Ok(Requests::default()), Requests::of);
-        let requests = requests.map_err(|error| Cause::new("InvalidResources", error.to_string()))?;
-        if let Some(named) = named.filter(|named| !requests.gpus.is_empty() && !self.may_use(named, namespace)) {
-            let why =
-                format!("{} has a fraction of a GPU, and InstanceClass {class} does not name its family", named.name);
-            return Err(annotations::invalid(annotations::INSTANCE_TYPE, why));
-        }
-        let candidates = named.map_or(self.types.as_slice(), std::slice::from_ref);
-        let fitting = candidates.iter().filter(|candidate| requests.fit(candidate, self.spec.overhead)).collect();
-        let launch_spec = self.launch_spec_for(&asked);
-        let has_host_network = pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true));
-        if has_host_network && launch_spec.profile.is_some() && !launch_spec.owner.pod_has_profile {
-            let why = "with hostNetwork it cannot be kept from the metadata service";
-            return Err(Cause::new("Unsupported", format!("InstanceClass {class} has an agentOnlyProfile, and {why}")));
-        }
-        self.requirements(launch_spec, fitting, asked.subnet).ok_or_else(|| {
-            let (what, setting) = match named {
-                Some(named) => (format!("{} does not have", named.name), annotations::INSTANCE_TYPE),
-                None => (format!("no type of InstanceClass {class} has"), "its spec.instanceTypes"),
-            };
-            let message =
-                format!("{what} {requests} on top of the system's overhead; change {setting} or the requests");
-            Cause::new("NoInstanceTypeFits", message)
-        })
     }
 
-    fn requirements(
+    pub(super) fn requirements(
         &self,
         launch_spec: Arc<LaunchSpec>,
         fitting: Vec<&InstanceType>,
-        subnet: Option<SubnetId>,
     ) -> Option<Requirements> {
         let (gpus, smallest) = size(fitting.first()?);
         let is_near = |candidate: &&&InstanceType| candidate.gpus == gpus && size(candidate).1 <= smallest * MAX_GROWTH;
@@ -235,121 +214,23 @@ impl ResolvedClass {
             other_families: others.take(MAX_TYPES).map(|&candidate| candidate.clone()).collect(),
             types: types.into_iter().cloned().collect(),
             pooled_types: pooled.map(|pooled| pooled.name.clone()).collect(),
-            markets: match self.spec.market {
-                MarketPolicy::OnDemand => &[CapacityType::OnDemand],
-                MarketPolicy::Spot => &[CapacityType::Spot],
-                MarketPolicy::SpotThenOnDemand => &[CapacityType::Spot, CapacityType::OnDemand],
-            },
-            subnets: subnet.map_or_else(|| self.node.subnets.clone(), |subnet| vec![subnet]),
+            markets: self.markets(),
+            subnets: self.node.subnets.clone(),
+            preferred_subnets: Vec::new(),
+            shortfall: None,
         })
     }
-
-    fn may_use(&self, candidate: &InstanceType, namespace: &str) -> bool {
-        let rules = self.spec.overrides.iter().filter(|rule| matches_any(&rule.namespaces, namespace));
-        let mut patterns = self.spec.instance_types.iter().chain(rules.flat_map(|rule| &rule.instance_types));
-        !candidate.has_fractional_gpu || patterns.any(|pattern| family(pattern) == family(&candidate.name))
-    }
-
-    fn named_type<'a>(&self, name: &str, all_types: &'a [InstanceType]) -> Result<&'a InstanceType, Cause> {
-        let refuse = |why| annotations::invalid(annotations::INSTANCE_TYPE, why);
-        match all_types.iter().find(|candidate| candidate.name == name) {
-            Some(named) if suits(named, &self.spec, &self.node) => Ok(named),
-            Some(_) => Err(refuse(format!("{name} does not suit node {} or the class's market", self.node.name))),
-            None => Err(refuse(format!("EC2 has no instance type {name:?} in this region"))),
-        }
-    }
-
-    /// A pod may always ask for what the class gives it anyway.
-    fn permit(&self, asked: &Overrides, namespace: &str) -> Result<(), Cause> {
-        let LaunchSpec { owner, image, profile, key_pair, .. } = &*self.launch_spec;
-        let allow = |key: &str, field: &str, list: fn(&OverrideRule) -> &[String], value: &str| {
-            let mut rules = self.spec.overrides.iter().filter(|rule| matches_any(&rule.namespaces, namespace));
-            if rules.any(|rule| matches_any(list(rule), value)) {
-                return Ok(());
-            }
-            let message = format!(
-                "namespace {namespace} may not set {key} to {value}; allow it in spec.overrides[].{field} of \
-                 InstanceClass {}",
-                owner.class
-            );
-            Err(Cause::new("OverrideNotAllowed", message))
-        };
-        if let Some(name) = asked.instance_type.as_ref().filter(|name| !matches_any(&self.spec.instance_types, name)) {
-            allow(annotations::INSTANCE_TYPE, "instanceTypes", |rule| &rule.instance_types, name)?;
-        }
-        if let Some(id) = asked.image.as_ref().filter(|id| *id != image) {
-            allow(annotations::IMAGE_ID, "images", |rule| &rule.images, id.as_str())?;
-        }
-        if let Some(id) = asked.subnet.as_ref().filter(|id| self.node.subnets != std::slice::from_ref(*id)) {
-            allow(annotations::SUBNET_ID, "subnets", |rule| &rule.subnets, id.as_str())?;
-        }
-        for id in asked.groups.iter().filter(|_| asked.groups != owner.groups) {
-            allow(annotations::SECURITY_GROUPS, "securityGroups", |rule| &rule.security_groups, id.as_str())?;
-        }
-        let granted = profile.as_deref().filter(|_| owner.pod_has_profile).map(profile_name);
-        if let Some(name) = asked.profile.as_deref().map(profile_name).filter(|name| Some(*name) != granted) {
-            allow(annotations::INSTANCE_PROFILE, "instanceProfiles", |rule| &rule.instance_profiles, name)?;
-        }
-        if let Some(name) = asked.key_pair.as_ref().filter(|name| Some(*name) != key_pair.as_ref()) {
-            allow(annotations::KEY_PAIR, "keyPairs", |rule| &rule.key_pairs, name)?;
-        }
-        Ok(())
-    }
-
-    fn launch_spec_for(&self, asked: &Overrides) -> Arc<LaunchSpec> {
-        if (&asked.image, &asked.profile, &asked.key_pair) == (&None, &None, &None) && asked.groups.is_empty() {
-            return self.launch_spec.clone();
-        }
-        let mut launch_spec = LaunchSpec::clone(&self.launch_spec);
-        launch_spec.image = asked.image.clone().unwrap_or(launch_spec.image);
-        launch_spec.key_pair = asked.key_pair.clone().or(launch_spec.key_pair);
-        if let Some(name) = asked.profile.as_deref().map(profile_name) {
-            // The name was checked, and is unique in the account, so the rest of an ARN is dropped.
-            launch_spec.profile = launch_spec.profile.filter(|own| profile_name(own) == name).or(Some(name.into()));
-            launch_spec.owner.pod_has_profile = true;
-        }
-        if !asked.groups.is_empty() {
-            launch_spec.owner.groups = asked.groups.clone();
-        }
-        launch_spec.hashed()
-    }
 }
 
-impl InstanceClassSpec {
-    /// The tags that `pod` adds to the class's own, from its labels and its annotation.
-    pub(crate) fn pod_tags(&self, pod: &Pod) -> Tags {
-        // An annotation can be made invalid after the pod has started.
-        let mut all = self.annotated_tags(pod).unwrap_or_default();
-        let labels = pod.metadata.labels.iter().flatten().filter(|(key, _)| self.label_tags.contains(key));
-        all.extend(labels.map(|(key, value)| (key.clone(), value.clone())));
-        all
-    }
-
-    fn annotated_tags(&self, pod: &Pod) -> Result<Tags, Cause> {
-        let asked = annotations::custom_tags(pod)?;
-        let room = tags::MAX_CUSTOM.saturating_sub(self.tags.len() + self.label_tags.len());
-        let refuse = |why| Err(annotations::invalid(annotations::TAGS, why));
-        match asked.iter().find(|(key, value)| self.tags.get(*key).is_some_and(|own| own != *value)) {
-            Some((key, _)) => refuse(format!("the class's spec.tags sets {key:?}")),
-            None if asked.len() > room => refuse(format!("there is room for {room} tags, not {}", asked.len())),
-            None => Ok(asked),
-        }
-    }
-}
-
-fn matches_any(patterns: &[String], text: &str) -> bool {
+pub(super) fn matches_any(patterns: &[String], text: &str) -> bool {
     patterns.iter().any(|pattern| WildMatch::new(pattern).matches(text))
 }
 
-fn profile_name(name_or_arn: &str) -> &str {
-    name_or_arn.rsplit_once('/').filter(|_| name_or_arn.starts_with("arn:")).map_or(name_or_arn, |(_, name)| name)
-}
-
-fn family(type_or_pattern: &str) -> &str {
+pub(super) fn family(type_or_pattern: &str) -> &str {
     type_or_pattern.split_once('.').map_or(type_or_pattern, |(family, _)| family)
 }
 
-fn suits(candidate: &InstanceType, spec: &InstanceClassSpec, node: &VirtualNode) -> bool {
+pub(super) fn suits(candidate: &InstanceType, spec: &InstanceClassSpec, node: &VirtualNode) -> bool {
     (candidate.architecture, candidate.os) == (node.architecture, node.os)
         && (candidate.supports_spot || spec.market != MarketPolicy::Spot)
 }

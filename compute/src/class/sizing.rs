@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::api::core::v1::{PodSpec, ResourceRequirements};
+use provider_core::pod::requests::{effective, limit, requested};
 use provider_core::{Allocatable, ParsedQuantity, QuantityError};
 
 use super::spec::Overhead;
@@ -22,6 +22,9 @@ pub(crate) struct Requests {
     pub memory_mib: u64,
     /// By maker.
     pub gpus: BTreeMap<&'static str, u64>,
+    /// What it may come to use. There is no node to burst into.
+    pub peak_memory_mib: u64,
+    pub disk_bytes: u64,
 }
 
 impl Requests {
@@ -32,7 +35,15 @@ impl Requests {
         }
         gpus.retain(|_, count| *count > 0);
         let memory_mib = effective(spec, "memory", requested)?.units().div_ceil(MIB);
-        Ok(Self { cpu_millis: effective(spec, "cpu", requested)?.millis(), memory_mib, gpus })
+        let peak_memory_mib = peak(spec, "memory", |medium| medium == "Memory")?.div_ceil(MIB).max(memory_mib);
+        let disk_bytes = peak(spec, "ephemeral-storage", str::is_empty)?;
+        Ok(Self {
+            cpu_millis: effective(spec, "cpu", requested)?.millis(),
+            memory_mib,
+            gpus,
+            peak_memory_mib,
+            disk_bytes,
+        })
     }
 
     pub fn fit(&self, candidate: &InstanceType, overhead: Overhead) -> bool {
@@ -49,12 +60,26 @@ impl fmt::Display for Requests {
     }
 }
 
+/// The containers' limits, or else their requests, and the `emptyDir` volumes that no limit of the whole pod covers.
+fn peak(spec: &PodSpec, resource: &str, is_of_medium: fn(&str) -> bool) -> Result<u64, QuantityError> {
+    if let Some(limit) = pod_limit(spec, resource) {
+        return Ok(limit.units());
+    }
+    let mut total = effective(spec, resource, |resources, name| limit(resources, name).or(requested(resources, name)))?;
+    let volumes = spec.volumes.iter().flatten().filter_map(|volume| volume.empty_dir.as_ref());
+    for volume in volumes.filter(|volume| is_of_medium(volume.medium.as_deref().unwrap_or_default())) {
+        total = total + volume.size_limit.as_ref().map(ParsedQuantity::try_from).transpose()?.unwrap_or_default();
+    }
+    Ok(total.units())
+}
+
 /// What is left of a type for its pod.
 pub(crate) fn allocatable(candidate: &InstanceType, overhead: Overhead) -> Option<Allocatable> {
     let usable_mib = candidate.memory_mib * u64::from(100u32.saturating_sub(overhead.memory_percent)) / 100;
     Some(Allocatable {
         cpu_millis: (u64::from(candidate.vcpus) * 1000).checked_sub(overhead.cpu_millis.into())?,
         memory_mib: usable_mib.checked_sub(overhead.memory_mib.into())?,
+        disk_gib: None,
     })
 }
 
@@ -75,35 +100,4 @@ pub(crate) fn pod_limit(spec: &PodSpec, resource: &str) -> Option<ParsedQuantity
 /// Stands in for the price, which EC2's API does not give: GPUs, then vCPUs and memory, a vCPU counting as 8 GiB.
 pub(super) fn size(candidate: &InstanceType) -> (u32, u64) {
     (candidate.gpus, u64::from(candidate.vcpus) * 8192 + candidate.memory_mib)
-}
-
-/// Finds a resource's request or its limit.
-type Pick = for<'a> fn(Option<&'a ResourceRequirements>, &str) -> Option<&'a Quantity>;
-
-/// Counts one resource as the scheduler does.
-fn effective(spec: &PodSpec, resource: &str, pick: Pick) -> Result<ParsedQuantity, QuantityError> {
-    let amount = |quantity: Option<&Quantity>| quantity.map_or(Ok(ParsedQuantity::default()), ParsedQuantity::try_from);
-    let of = |container: &Container| amount(pick(container.resources.as_ref(), resource));
-    let (mut steady, mut peak) = (ParsedQuantity::default(), ParsedQuantity::default());
-    for container in spec.init_containers.iter().flatten() {
-        let with_sidecars = steady + of(container)?;
-        peak = peak.max(with_sidecars);
-        if container.restart_policy.as_deref() == Some("Always") {
-            steady = with_sidecars;
-        }
-    }
-    for container in &spec.containers {
-        steady = steady + of(container)?;
-    }
-    let whole_pod = pick(spec.resources.as_ref(), resource).map_or(Ok(peak.max(steady)), ParsedQuantity::try_from)?;
-    Ok(whole_pod + amount(spec.overhead.as_ref().and_then(|overhead| overhead.get(resource)))?)
-}
-
-fn requested<'a>(resources: Option<&'a ResourceRequirements>, resource: &str) -> Option<&'a Quantity> {
-    let resources = resources?;
-    [&resources.requests, &resources.limits].into_iter().flatten().find_map(|amounts| amounts.get(resource))
-}
-
-fn limit<'a>(resources: Option<&'a ResourceRequirements>, resource: &str) -> Option<&'a Quantity> {
-    resources?.limits.as_ref()?.get(resource)
 }

@@ -31,6 +31,10 @@ pub fn settings() -> FleetSettings {
     FleetSettings::new("test", vec![node])
 }
 
+fn zones() -> std::collections::BTreeMap<provider_core::SubnetId, String> {
+    ["a", "b"].map(|zone| (format!("subnet-{zone}").parse().unwrap(), zone.into())).into()
+}
+
 pub fn spec(mut fields: Value) -> InstanceClassSpec {
     for (key, default) in [("images", json!({"amd64": "ami-1"})), ("instanceTypes", json!(["*"]))] {
         fields.as_object_mut().unwrap().entry(key).or_insert(default);
@@ -40,7 +44,7 @@ pub fn spec(mut fields: Value) -> InstanceClassSpec {
 
 pub fn resolved(name: &str, fields: Value) -> Result<ResolvedClass, Cause> {
     let settings = settings();
-    let environment = Environment { settings: &settings, ca_pem: "CA", types: &types() };
+    let environment = Environment { settings: &settings, ca_pem: "CA", types: &types(), zones: &zones() };
     ResolvedClass::new(name, &Arc::new(spec(fields)), &settings.nodes[0], environment)
         .map_err(|error| error.cause(name))
 }
@@ -201,9 +205,78 @@ fn a_fraction_of_a_gpu_is_used_only_if_the_class_names_its_family() {
     for (pattern, expected) in [("*", "g5.xlarge"), ("g6*", "g5.xlarge"), ("g6f.*", "g6f.large")] {
         let (spec, environment) = (
             spec(json!({"instanceTypes": [pattern, "g5.*"]})),
-            Environment { settings: &settings, ca_pem: "CA", types: &types },
+            Environment { settings: &settings, ca_pem: "CA", types: &types, zones: &zones() },
         );
         let class = ResolvedClass::new("gpu", &Arc::new(spec), &settings.nodes[0], environment).unwrap();
         assert_eq!(class.resolve(&pod, &types).unwrap().types[0].name, expected, "{pattern}");
     }
+}
+
+fn with_spec(class: Value, fields: Value) -> Result<Requirements, Cause> {
+    let mut pod = json!(pod("p", json!({}), json!({})));
+    pod["spec"].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    resolved("web", class).unwrap().resolve(&serde_json::from_value(pod).unwrap(), &types())
+}
+
+fn limited(resource: &str, amount: &str) -> Value {
+    json!({"name": "c", "resources": {"requests": {resource: "1Mi"}, "limits": {resource: amount}}})
+}
+
+#[test]
+fn memory_is_sized_for_the_limits_and_the_volumes_that_they_do_not_cover() {
+    let volumes = json!([{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "6Gi"}}]);
+    for (fields, expected, falls_short) in [
+        (json!({"containers": [limited("memory", "2Gi")]}), "m5.large", false),
+        (json!({"containers": [limited("memory", "2Gi")], "volumes": volumes}), "m5.large", false),
+        (json!({"containers": [limited("memory", "2Gi"), {"name": "d"}], "volumes": volumes}), "m5.xlarge", false),
+        (json!({"containers": [limited("memory", "1Ti")]}), "m5.xlarge", true),
+    ] {
+        let needs = with_spec(json!({"instanceTypes": ["t3.*", "m5.large", "m5.xlarge", "g5.*"]}), fields).unwrap();
+        assert_eq!((&*needs.types[0].name, needs.shortfall.is_some()), (expected, falls_short));
+    }
+}
+
+#[test]
+fn the_disk_grows_only_for_a_pod_that_the_classes_own_cannot_hold() {
+    let size = |class: Value, amount| {
+        let needs = with_spec(class, json!({"containers": [limited("ephemeral-storage", amount)]}))?;
+        Ok::<_, Cause>(needs.launch_spec.root_volume(20).and_then(|volume| volume.size_gib))
+    };
+    let large = || json!({"rootVolume": {"sizeGiB": 100}});
+    assert_eq!([size(json!({}), "2Gi"), size(json!({}), "50Gi")], [Ok(None), Ok(Some(70))]);
+    assert_eq!([size(large(), "90Gi"), size(large(), "200Gi")], [Ok(Some(100)), Ok(Some(220))]);
+    assert_eq!(size(json!({}), "1Pi").unwrap_err().reason, "InvalidResources");
+}
+
+#[test]
+fn the_nodes_zone_is_required_only_by_a_pod_that_names_the_zone() {
+    let subnets = |node, selector| {
+        let needs =
+            with_spec(json!({}), json!({"nodeName": node, "nodeSelector": selector})).map_err(|it| it.reason)?;
+        Ok::<_, String>(json!([needs.subnets, needs.preferred_subnets]))
+    };
+    let zonal = || json!({"topology.kubernetes.io/zone": "any"});
+    assert_eq!(subnets("node.b.3", json!({})), Ok(json!([["subnet-a", "subnet-b"], ["subnet-b"]])));
+    assert_eq!(
+        [subnets("node", zonal()), subnets("node.b.3", zonal())],
+        ["a", "b"].map(|it| Ok(json!([[format!("subnet-{it}")], []])))
+    );
+    assert_eq!(subnets("node.c.0", zonal()), Err("NoSubnetInZone".into()));
+}
+
+#[test]
+fn a_selector_chooses_among_what_the_class_allows_and_may_always_choose_spot() {
+    let chosen = |class: Value, key: &str, value: &str| match with_spec(class, json!({"nodeSelector": {key: value}})) {
+        Ok(needs) => format!("{} {:?}", needs.types[0].name, needs.markets),
+        Err(cause) => cause.reason,
+    };
+    let (by_type, by_market) = ("node.kubernetes.io/instance-type", "karpenter.sh/capacity-type");
+    let overriding =
+        json!({"instanceTypes": ["t3.*"], "overrides": [{"namespaces": ["*"], "instanceTypes": ["m5.*"]}]});
+    assert_eq!(chosen(json!({}), by_type, "m5.xlarge"), "m5.xlarge [OnDemand]");
+    assert_eq!(chosen(overriding.clone(), by_type, "m5.xlarge"), "m5.xlarge [OnDemand]");
+    assert_eq!(chosen(overriding, by_type, "m6i.large"), "NoInstanceTypeFits");
+    assert_eq!(chosen(json!({}), by_market, "spot"), "t3.micro [Spot]");
+    assert_eq!(chosen(json!({"market": "SpotThenOnDemand"}), by_market, "on-demand"), "t3.micro [OnDemand]");
+    assert_eq!(chosen(json!({"market": "Spot"}), by_market, "on-demand"), "CapacityTypeNotAllowed");
 }

@@ -127,9 +127,13 @@ impl Ec2Client {
         Ok(zones)
     }
 
+    pub fn known_image_volumes(&self, image: &ImageId) -> Option<ImageVolumes> {
+        self.images.lock().get(image).cloned()
+    }
+
     pub async fn image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError> {
-        if let Some(volumes) = self.images.lock().get(image) {
-            return Ok(volumes.clone());
+        if let Some(volumes) = self.known_image_volumes(image) {
+            return Ok(volumes);
         }
         let volumes = self.gate.call(action::DESCRIBE_IMAGES, || self.api.describe_image_volumes(image)).await?;
         let mut cache = self.images.lock();

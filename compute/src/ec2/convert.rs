@@ -70,7 +70,9 @@ fn has_fractional_gpu(info: &sdk::InstanceTypeInfo) -> bool {
 pub fn image_volumes(image: &sdk::Image) -> Option<ImageVolumes> {
     let lasts = |ebs: &sdk::EbsBlockDevice| ebs.delete_on_termination() != Some(true);
     let lasting = image.block_device_mappings().iter().filter(|mapping| mapping.ebs().is_some_and(lasts));
+    let root = image.block_device_mappings().iter().find(|mapping| mapping.device_name() == image.root_device_name());
     Some(ImageVolumes {
+        root_gib: count(root.and_then(|mapping| mapping.ebs()?.volume_size())),
         root_device: image.root_device_name()?.into(),
         lasting_devices: lasting.filter_map(|mapping| mapping.device_name().map(Into::into)).collect(),
     })

@@ -237,6 +237,8 @@ pub enum InstanceFilter {
 pub struct ImageVolumes {
     /// The root volume's device.
     pub root_device: String,
+    /// Its size.
+    pub root_gib: u32,
     /// The devices whose volumes would outlive the instance, unless its launch says otherwise.
     pub lasting_devices: Vec<String>,
 }

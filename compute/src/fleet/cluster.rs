@@ -7,14 +7,12 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::{Api, ResourceExt};
-use provider_core::pod::{is_terminal, recorded_placement};
-use provider_core::{BoxError, Change, InstanceId, PodUid, Watch, field_selector};
+use provider_core::pod::{PROVISIONING, is_terminal, node_name, recorded_placement};
+use provider_core::{BoxError, Change, InstanceId, PodUid, Watch, field_selector, node_group};
 
 use crate::class::{Classes, InstanceClass, InstanceClassStatus, annotations};
 
 const PAGE_SIZE: u32 = 500;
-/// The reason in the status of a pod whose instance is on its way.
-pub(crate) const PROVISIONING: &str = "Provisioning";
 
 /// What the fleet needs from Kubernetes.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]
@@ -26,7 +24,7 @@ pub trait Cluster: Send + Sync {
     /// Merges `status` into that of a class.
     async fn write_class_status(&self, class: &str, status: &InstanceClassStatus) -> Result<(), BoxError>;
 
-    /// Every pod on a node, as of now or later. Instances are terminated on its word, so it must not come from a cache.
+    /// Every pod on a node's Nodes, as of now or later. Instances are terminated on its word, so it must not come from a cache.
     async fn list_pods(&self, node: &str) -> Result<Vec<PodRecord>, BoxError>;
 }
 
@@ -40,6 +38,8 @@ pub struct PodRecord {
     pub instance: Option<InstanceId>,
     /// Whether it has succeeded or failed.
     pub is_finished: bool,
+    /// Its namespace.
+    pub namespace: String,
     /// The class that it names.
     pub class: Option<String>,
     /// Whether its status says that an instance is on its way.
@@ -52,7 +52,14 @@ impl PodRecord {
         let instance = recorded_placement(pod).and_then(|id| id.parse().ok());
         let class = annotations::get(pod, annotations::CLASS).map(str::to_owned);
         let is_provisioning = pod.status.as_ref().and_then(|status| status.reason.as_deref()) == Some(PROVISIONING);
-        Some(Self { uid: PodUid::of(pod).ok()?, instance, is_finished: is_terminal(pod), class, is_provisioning })
+        Some(Self {
+            uid: PodUid::of(pod).ok()?,
+            instance,
+            is_finished: is_terminal(pod),
+            namespace: pod.namespace().unwrap_or_default(),
+            class,
+            is_provisioning,
+        })
     }
 }
 
@@ -77,18 +84,19 @@ impl KubeCluster {
         Ok(self.classes.list(&ListParams::default()).await?.into_iter().map(entry).collect())
     }
 
-    /// What `reduce` makes of each pod on a node, which is read a page at a time.
+    /// What `reduce` makes of each pod on a node's Nodes, or for an empty name of each that is not scheduled.
     ///
     /// # Errors
     /// If the API server fails or refuses.
     #[doc(hidden)]
     pub async fn pods_on<T>(&self, node: &str, reduce: fn(Pod) -> Option<T>) -> kube::Result<Vec<T>> {
-        // The name may come from a tag that someone has edited.
-        let mut params = ListParams::default().fields(&field_selector("spec.nodeName", node)).limit(PAGE_SIZE);
+        // No selector names a group, and a listing of its Nodes would miss the pods of one that was deleted.
+        let bound = if node.is_empty() { field_selector("spec.nodeName", "") } else { "spec.nodeName!=".to_owned() };
+        let mut params = ListParams::default().fields(&bound).limit(PAGE_SIZE);
         let mut all = Vec::new();
         loop {
             let page = self.pods.list(&params).await?;
-            all.extend(page.items.into_iter().filter_map(reduce));
+            all.extend(page.items.into_iter().filter(|pod| node_group(node_name(pod)) == node).filter_map(reduce));
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
                 None => return Ok(all),

@@ -15,16 +15,15 @@ mod tests;
 mod workers;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
 use prometheus_client::registry::Registry;
-use provider_core::cloud::{Backoff, Gate};
+use provider_core::cloud::Gate;
 use provider_core::pod::PodEvent;
 use provider_core::{
-    Allocatable, Clock, ComputeError, ComputeManager, GroupSource, Instance, InstanceId, PodUid, Presence, Progress,
-    VirtualNode, pass_on_panic,
+    Allocatable, Clock, ComputeError, ComputeManager, GroupSource, Instance, InstanceId, NodeTopology, PodUid,
+    Presence, Progress, VirtualNode, pass_on_panic,
 };
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -49,7 +48,6 @@ use crate::ec2::{Ec2, Ec2Client};
 pub use crate::settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
 
 const MAX_BOOTSTRAPS: usize = 512;
-const ZONE_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 /// What a [`Fleet`] works with.
 pub struct FleetParts {
@@ -58,6 +56,7 @@ pub struct FleetParts {
     cluster: Arc<dyn Cluster>,
     ca_pem: String,
     groups: Option<Arc<dyn GroupSource>>,
+    namespaces: Option<kube::Client>,
     events: EventSink,
     gate: Gate,
     clock: Clock,
@@ -72,13 +71,29 @@ impl FleetParts {
         ca_pem: impl Into<String>,
     ) -> Self {
         let (ca_pem, events) = (ca_pem.into(), Box::new(|_: &Pod, _| ()));
-        Self { ec2, agents, cluster, ca_pem, groups: None, events, gate: Gate::default(), clock: Clock::default() }
+        Self {
+            ec2,
+            agents,
+            cluster,
+            ca_pem,
+            groups: None,
+            namespaces: None,
+            events,
+            gate: Gate::default(),
+            clock: Clock::default(),
+        }
     }
 
     /// Gives instances the security groups of their pods' policies. `source` is shown a pod's name, namespace, labels
     /// and service account.
     pub fn groups(self, source: Arc<dyn GroupSource>) -> Self {
         Self { groups: Some(source), ..self }
+    }
+
+    /// Lets a namespace name the class of its pods, in the label or annotation `solopod.io/class`. `client` lists and
+    /// watches the namespaces.
+    pub fn namespace_classes(self, client: kube::Client) -> Self {
+        Self { namespaces: Some(client), ..self }
     }
 
     /// Tells `record`, which must not block, what happens to the instances of running pods.
@@ -111,10 +126,11 @@ impl Fleet {
     /// If a setting cannot work.
     pub fn new(settings: FleetSettings, parts: FleetParts) -> Result<Self, SettingsError> {
         settings.validate()?;
-        let (settings, FleetParts { ec2, agents, cluster, ca_pem, groups, events, gate, clock }) =
+        let (settings, FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, events, gate, clock }) =
             (Arc::new(settings), parts);
-        let controller =
-            Controller::new(Model::new(settings.clone(), ca_pem, rand::random(), Instant::now()), clock, events);
+        let mut model = Model::new(settings.clone(), ca_pem, rand::random(), Instant::now());
+        namespaces.iter().for_each(|_| model.await_namespaces());
+        let controller = Controller::new(model, clock, events);
         let (ec2, bootstraps) = (Ec2Client::new(ec2, gate), Semaphore::new(MAX_BOOTSTRAPS));
         let (bootstrap_pacer, claim_pacer, planned, boot_failure_turn, stopped) = Default::default();
         let context = Context {
@@ -124,6 +140,7 @@ impl Fleet {
             agents,
             cluster,
             groups,
+            namespaces,
             bootstraps,
             bootstrap_pacer,
             claim_pacer,
@@ -142,6 +159,7 @@ impl Fleet {
         let (mut tasks, context) = (JoinSet::new(), self.context.clone());
         tasks.spawn(dispatch::run(context.clone()));
         tasks.spawn(classes::watch(context.clone()));
+        tasks.spawn(classes::watch_namespaces(context.clone()));
         tasks.spawn(classes::list_instance_types(context.clone()));
         tasks.spawn(classes::write_status(context.clone()));
         tasks.spawn(groups::watch_policies(context.clone()));
@@ -164,22 +182,18 @@ impl Fleet {
         self.context.controller.read(Model::status)
     }
 
-    /// The availability zone that all of a node's subnets are in, if there is one, for `Kubelet::zone`. It tries until
-    /// EC2 answers, and works before [`run`](Self::run).
-    pub fn zone_of(&self, node: &VirtualNode) -> impl Future<Output = Option<String>> + use<> {
-        let (context, node, mut backoff) = (self.context.clone(), node.clone(), ZONE_RETRY);
+    /// A node's zones, and the types and capacity types that its pods may select, for `Kubelet::topology`. It waits until
+    /// [`run`](Self::run) has asked EC2.
+    pub fn topology(&self, node: &VirtualNode) -> impl Future<Output = NodeTopology> + use<> {
+        let (context, node) = (self.context.clone(), node.clone());
         async move {
-            let zones = loop {
-                match context.ec2.zones(&node.subnets).await {
-                    Ok(zones) => break zones,
-                    Err(error) => {
-                        tracing::warn!(node = node.name, %error, "the node keeps its zone label until EC2 answers")
-                    }
+            let mut changes = context.controller.watch_all_pods();
+            loop {
+                match context.controller.read(|model| model.topology(&node)) {
+                    Some(topology) => return topology,
+                    None => drop(changes.changed().await),
                 }
-                backoff.wait().await;
-            };
-            let first = zones.values().next();
-            first.filter(|_| node.subnets.iter().all(|subnet| zones.get(subnet) == first)).cloned()
+            }
         }
     }
 

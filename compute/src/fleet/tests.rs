@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use provider_core::cloud::CloudError;
 use provider_core::{ComputeError, ComputeManager, InstanceId, PodUid, Presence, Progress};
 use serde_json::json;
+use tokio::time::Duration;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1::Description;
@@ -91,6 +92,7 @@ fn record(uid: &str, instance: Option<&str>, is_finished: bool) -> PodRecord {
         uid: uid.parse().unwrap(),
         instance: instance.map(id),
         is_finished,
+        namespace: String::new(),
         class: None,
         is_provisioning: false,
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use provider_core::cloud::Backoff;
-use provider_core::pod::{Cause, PodEvent};
+use provider_core::pod::{Cause, PROVISIONING, PodEvent};
 use provider_core::{Instance, Presence, error_chain};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -20,7 +20,7 @@ pub(super) async fn claim(entry: &PodEntry, instance: &Instance) -> bool {
     let (parts, id) = (&entry.context.parts, &instance.id);
     let address = (instance.ip, instance.agent_port.unwrap_or(parts.agent_port)).into();
     let (began, mut backoff) = (Instant::now(), RETRY);
-    let booting = Cause::new("Provisioning", format!("waiting for the agent of instance {id}"));
+    let booting = Cause::new(PROVISIONING, format!("waiting for the agent of instance {id}"));
     entry.edit_report(|report| report.waiting = Some(booting));
     let error = loop {
         let claim = async {

@@ -12,6 +12,7 @@ use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
 use super::PodSettings;
+use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
@@ -40,6 +41,7 @@ pub(super) struct Context {
     pub archiving: Semaphore,
     pub connections: Pacer,
     pub differences: Arc<Differences>,
+    pub image_sizes: ImageSizes,
     /// How many pods' agents answer, and how many do not.
     pub answering: Gauge,
     pub unreachable: Gauge,
@@ -56,6 +58,7 @@ impl Context {
             archiving: Semaphore::new(MAX_ARCHIVING),
             connections: Pacer::default(),
             differences: Arc::default(),
+            image_sizes: ImageSizes::default(),
             answering: Gauge::default(),
             unreachable: Gauge::default(),
             lost_instances: Counter::default(),

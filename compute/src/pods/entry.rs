@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use provider_core::network_policy::PodPolicy;
 use provider_core::pod::{DesiredPod, PodEvent, PodNotice, PodReport, is_terminal, node_name};
-use provider_core::{ComputeError, InstanceId, PodUid, Presence};
+use provider_core::{ComputeError, InstanceId, PodUid, Presence, node_group};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -61,6 +61,8 @@ pub(super) struct PodEntry {
 
 impl PodEntry {
     pub fn new(context: Arc<Context>, desired: DesiredPod) -> Self {
+        let mut report = PodReport::default();
+        report.is_queued = desired.pod.status.as_ref().is_none_or(|status| status.start_time.is_none());
         Self {
             context,
             uid: desired.uid.clone(),
@@ -74,7 +76,7 @@ impl PodEntry {
             source: watch::Sender::new(Source::Unknown),
             policy: watch::Sender::new(None),
             readers: TaskTracker::new(),
-            report: Mutex::default(),
+            report: Mutex::new(report),
         }
     }
 
@@ -135,6 +137,6 @@ impl PodEntry {
     }
 
     pub fn archive_entry(&self) -> ArchivedPod {
-        self.context.parts.archive.entry(node_name(&self.pod()), &self.uid)
+        self.context.parts.archive.entry(node_group(node_name(&self.pod())), &self.uid)
     }
 }

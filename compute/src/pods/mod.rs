@@ -7,6 +7,7 @@ mod ecr;
 mod entry;
 #[cfg(test)]
 mod fixtures;
+mod image_sizes;
 mod network;
 mod placement;
 mod resize;

@@ -1,8 +1,8 @@
 //! Whose instance counts, and what becomes of a pod that loses its own. Pure.
 
 use k8s_openapi::api::core::v1::Pod;
-use provider_core::InstanceId;
-use provider_core::pod::{Cause, PodReport, Removal, recorded_placement};
+use provider_core::pod::{ALLOCATABLE_ANNOTATION, Cause, PROVISIONING, PodReport, Removal, recorded_placement};
+use provider_core::{Allocatable, InstanceId};
 use vm_agent_proto::v1::container_state::State;
 use vm_agent_proto::v1::{self, PolicyState, RestartPolicy};
 
@@ -33,6 +33,28 @@ pub(super) fn moves(pod: &Pod) -> bool {
     restart_policy(pod) == RestartPolicy::Always
         && containers.all(|container| container.restart_policy.as_deref().is_none_or(|own| own == "Always"))
         && !has_owner(pod)
+}
+
+/// Says why a pod has no instance. For these reasons it would still be unscheduled on an ordinary cluster.
+pub(super) fn wait(report: &mut PodReport, cause: Cause) {
+    const QUEUED: [&str; 8] = [
+        PROVISIONING,
+        "HostScrubbing",
+        "InstanceCapReached",
+        "InsufficientCapacity",
+        "NoFreeHost",
+        "QuotaExceeded",
+        "SubnetFull",
+        "WaitingForHost",
+    ];
+    (report.is_queued, report.waiting) = (QUEUED.contains(&cause.reason.as_str()), Some(cause));
+}
+
+pub(super) fn allocatable_annotation(
+    Allocatable { cpu_millis, memory_mib, disk_gib }: Allocatable,
+) -> (String, String) {
+    let disk = disk_gib.map(|size| format!(",ephemeral-storage={size}Gi")).unwrap_or_default();
+    (ALLOCATABLE_ANNOTATION.to_owned(), format!("cpu={cpu_millis}m,memory={memory_mib}Mi{disk}"))
 }
 
 /// What an agent has said that may call for its pod's removal from the cluster.

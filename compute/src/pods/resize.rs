@@ -38,6 +38,10 @@ impl Allocation {
         Self::admitted(Arc::new(allocated))
     }
 
+    pub fn pod(&self) -> &Arc<Pod> {
+        &self.pod
+    }
+
     pub fn spec(&self) -> Option<&PodSpec> {
         self.pod.spec.as_ref()
     }
@@ -98,7 +102,7 @@ impl Allocation {
 
 fn needs(pod: &Pod) -> Allocatable {
     let requests = pod.spec.as_ref().and_then(|spec| Requests::of(spec).ok()).unwrap_or_default();
-    Allocatable { cpu_millis: requests.cpu_millis, memory_mib: requests.memory_mib }
+    Allocatable { cpu_millis: requests.cpu_millis, memory_mib: requests.memory_mib, disk_gib: None }
 }
 
 #[cfg(test)]
@@ -131,7 +135,7 @@ mod tests {
     fn a_resize_that_has_room_is_in_progress_until_the_agent_has_applied_it() {
         let (mut allocation, grown) = (Allocation::admitted(asking("1", "1")), asking("2", "1"));
         assert!(!allocation.update(&grown));
-        allocation.learn_room(Allocatable { cpu_millis: 2000, memory_mib: 0 });
+        allocation.learn_room(Allocatable { cpu_millis: 2000, ..Allocatable::default() });
         assert!(allocation.update(&grown));
         assert_eq!(shown(&allocation, &grown, 1000), ("2".into(), "1".into(), Some(Resize::InProgress)));
         assert_eq!(shown(&allocation, &grown, 2000), ("2".into(), "2".into(), None));

@@ -17,6 +17,7 @@ use super::entry::{DesiredState, PodEntry, Source};
 use super::resize::Allocation;
 use super::{ecr, network, placement, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
+use crate::class::annotations;
 use crate::untrusted::{clip, nanos};
 
 const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
@@ -28,7 +29,7 @@ const STATUS_BURST: u32 = 50;
 /// Why a session has ended.
 pub(super) enum Disconnect {
     Broken(AgentError),
-    /// The instance is about to end, and a pod that will move has stopped.
+    /// The instance is about to end or is too small, and a pod that will move has stopped.
     Reclaimed(Cause),
 }
 
@@ -37,6 +38,8 @@ pub(super) struct SyncSession {
     pub instance: Instance,
     agent: Arc<dyn Agent>,
     allocation: Allocation,
+    /// What the instance's disk was sized for.
+    image_bytes: u64,
     /// Open until the first container runs on a freshly claimed instance.
     start: Option<(Instant, Span)>,
     pub may_have_run: bool,
@@ -84,6 +87,7 @@ impl SyncSession {
             events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
             start: start.map(|span| (Instant::now(), tracing::info_span!(parent: &span, "start_containers"))),
             may_have_run: adopted,
+            image_bytes: annotations::image_size(allocation.pod()).unwrap_or(0),
             last_event: 0,
             observed: Observed::default(),
             sent: Sent::default(),
@@ -157,7 +161,7 @@ impl SyncSession {
         }
     }
 
-    /// Passes a status on. Returns the interruption if the pod now has to move.
+    /// Passes a status on. Returns the cause if the pod now has to move.
     fn on_status(&mut self, reported: &v1::PodStatus) -> Option<Cause> {
         let desired = self.entry.desired.borrow().clone();
         let pod = &desired.spec.pod;
@@ -185,6 +189,10 @@ impl SyncSession {
         self.observed.threats = placement::Threats::of(reported);
         let interruption = reported.interruption.as_ref().map(status::cause);
         let will_move = interruption.is_some() && (placement::moves(pod) || !self.may_have_run) && !desired.is_ending();
+        if let Some(cause) = self.lack_of_disk(reported).filter(|_| !desired.is_ending()) {
+            self.may_have_run = false;
+            return Some(cause);
+        }
         self.entry.edit_report(|report| {
             report.unreachable = None;
             report.sandbox_ready = Some(reported.sandbox_ready);
@@ -211,6 +219,14 @@ impl SyncSession {
             *next = *last + ecr::RETRY;
         }
         interruption.filter(|_| will_move && reported.finished)
+    }
+
+    /// The agent's cause, if it has ended a pod that never ran and a larger disk may help.
+    fn lack_of_disk(&self, reported: &v1::PodStatus) -> Option<Cause> {
+        let bytes = Some(reported.unfitting_image_bytes).filter(|bytes| *bytes > 0)?;
+        let is_worth_a_try = self.entry.context.image_sizes.learn(&self.entry.pod(), self.image_bytes, bytes);
+        let failure = reported.failure.as_ref().filter(|failure| failure.reason == vm_agent_proto::IMAGE_TOO_LARGE);
+        failure.filter(|_| is_worth_a_try).map(status::cause)
     }
 
     fn ask_for_removal(&self) {

@@ -8,7 +8,7 @@ use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
-use provider_core::{ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
+use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
@@ -103,6 +103,7 @@ impl PodWorker {
 
     async fn run_on_instance(&mut self) -> Outcome {
         let (pod, entry) = (self.entry.pod(), self.entry.clone());
+        let mut allocatable = None;
         let connection = match placement::binding(&pod, &self.ended) {
             Binding::Bound(id) => match self.adopt(&id).boxed().await {
                 Ok(instance) => AgentConnection::adopted(entry.clone(), instance),
@@ -122,6 +123,7 @@ impl PodWorker {
                     obtained = obtain(&entry, &span).boxed() => obtained,
                 };
                 self.held = Some(instance.id.clone());
+                allocatable = entry.context.parts.compute.allocatable(entry.pod(), &instance.id).await.ok().flatten();
                 if !instance.is_claimed {
                     tokio::select! {
                         biased;
@@ -135,7 +137,7 @@ impl PodWorker {
         let instance = connection.instance().clone();
         tokio::select! {
             biased;
-            outcome = self.await_binding_end(&instance) => outcome,
+            outcome = self.await_binding_end(&instance, allocatable) => outcome,
             loss = connection.follow() => Outcome::Lost(loss),
         }
     }
@@ -176,7 +178,7 @@ impl PodWorker {
     }
 
     /// Asks for `instance` to be recorded, and returns when the pod's status says that its time is over.
-    async fn await_binding_end(&self, instance: &Instance) -> Outcome {
+    async fn await_binding_end(&self, instance: &Instance, allocatable: Option<Allocatable>) -> Outcome {
         let mut backoff = CLOUD_RETRY;
         loop {
             let step = self.entry.when(|desired| {
@@ -192,6 +194,8 @@ impl PodWorker {
                     report.placement = Some(Placement { id: instance.id.to_string(), replaces });
                     report.ip = Some(instance.ip);
                     report.annotations.insert(annotations::INSTANCE_ID.to_owned(), instance.id.to_string());
+                    report.annotations.extend(allocatable.map(placement::allocatable_annotation));
+                    report.is_queued = false;
                 });
                 (pod.metadata.labels != *desired.synced_labels).then_some(Ok(()))
             });
@@ -285,13 +289,15 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
     let parts = &entry.context.parts;
     if let Some(cause) = spec::refusal(&entry.pod()) {
         entry.event(PodEvent::warning(cause.clone()));
-        entry.edit_report(|report| report.waiting = Some(cause));
+        entry.edit_report(|report| placement::wait(report, cause));
         // None of the fields that are refused can be edited.
         return std::future::pending().await;
     }
     let (for_waiting, for_events) = (Arc::downgrade(entry), Arc::downgrade(entry));
     let progress = Progress::new(
-        move |cause| for_waiting.upgrade().map_or((), |entry| entry.edit_report(|report| report.waiting = Some(cause))),
+        move |cause| {
+            for_waiting.upgrade().map_or((), |entry| entry.edit_report(|report| placement::wait(report, cause)))
+        },
         move |event| for_events.upgrade().map_or((), |entry| entry.event(event)),
     );
     let requests = |pod: &Pod| pod.spec.as_ref().and_then(|spec| Requests::of(spec).ok());
@@ -304,14 +310,15 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
                 || now.labels != before.labels
                 || requests(&desired.spec.pod) != requests(&pod)
         });
-        let obtaining = parts.compute.obtain(pod.clone(), progress.clone());
+        let annotated = entry.context.image_sizes.annotate(&pod);
+        let obtaining = parts.compute.obtain(annotated.clone(), progress.clone());
         tokio::select! {
             biased;
             obtained = obtaining.instrument(tracing::info_span!(parent: span, "obtain_instance")) => match obtained {
                 Ok(instance) => {
                     entry.labels_synced(&pod);
                     entry.edit_report(|report| report.waiting = None);
-                    return (instance, pod.clone());
+                    return (instance, annotated);
                 }
                 Err(error) => {
                     progress.waiting(Cause::new("InstanceUnavailable", error_chain(&error)));

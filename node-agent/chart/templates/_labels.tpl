@@ -18,3 +18,13 @@ namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- merge (include "solopod.labels" $root | fromYaml) (index . 2 | default dict) | toYaml | nindent 2 }}
 {{- end }}
+
+{{/* Takes the context and the name of a file in `opt-in`, which `node-agent manifests` reads too. */}}
+{{- define "solopod.optIn" -}}
+{{- $context := first . -}}
+{{- $name := printf "%s-%s-namespaces" $context.Release.Namespace $context.Release.Name -}}
+{{- $text := $context.Files.Get (printf "opt-in/%s.yaml" (last .)) -}}
+{{- $object := $text | replace "NAME" (toJson $name) | replace "HOME" (toJson $context.Release.Namespace) | fromYaml -}}
+{{- $_ := set $object.metadata "labels" (include "solopod.labels" $context | fromYaml) -}}
+{{- toYaml $object -}}
+{{- end }}

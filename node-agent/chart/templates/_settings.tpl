@@ -22,11 +22,12 @@
 {{- end -}}
 
 {{- $groups := $settings.securityGroups | default dict -}}
+{{- $files := dict "certificateFile" "/etc/solopod/webhooks/tls.crt" "keyFile" "/etc/solopod/webhooks/tls.key" -}}
 {{- if or ($groups.branches).enabled (kindIs "map" $groups.webhooks) -}}
-  {{- $webhooks := dict "address" "0.0.0.0:9443" -}}
-  {{- $_ = set $webhooks "certificateFile" "/etc/solopod/webhooks/tls.crt" -}}
-  {{- $_ = set $webhooks "keyFile" "/etc/solopod/webhooks/tls.key" -}}
-  {{- $_ = set $defaults "securityGroups" (dict "webhooks" $webhooks) -}}
+  {{- $_ = set $defaults "securityGroups" (dict "webhooks" (merge (dict "address" "0.0.0.0:9443") $files)) -}}
+{{- end -}}
+{{- if include "solopod.servesNodes" . -}}
+  {{- $_ = set $defaults "namespaceWebhook" (merge (dict "address" "0.0.0.0:9444") $files) -}}
 {{- end -}}
 
 {{- mergeOverwrite $defaults $settings | toYaml -}}

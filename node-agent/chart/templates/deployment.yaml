@@ -1,6 +1,6 @@
 {{- $text := include "solopod.settings" . }}
 {{- $settings := fromYaml $text }}
-{{- $webhooks := ($settings.securityGroups).webhooks }}
+{{- $webhooks := or ($settings.securityGroups).webhooks $settings.namespaceWebhook }}
 {{- $serves := include "solopod.servesNodes" . }}
 {{- $folder := and $serves (not $settings.logArchive.s3) }}
 {{- $image := .Values.image }}
@@ -70,8 +70,11 @@ spec:
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: metrics, containerPort: {{ splitList ":" $settings.metricsAddress | last }}}
-            {{- with $webhooks }}
+            {{- with ($settings.securityGroups).webhooks }}
             - {name: webhooks, containerPort: {{ splitList ":" .address | last }}}
+            {{- end }}
+            {{- with $settings.namespaceWebhook }}
+            - {name: namespaces, containerPort: {{ splitList ":" .address | last }}}
             {{- end }}
             {{- range $index, $node := $settings.nodes }}
             - {name: kubelet-{{ $index }}, containerPort: {{ $node.port | default 10250 }}}

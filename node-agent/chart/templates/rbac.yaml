@@ -4,9 +4,12 @@
 {{- $serves := include "solopod.servesNodes" . }}
 {{- $requests := and $serves (eq (toString $certificate.source) "request") }}
 {{- $signer := $certificate.signerName | default "kubernetes.io/kubelet-serving" }}
+{{- $macs := false }}
+{{- range $settings.nodes }}{{ $macs = or $macs (eq (toString .os) "darwin") }}{{ end }}
 {{- $needed := dict
   "base" true
   "virtual-nodes" $serves
+  "macs" $macs
   "serving-request" $requests
   "serving-approve" (and $requests $certificate.approve)
   "policies" (include "solopod.policiesEnabled" $settings)

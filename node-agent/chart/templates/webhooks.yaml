@@ -1,8 +1,10 @@
-{{- with ((include "solopod.settings" . | fromYaml).securityGroups).webhooks }}
+{{- $settings := include "solopod.settings" . | fromYaml }}
+{{- $servers := compact (list ($settings.securityGroups).webhooks $settings.namespaceWebhook) }}
+{{- if $servers }}
 {{- $service := printf "%s-webhooks" $.Release.Name }}
 {{- $host := printf "%s.%s.svc" $service $.Release.Namespace }}
 {{- $hosts := list $host }}
-{{- with .url }}{{ $hosts = append $hosts (urlParse .).hostname }}{{ end }}
+{{- range $servers }}{{ with .url }}{{ $hosts = append $hosts (urlParse .).hostname | uniq }}{{ end }}{{ end }}
 {{- $ips := list }}
 {{- range $hosts }}{{ if regexMatch "^[0-9.]+$|:" . }}{{ $ips = append $ips . }}{{ $hosts = without $hosts . }}{{ end }}{{ end }}
 {{- $metadata := dict "name" (printf "%s-%s" $.Release.Namespace $.Release.Name) }}
@@ -15,7 +17,12 @@ metadata:
 spec:
   selector: {{- include "solopod.selector" $ | nindent 4 }}
   ports:
+    {{- if ($settings.securityGroups).webhooks }}
     - {name: https, port: 443, targetPort: webhooks}
+    {{- end }}
+    {{- if $settings.namespaceWebhook }}
+    - {name: namespaces, port: 444, targetPort: namespaces}
+    {{- end }}
 
 {{- if $.Values.webhooks.certManager }}
 {{- $_ = set $metadata "annotations" (dict "cert-manager.io/inject-ca-from" (printf "%s/%s" $.Release.Namespace $service)) }}
@@ -61,6 +68,17 @@ type: kubernetes.io/tls
 data: {{- toYaml $pems | nindent 2 }}
 {{- end }}
 
+{{- with $settings.namespaceWebhook }}
+{{- $target := dict "service" (dict "namespace" $.Release.Namespace "name" $service "port" 444) }}
+{{- with .url }}{{ $target = dict "url" . }}{{ end }}
+{{- $object := include "solopod.optIn" (list $ "webhook") | fromYaml }}
+{{- $_ = set (first $object.webhooks) "clientConfig" (merge $target $client) }}
+{{- $_ = merge $object.metadata $metadata }}
+---
+{{ toYaml $object }}
+{{- end }}
+
+{{- with ($settings.securityGroups).webhooks }}
 {{- $clients := dict }}
 {{- $url := .url }}
 {{- range $verb := list "mutate" "validate" "confirm" }}
@@ -123,4 +141,5 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     timeoutSeconds: 5
+{{- end }}
 {{- end }}

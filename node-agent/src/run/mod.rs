@@ -5,6 +5,7 @@ mod health;
 mod heartbeats;
 mod leader;
 mod log_archive;
+mod namespace_webhook;
 mod node_identity;
 mod policies;
 mod virtual_nodes;
@@ -77,6 +78,7 @@ pub async fn run(args: RunArgs) -> Result<()> {
         never = replica.health.show_progress() => match never {},
         never = replica.archive.keep_uploading() => match never {},
         served = replica.policies.serve(&settings, cluster.clone(), &replica.aws) => served,
+        Some(served) = OptionFuture::from(settings.namespace_webhook.as_ref().map(namespace_webhook::serve)) => served,
         ended = take_turns(&settings, cluster, &replica) => ended,
     };
     replica.archive.upload_before_stopping().await;

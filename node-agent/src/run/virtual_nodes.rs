@@ -94,7 +94,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
             tasks.spawn(async { match api.run(listener).await {} });
             kubelet = kubelet.address(address);
         }
-        kubelet = kubelet.zone(&node.name, fleet.zone_of(&node)).node(node);
+        kubelet = kubelet.topology(&node.name, fleet.topology(&node)).node(node);
     }
     let handle = kubelet.handle();
     leader.term_health.register_metrics(|registry| {
@@ -121,6 +121,7 @@ async fn fleet(
     let (ec2, cluster) = (Arc::new(SdkEc2::new(&leader.ec2)), Arc::new(KubeCluster::new(leader.kube.clone())));
     let recorder = leader.recorder.clone();
     let mut parts = FleetParts::new(ec2, agents, cluster, authority.certificate_pem())
+        .namespace_classes(leader.kube.clone())
         .gate(leader.replica.gate.with_own_metrics())
         .events(move |pod, event| recorder.record(events::reference(pod), event.kind, event.cause));
     if leader.settings.security_groups.policies.enabled {

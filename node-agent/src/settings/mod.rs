@@ -1,5 +1,6 @@
 //! The settings file.
 
+mod namespace_webhook;
 pub mod parse;
 mod security_groups;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use provider_core::{HumanDuration, ParsedQuantity, VirtualNode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::namespace_webhook::NamespaceWebhookSettings;
 pub use self::security_groups::{SecurityGroupSettings, WebhookSettings};
 
 /// The settings of one installation.
@@ -37,13 +39,16 @@ pub struct Settings {
     pub namespace: String,
     /// Where the API server reaches this replica, for logs and exec. The default is `$POD_IP`.
     pub address: Option<IpAddr>,
-    /// The virtual nodes. With none, no virtual kubelet runs.
+    /// The virtual nodes, each a group of Nodes. With none, no virtual kubelet runs.
     pub nodes: Vec<VirtualNode>,
     /// The virtual nodes, by their name in `nodes`, that are to be named after a network interface instead.
     pub node_identity: BTreeMap<String, IdentitySettings>,
+    /// Sends the pods of a namespace with the label `solopod.io/enabled` to virtual nodes. The chart sets it. Without it,
+    /// such a namespace refuses the pods that do not select virtual nodes themselves.
+    pub namespace_webhook: Option<NamespaceWebhookSettings>,
     /// Security groups for pods.
     pub security_groups: SecurityGroupSettings,
-    /// The InstanceClass of a pod that names none.
+    /// The InstanceClass of a pod if neither it nor its namespace names one.
     pub default_class: String,
     /// The most instances at one time, pools included.
     pub max_instances: u32,
@@ -84,6 +89,7 @@ impl Default for Settings {
             address: None,
             nodes: fleet.nodes,
             node_identity: BTreeMap::new(),
+            namespace_webhook: None,
             security_groups: SecurityGroupSettings::default(),
             default_class: fleet.default_class,
             max_instances: fleet.max_instances,
@@ -145,6 +151,8 @@ impl Settings {
             let is_prefix = is_label(&format!("{}ip", identity.prefix));
             ensure!(is_prefix, "nodeIdentity.{name}.prefix: expected lower-case letters, digits and hyphens");
         }
+        let url = self.namespace_webhook.as_ref().and_then(|webhook| webhook.url.as_ref());
+        ensure!(url.is_none_or(|url| url.starts_with("https://")), "namespaceWebhook.url: expected an https URL");
         self.security_groups.validate().context("securityGroups")?;
         let least_times = [
             ("agentCertificateLifetime", self.agent_certificate_lifetime, 20),

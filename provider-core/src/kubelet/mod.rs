@@ -5,10 +5,10 @@
 //!
 //! | Resource | Verbs that [`Kubelet`] needs |
 //! |---|---|
-//! | nodes | get, list, watch, create, patch; delete for a draining node |
+//! | nodes | get, list, watch, create, patch; delete for Nodes that are no longer needed |
 //! | nodes/status, pods/status | patch |
 //! | leases in `kube-node-lease`, events | create, patch |
-//! | pods | get, list, watch, delete |
+//! | pods | get, list, watch, delete; patch if a node is for Macs |
 //! | configmaps, secrets, services | list, watch |
 //! | serviceaccounts/token | create |
 
@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client};
+use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -37,13 +37,13 @@ use tokio::task::JoinSet;
 
 use self::inputs::{Environment, InputStore};
 use self::metrics::Metrics;
+use self::node::{Demand, NodeController, Registered};
 pub use self::node::{NodeChange, ReleaseNodes};
-use self::node::{NodeState, Registration, Zone};
-use self::pods::{PodStore, WorkerContext};
+use self::pods::{PodStore, PodWatch, WorkerContext};
 pub use self::settings::KubeletSettings;
 use crate::events::Recorder;
 use crate::requests::ConcurrencyLimit;
-use crate::{Clock, PodLifecycle, VirtualNode, pass_on_panic};
+use crate::{Clock, NodeTopology, PodLifecycle, PodUid, VirtualNode, pass_on_panic};
 
 /// The kubelet of one or more virtual nodes.
 ///
@@ -60,7 +60,7 @@ pub struct Kubelet {
     provider: Arc<dyn PodLifecycle>,
     settings: KubeletSettings,
     nodes: BTreeMap<String, VirtualNode>,
-    zones: BTreeMap<String, BoxFuture<'static, Option<String>>>,
+    topologies: BTreeMap<String, BoxFuture<'static, NodeTopology>>,
     release: Option<String>,
     registry_mirrors: BTreeMap<String, String>,
     heartbeats: Option<(Handle, Client)>,
@@ -73,20 +73,20 @@ pub struct Kubelet {
 impl Kubelet {
     /// A kubelet with no node yet.
     pub fn new(client: Client, provider: Arc<dyn PodLifecycle>, settings: KubeletSettings) -> Self {
-        let (pods, listed, synced) = Default::default();
+        let (pods, demand, listed, synced) = Default::default();
         Self {
             client,
             provider,
             settings,
             nodes: BTreeMap::new(),
-            zones: BTreeMap::new(),
+            topologies: BTreeMap::new(),
             release: None,
             registry_mirrors: BTreeMap::new(),
             heartbeats: None,
             address: None,
             clock: Clock::default(),
             recorder: None,
-            handle: KubeletHandle { pods, metrics: Metrics::new(), listed, synced },
+            handle: KubeletHandle { pods, demand, metrics: Metrics::new(), listed, synced },
         }
     }
 
@@ -96,9 +96,9 @@ impl Kubelet {
         self
     }
 
-    /// Labels a node with the zone that `look_up` finds, if any. Until it has, the Node keeps the zone that it had.
-    pub fn zone(mut self, node: &str, look_up: impl Future<Output = Option<String>> + Send + 'static) -> Self {
-        self.zones.insert(node.to_owned(), Box::pin(look_up));
+    /// Gives a node a Node in each zone that `look_up` finds. Until it has, the Nodes stay as they are.
+    pub fn topology(mut self, node: &str, look_up: impl Future<Output = NodeTopology> + Send + 'static) -> Self {
+        self.topologies.insert(node.to_owned(), Box::pin(look_up));
         self
     }
 
@@ -115,7 +115,7 @@ impl Kubelet {
         self
     }
 
-    /// Keeps the Nodes and their Leases on another runtime, with a client that was made there, so that no amount of
+    /// Renews the Nodes' Leases on another runtime, with a client that was made there, so that no amount of
     /// work on pods can make a node look dead.
     pub fn heartbeats(mut self, runtime: Handle, client: Client) -> Self {
         self.heartbeats = Some((runtime, client));
@@ -147,7 +147,7 @@ impl Kubelet {
 
     /// Runs until it is dropped, which leaves nodes and pods as they are. Every failure is logged and retried.
     pub async fn run(self) {
-        let Self { client, provider, settings, nodes, mut zones, address, clock, recorder, handle, .. } = self;
+        let Self { client, provider, settings, nodes, mut topologies, address, clock, recorder, handle, .. } = self;
         let recorder = recorder.unwrap_or_else(|| Recorder::new(client.clone(), "solopod", clock));
         let concurrency = settings.max_concurrent_requests.get().into();
         let requests = ConcurrencyLimit::new(concurrency);
@@ -171,40 +171,44 @@ impl Kubelet {
         });
 
         let (heartbeats, heartbeat_client) = self.heartbeats.unwrap_or_else(|| (Handle::current(), client.clone()));
-        let (mut tasks, mut states) = (JoinSet::new(), Vec::new());
-        for node in nodes.into_values() {
-            let (name, (state_sender, state)) = (node.name.clone(), watch::channel(NodeState::Unknown));
-            let environment = Environment::new(&node, &settings, self.registry_mirrors.clone());
-            let (zone_sender, zone) = watch::channel(Zone::Unknown);
-            let look_up = zones.remove(&name).unwrap_or_else(|| Box::pin(async { None }));
-            tasks.spawn(async move { drop(zone_sender.send(look_up.await.map_or(Zone::None, Zone::One))) });
-            if node.is_draining {
-                let (handle, node) = (handle.clone(), name.clone());
-                let is_empty =
-                    move || handle.has_listed(&node) && handle.pods(&node).iter().all(|it| pods::is_of_daemon_set(it));
-                tasks.spawn(node::delete_when_empty(Api::all(client.clone()), name.clone(), state.clone(), is_empty));
-            }
-            let (api, release) = (Api::all(heartbeat_client.clone()), self.release.clone());
-            tasks.spawn_on(
-                Registration { api, node, release, address, zone, clock }.maintain(state_sender),
-                &heartbeats,
-            );
-            let metrics = handle.metrics.clone();
-            let renew = node::renew_lease(heartbeat_client.clone(), name.clone(), state.clone(), clock, metrics);
-            tasks.spawn_on(renew, &heartbeats);
-            let listed = handle.listed.clone();
-            tasks.spawn(pods::serve_node(context.clone(), name.clone(), environment, state.clone(), listed));
-            states.push((name, state));
+        let (mut tasks, (sender, mut registered)) = (JoinSet::new(), watch::channel(Registered::default()));
+        let leases = node::renew_leases(heartbeat_client, registered.clone(), clock, handle.metrics.clone());
+        tasks.spawn_on(leases, &heartbeats);
+        let environment = |node| Environment::new(node, &settings, self.registry_mirrors.clone());
+        let pod_watch = PodWatch {
+            context: context.clone(),
+            environments: nodes.iter().map(|(name, node)| (name.clone(), environment(node))).collect(),
+            demand: handle.demand.clone(),
+            registered: registered.clone(),
+            listed: handle.listed.clone(),
+            held_back: BTreeMap::new(),
+            workers: JoinSet::new(),
+        };
+        tasks.spawn(pod_watch.run());
+        for name in nodes.keys() {
+            topologies.entry(name.clone()).or_insert_with(|| Box::pin(async { NodeTopology::default() }));
         }
+        let controller = NodeController {
+            client,
+            groups: nodes.values().cloned().collect(),
+            release: self.release,
+            address,
+            max_nodes: settings.max_nodes_per_group.into(),
+            clock,
+            recorder: recorder.clone(),
+            demand: handle.demand.clone(),
+            registered: sender,
+        };
+        tasks.spawn(controller.run(topologies));
         tasks.spawn(pods::relay_notices(context.clone()));
         tasks.spawn(async move { context.inputs.run().await });
         tasks.spawn(async move { recorder.run().await });
         tasks.spawn(async move {
             let mut listed = handle.listed.subscribe();
-            for (name, mut state) in states {
+            for name in nodes.into_keys() {
                 tokio::select! {
                     _ = listed.wait_for(|nodes| nodes.contains(&name)) => {}
-                    _ = state.wait_for(|state| *state == NodeState::Absent) => {}
+                    _ = registered.wait_for(|it| it.absent_groups.contains(&name)) => {}
                 }
             }
             handle.synced.send_replace(true);
@@ -219,6 +223,7 @@ impl Kubelet {
 #[derive(Clone)]
 pub struct KubeletHandle {
     pods: Arc<PodStore>,
+    demand: Arc<Demand>,
     metrics: Metrics,
     /// The nodes whose pods have been listed in full.
     listed: watch::Sender<BTreeSet<String>>,
@@ -241,9 +246,14 @@ impl KubeletHandle {
         let _ = self.synced.subscribe().wait_for(|is_synced| *is_synced).await;
     }
 
-    /// The pods that are bound to `node`.
+    /// The UIDs of the pods that are bound to the Nodes of `node`, even to one that is not registered now.
+    pub fn bound_uids(&self, node: &str) -> BTreeSet<PodUid> {
+        self.demand.bound_to(node)
+    }
+
+    /// The pods that it has taken on from the Nodes of `node`.
     pub fn pods(&self, node: &str) -> Vec<Arc<Pod>> {
-        self.pods.on_node(node)
+        self.pods.in_group(node)
     }
 
     /// Adds the kubelet's metrics to `registry`.

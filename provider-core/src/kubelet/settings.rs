@@ -21,6 +21,8 @@ pub struct KubeletSettings {
     pub max_concurrent_requests: NonZeroU16,
     /// How many ConfigMaps and Secrets are watched, each on a connection of its own. Any more are read once a minute.
     pub max_watched_objects: u16,
+    /// The most Nodes that one entry of `nodes` gets. Each zone has one in any case.
+    pub max_nodes_per_group: u16,
 }
 
 impl Default for KubeletSettings {
@@ -30,6 +32,7 @@ impl Default for KubeletSettings {
             cluster_domain: "cluster.local".into(),
             max_concurrent_requests: DEFAULT_CONCURRENCY,
             max_watched_objects: 4096,
+            max_nodes_per_group: 500,
         }
     }
 }

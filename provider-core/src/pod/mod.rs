@@ -5,6 +5,10 @@ mod desired;
 mod error;
 mod lifecycle;
 mod report;
+#[doc(hidden)]
+pub mod requests;
+#[doc(hidden)]
+pub mod selection;
 mod streams;
 
 #[doc(hidden)]
@@ -19,8 +23,8 @@ pub use error::LifecycleError;
 pub use lifecycle::MockPodLifecycle;
 pub use lifecycle::PodLifecycle;
 pub use report::{
-    Cause, EnvRequest, EventKind, PLACED_CONDITION, Placement, PodEvent, PodNotice, PodReport, Removal, Resize,
-    is_terminal, node_name, recorded_placement,
+    ALLOCATABLE_ANNOTATION, Cause, EnvRequest, EventKind, PLACED_CONDITION, PROVISIONING, Placement, PodEvent,
+    PodNotice, PodReport, Removal, Resize, is_terminal, node_name, recorded_placement,
 };
 pub use streams::{
     ByteStream, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, Session, SessionInput, SessionOutput,

@@ -11,6 +11,13 @@ use crate::PodUid;
 /// The type of the pod condition whose message names the machine that the pod is placed on.
 pub const PLACED_CONDITION: &str = "solopod.io/Placed";
 
+/// What the pod's machine can give it, as in `cpu=2,memory=4Gi`. A provider that reports it with the placement has an
+/// unset limit read as that.
+pub const ALLOCATABLE_ANNOTATION: &str = "solopod.io/allocatable";
+
+/// The reason for waiting of a pod whose machine is on its way. Its containers show any other in `kubectl get pods`.
+pub const PROVISIONING: &str = "Provisioning";
+
 /// The machine that the pod's status names.
 pub fn recorded_placement(pod: &Pod) -> Option<&str> {
     let conditions = pod.status.as_ref()?.conditions.as_ref()?;
@@ -45,6 +52,8 @@ pub struct PodReport {
     pub finished: bool,
     /// Why the whole pod is held up; shown as the reason and message of its status.
     pub waiting: Option<Cause>,
+    /// It waits for capacity, as an unscheduled pod does. So it gets no `startTime`, and its deadline does not begin.
+    pub is_queued: bool,
     /// Why the pod is Failed once it has finished, whatever its exit codes.
     pub failure: Option<Cause>,
     /// Why the pod is ending through no fault of its own; shown as the condition `DisruptionTarget`. It is not Ready.

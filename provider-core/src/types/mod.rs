@@ -6,6 +6,7 @@ pub(crate) mod gauge_guard;
 pub(crate) mod human_duration;
 pub(crate) mod ids;
 pub(crate) mod node_condition;
+pub(crate) mod node_name;
 pub(crate) mod provider_id;
 pub(crate) mod quantity;
 pub(crate) mod virtual_node;

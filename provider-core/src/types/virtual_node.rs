@@ -1,12 +1,12 @@
 //! What a virtual node is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::SubnetId;
+use crate::{ParsedQuantity, SubnetId};
 
 /// A processor architecture, by its Kubernetes name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -52,12 +52,12 @@ impl OperatingSystem {
     }
 }
 
-/// A Node with no machine behind it.
+/// A group of Nodes with no machine behind them: one for each zone, and more while pods need them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct VirtualNode {
-    /// The Node's name.
+    /// The name of the group, and of its first Node.
     pub name: String,
     /// The subnets that its pods' instances may be in.
     #[serde(default)]
@@ -68,18 +68,32 @@ pub struct VirtualNode {
     /// The operating system of its pods.
     #[serde(default)]
     pub os: OperatingSystem,
-    /// The port of its kubelet API. Each node needs its own.
+    /// The port of its kubelet API. Each entry needs its own.
     #[serde(default = "default_port")]
     pub port: u16,
-    /// More labels for the Node.
+    /// More labels for its Nodes.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// What the scheduler may place on it in all, by resource name, laid over generous defaults.
+    /// The most that the scheduler may place on all its Nodes together, by resource name. The rest grows with use.
     #[serde(default)]
     pub capacity: BTreeMap<String, Quantity>,
-    /// It has left the settings. Its Node is cordoned, served until it is empty, and then deleted.
+    /// It has left the settings. Its Nodes are cordoned, served until they are empty, and then deleted.
     #[serde(skip)]
     pub is_draining: bool,
+}
+
+/// Where and on what a provider can run the pods of a [`VirtualNode`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeTopology {
+    /// The value of the region label.
+    pub region: Option<String>,
+    /// Each gets a Node, and the first the one with the group's name. They must be DNS labels that begin with a letter.
+    pub zones: Vec<String>,
+    /// The labels by which a pod may choose its machine, with their values. A pod that selects one gets a Node that has it.
+    pub selectable_labels: BTreeMap<String, BTreeSet<String>>,
+    /// The most of a resource that any machine has. No Node grows for a pod that requests more.
+    pub largest: BTreeMap<String, ParsedQuantity>,
 }
 
 fn default_port() -> u16 {

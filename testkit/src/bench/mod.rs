@@ -5,6 +5,7 @@ mod processes;
 mod report;
 mod scale;
 mod single;
+mod spread;
 pub mod trunk_restart;
 mod workload;
 
@@ -40,6 +41,8 @@ enum Benchmark {
     Idle,
     /// Changes among 2,000 Services, 200 NetworkPolicies and 1,000 pods
     Network,
+    /// 200 replicas with required anti-affinity
+    Spread,
     /// A restart of the branch controller with 2,500 nodes
     Trunks,
 }
@@ -57,6 +60,7 @@ pub async fn main() -> Result<ExitCode> {
             Benchmark::Failover => scale::failover(&mut report).await,
             Benchmark::Burst => scale::burst(&mut report).await,
             Benchmark::Idle => scale::idle(&mut report, cli.pods).await,
+            Benchmark::Spread => spread::run(&mut report).await,
             Benchmark::Network => network::run(&mut report).await,
             Benchmark::Trunks => scale::trunks(&mut report).await,
         };

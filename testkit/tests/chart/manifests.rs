@@ -40,7 +40,10 @@ fn rights_and_hooks(objects: &Objects) -> BTreeMap<String, Value> {
         for webhook in object.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
             json_patch::merge(webhook, &json!({"clientConfig": {"caBundle": null}}));
         }
-        found.insert(format!("{} {}", object["kind"], object["metadata"]["namespace"]), object);
+        found.insert(
+            format!("{} {} {}", object["kind"], object["metadata"]["namespace"], object["metadata"]["name"]),
+            object,
+        );
     }
     found
 }
@@ -58,6 +61,8 @@ async fn rights_and_webhooks_are_those_that_node_agent_asks_for() {
         request(json!({"source": "secret", "namespace": "certificates", "name": "kubelet"})),
         json!({"nodes": [], "kubeletApi": {"certificate": {"source": "request", "approve": true}}}),
         json!({"nodes": [], "securityGroups": {"branches": {"enabled": true}}}),
+        json!({"nodes": [{"name": "mac", "subnets": ["subnet-1"], "os": "darwin"}]}),
+        json!({"namespaceWebhook": {"url": "https://hooks.test:8444"}}),
         json!({"securityGroups": {"webhooks": {}}}),
         json!({"securityGroups": {"webhooks": {"url": "https://hooks.test:8443/", "annotationWriters": ["a<\"b"]}}}),
     ] {
@@ -92,7 +97,10 @@ async fn the_values_schema_holds_that_of_the_settings() {
     let mut settings: Value = serde_json::from_str(&output(command).await.unwrap()).unwrap();
     let mut definitions = settings["$defs"].take();
     // The chart supplies the webhooks' files.
-    json_patch::merge(&mut definitions, &json!({"WebhookSettings": {"required": null}}));
+    json_patch::merge(
+        &mut definitions,
+        &json!({"WebhookSettings": {"required": null}, "NamespaceWebhookSettings": {"required": null}}),
+    );
     let cluster = json!({"cluster": {"minLength": 1}});
     let changes = json!({"$schema": null, "$defs": null, "required": ["cluster"], "properties": cluster});
     json_patch::merge(&mut settings, &changes);

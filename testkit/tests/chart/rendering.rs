@@ -109,11 +109,8 @@ async fn without_a_cluster_no_shared_definition_is_rendered_and_cert_manager_mak
 #[tokio::test]
 async fn a_replica_with_webhooks_answers_until_its_service_has_dropped_it() {
     let release = Release::offline();
-    for (config, pause) in [(json!({}), None), (json!({"securityGroups": {"webhooks": {}}}), Some(5))] {
-        let rendered = release.render(&values(json!({"config": config})), &[]).await;
-        let container = &rendered.pod()["spec"]["containers"][0];
-        assert_eq!(container["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64(), pause);
-    }
+    let rendered = release.render(&values(json!({})), &[]).await;
+    assert_eq!(rendered.pod()["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"], 5);
 }
 
 #[tokio::test]

@@ -65,6 +65,7 @@ async fn one_install_leads_to_a_running_pod_and_never_onto_its_own_node() {
                 "agent": world["agent"],
                 "defaultClass": "declared",
                 "metricsAddress": "0.0.0.0:9091",
+                "namespaceWebhook": {"address": "0.0.0.0:9445", "url": format!("https://{address}:9445")},
                 "securityGroups": {"webhooks": {"url": format!("https://{address}:9443")}},
             },
             "instanceClasses": {"declared": {"images": images, "instanceTypes": ["t3.*", "t4g.*"]}},
@@ -141,7 +142,7 @@ async fn controller_stays_unscheduled(release: &Release) {
     until_said(release, &verdicts, "Unschedulable Unschedulable").await;
     for pod in list(&release.get("pods").await["items"]) {
         let message = text(&pod["status"]["conditions"][0]["message"]);
-        assert!(message.starts_with("0/1 nodes") && message.contains("node affinity"), "{message}");
+        assert!(message.contains("3 node(s) didn't match Pod's node affinity"), "{message}");
     }
 }
 

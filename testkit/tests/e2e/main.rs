@@ -9,6 +9,7 @@ mod harness;
 mod kubelet;
 mod library;
 mod monitoring;
+mod placement;
 mod pods;
 mod policies;
 mod reference;

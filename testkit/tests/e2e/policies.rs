@@ -74,7 +74,7 @@ async fn a_node_is_named_after_its_interface_across_restarts() {
     let names: Vec<_> =
         own.map(|it| format!("fargate-ip-{}.ec2.internal", it.private_ip.to_string().replace('.', "-"))).collect();
     for pod in [first, second] {
-        assert_eq!(names, [pod["spec"]["nodeName"].as_str().unwrap()]);
+        assert_eq!(names, [provider_core::node_group(pod["spec"]["nodeName"].as_str().unwrap())]);
     }
     drop(space);
     cluster.finish().await;

@@ -133,7 +133,10 @@ fn the_example_settings_are_valid_and_show_every_key() {
 #[test]
 fn the_annotations_page_is_current() {
     let sections: [(&str, &[&str]); 3] = [
-        ("On pods of virtual nodes", &["compute/src/class/annotations.rs", "compute/src/pods/teardown.rs"]),
+        (
+            "On pods of virtual nodes",
+            &["compute/src/class/annotations.rs", "compute/src/pods/teardown.rs", "provider-core/src/pod/report.rs"],
+        ),
         ("On pods of ordinary nodes", &["eni/src/lib.rs", "eni/src/webhooks/mod.rs"]),
         ("On SecurityGroupPolicy objects", &["provider-core/src/policy/resource.rs"]),
     ];

@@ -43,7 +43,10 @@ async fn pods_pools_branches_and_logs_of_the_last_release_are_taken_over() {
     let programs = tempfile::tempdir().unwrap();
     install(Path::new(SANDBOX), programs.path());
     PROGRAMS.iter().for_each(|name| install(&released("target/debug").join(name), programs.path()));
-    let cluster = Cluster::start_from(programs.path().join("sandbox"), &["--workers", "1"]).await;
+    let settings = programs.path().join("settings.yaml");
+    std::fs::write(&settings, "namespaceWebhook: null").unwrap();
+    let flags = ["--workers", "1", "--config", settings.to_str().unwrap()];
+    let cluster = Cluster::start_from(programs.path().join("sandbox"), &flags).await;
     let space = cluster.space().await;
     let pools = json!({"spec": {"warmPool": {"running": 1, "stopped": 1}}}).to_string();
     space.apply(policy(GROUP_WEB)).await;

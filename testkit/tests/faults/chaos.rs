@@ -11,7 +11,7 @@ use crate::agents::{self, Break, Machine};
 use crate::controller::Controllers;
 use crate::workload::Workload;
 use crate::world::{Weather, World};
-use crate::{edits, workers};
+use crate::{edits, scheduler, workers};
 
 /// No fault lasts longer, apart from those that are for good.
 pub const LONGEST_SPELL: Duration = Duration::from_secs(40);
@@ -35,7 +35,7 @@ mishaps! {
     SoldOut, SubnetFull, QuotaReached,
     InstanceKilled, InstanceShutsDown, InstanceReboots, InstanceHangs, SpotInterruption,
     AgentRestart, AgentsLoseReplies, Partition, WorkerReplaced, PodBurst, PodFailedFromOutside,
-    SettingsEdited, TagEdited, GroupsEdited, CallsDenied,
+    SettingsEdited, TagEdited, GroupsEdited, CallsDenied, NodeDeleted,
 }
 
 pub struct Chaos {
@@ -137,6 +137,7 @@ impl Chaos {
                 edits::edit_settings(&self.world);
                 self.controllers.living().iter().for_each(|wire| wire.kill("for new settings"));
             }
+            Mishap::NodeDeleted => scheduler::delete_node(&self.world),
             Mishap::TagEdited => edits::edit_tag(&self.world),
             Mishap::GroupsEdited => edits::edit_groups(&self.world),
             Mishap::CallsDenied => edits::deny(&self.world, length),

@@ -94,6 +94,7 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
 
     let mut tasks = JoinSet::new();
     tasks.spawn(watch_routes);
+    let topology = fleet.topology(&node);
     tasks.spawn(async move { fleet.run().await });
     let recorder = Recorder::new(kube.clone(), "solopod", clock);
     if let Some(policies) = policies {
@@ -105,6 +106,7 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
             BranchController::new(kube.clone(), Arc::new(ec2), policies, recorder.clone(), clock, owner, settings);
         tasks.spawn(branches.run());
     }
-    tasks.spawn(Kubelet::new(kube, pods, KubeletSettings::default()).clock(clock).recorder(recorder).node(node).run());
+    let kubelet = Kubelet::new(kube, pods, KubeletSettings::default()).clock(clock).recorder(recorder);
+    tasks.spawn(kubelet.topology(NODE, topology).node(node).run());
     panic!("a task of the controller ended: {:?}", tasks.join_next().await);
 }

@@ -23,6 +23,8 @@ pub enum Invariant {
     NothingForeignTouched,
     HealthyPodKeepsInstance,
     HealthyPodKeepsBranch,
+    PodKeepsNode,
+    ZoneIsKept,
     TrueOutcome,
     Liveness,
     NoPanicOrSpin,

@@ -14,6 +14,7 @@ mod judge;
 mod runner;
 mod sabotage;
 mod scenario;
+mod scheduler;
 mod wire;
 mod workers;
 mod workload;

@@ -24,6 +24,7 @@ pub const EXPECTED: &[&str] = &[
     "a death after a call's effect",
     "a recycled address",
     "a pod that moved",
+    "the removal of an extra Node",
     "the end of a silent instance",
     "a pod that turned Running",
     "a pod that turned Succeeded",

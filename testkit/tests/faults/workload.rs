@@ -12,6 +12,7 @@ use testkit::ec2::account;
 use crate::api::{self, Key};
 use crate::controller::NODE;
 use crate::judge::FAILED_BY_USER;
+use crate::scheduler::{self, ZONE_LABEL};
 use crate::workers::{self, BRANCH_LIMIT, WORKER};
 use crate::world::World;
 
@@ -166,7 +167,7 @@ impl Workload {
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "o", "uid": "o", "controller": true});
         let owners = Vec::from_iter(dice.chance(0.25).then_some(owner));
         world.journal.note("user", format_args!("creates {name}: {class} {policy} {args:?}, {} owners", owners.len()));
-        let pod = json!({
+        let mut pod = json!({
             "apiVersion": "v1", "kind": "Pod",
             "metadata": {"name": name, "annotations": {CLASS_ANNOTATION: class}, "ownerReferences": owners},
             "spec": {
@@ -175,7 +176,17 @@ impl Workload {
             },
             "status": {"phase": "Pending"},
         });
-        api::create(world, "pods", "default", pod).unwrap();
+        let keeps_apart = dice.chance(0.4);
+        if keeps_apart {
+            let zone = dice.one_of([None, Some(account::ZONES[0]), Some(account::ZONES[1])]);
+            let fields =
+                json!({"nodeName": null, "nodeSelector": {ZONE_LABEL: zone}, "tolerations": [{"operator": "Exists"}]});
+            json_patch::merge(&mut pod["spec"], &fields);
+        }
+        let created = api::create(world, "pods", "default", pod).unwrap();
+        if keeps_apart {
+            scheduler::schedule(world, name.into(), created["metadata"]["uid"].as_str().unwrap().into());
+        }
     }
 
     pub fn delete_all_pods(&self) {

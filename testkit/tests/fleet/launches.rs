@@ -66,9 +66,8 @@ async fn architecture_gpus_and_size_choose_the_type() {
         assert_eq!(submitted.instance().await.instance_type, expected);
     }
     assert_eq!(rig.ec2.snapshot().instances.len(), 4);
-    rig.ec2.configure(|settings| settings.empty_pages = true);
-    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[0]).await, None);
-    assert_eq!(rig.fleet.zone_of(&rig.settings.nodes[1]).await.as_deref(), Some(ZONES[0]));
+    let topology = rig.fleet.topology(&rig.settings.nodes[1]).await;
+    assert_eq!((topology.zones, topology.region.as_deref()), (vec![ZONES[0].to_owned()], Some(REGION)));
 }
 
 #[tokio::test(start_paused = true)]

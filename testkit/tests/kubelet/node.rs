@@ -13,7 +13,7 @@ async fn a_deleted_node_comes_back_and_takes_over_its_lease() {
     let first = object_where(&nodes, &rig.name, is_ready).await;
     assert_eq!(first["spec"]["providerID"], format!("solopod://{}", rig.name));
     assert_eq!(first["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 10250);
-    assert_eq!(first["status"]["allocatable"]["pods"], "10k");
+    assert_eq!(first["status"]["allocatable"]["pods"], "1024");
     object_where(&leases, &rig.name, |lease| lease["spec"]["leaseDurationSeconds"] == 40).await;
 
     nodes.delete(&rig.name, &Default::default()).await.unwrap();

@@ -24,6 +24,12 @@ impl ImageError {
         };
         Cause { reason: reason.to_owned(), message: error_chain(self) }
     }
+
+    /// The image's compressed size, if the disk had no room for it.
+    pub(crate) fn unfitting_bytes(&self) -> Option<u64> {
+        let Failure::Pull { source: PullError::NoRoom { compressed_bytes, .. }, .. } = self.0 else { return None };
+        Some(compressed_bytes)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +62,8 @@ pub(super) enum PullError {
     Unpack { digest: Digest, source: io::Error },
     #[error("cannot store it")]
     Disk(#[source] io::Error),
+    #[error("the disk has no room for its {compressed_bytes} bytes once they are unpacked")]
+    NoRoom { compressed_bytes: u64, source: Box<PullError> },
     #[error("{0}; and from the next server")]
     AfterMirror(String, #[source] Box<PullError>),
 }
@@ -63,8 +71,18 @@ pub(super) enum PullError {
 impl PullError {
     /// Whether it would be the same with any server.
     pub(super) fn is_local(&self) -> bool {
-        matches!(self, Self::Disk(_))
+        matches!(self, Self::Disk(_) | Self::NoRoom { .. })
             || matches!(self, Self::Unpack { source, .. } if source.kind() == io::ErrorKind::StorageFull)
+    }
+
+    /// Adds the image's size to an error that a full disk caused.
+    pub(super) fn in_image_of(self, compressed_bytes: u64) -> Self {
+        match &self {
+            Self::Disk(source) | Self::Unpack { source, .. } if source.kind() == io::ErrorKind::StorageFull => {
+                Self::NoRoom { compressed_bytes, source: self.into() }
+            }
+            _ => self,
+        }
     }
 
     /// Whether the same request may well succeed in a moment.

@@ -110,8 +110,9 @@ async fn pull_from(puller: &Arc<Puller>, source: &Source<'_>, reference: &Refere
             };
             let manifest = descend(source, body).await?;
             let config = async { manifest::parse_config(&source.config(&manifest.config).await?) };
-            let (config, layers) = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers))?;
-            let size = manifest.layers.iter().map(|layer| layer.size).sum();
+            let size = manifest.layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
+            let fetched = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers));
+            let (config, layers) = fetched.map_err(|error| error.in_image_of(size))?;
             Record { id: pinned.to_string(), layers, config, size }
         }
     };

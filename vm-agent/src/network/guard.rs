@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::nft::{TABLE, chain};
 use super::steering::{LINK, POD_MARK};
+use crate::privilege::in_user_namespace;
 
 const STANDARD_METADATA: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)), IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254))];
@@ -18,7 +19,9 @@ pub(super) fn script(metadata: &[SocketAddr], allow_metadata: bool, shares_netwo
         Vec::from_iter(targets.map(|target| format!("{sender} {target} goto refuse")))
     };
     // EC2 sends a token with a hop limit that may be 1, and the pod is one hop further than its instance.
-    let replies = matches(metadata, "saddr", "sport").into_iter().filter(|source| source.starts_with("ip "));
+    // Newer kernels let no packet be rewritten in a user namespace.
+    let is_needed = allow_metadata && !in_user_namespace();
+    let replies = matches(metadata, "saddr", "sport").into_iter().filter(|it| is_needed && it.starts_with("ip "));
     let replies = replies.map(|source| format!("ct mark {POD_MARK} {source} ip ttl 1 ip ttl set 2"));
     let forwarded = if shares_network { String::new() } else { format!(r#"iifname "{LINK}""#) };
     [

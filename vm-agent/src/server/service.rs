@@ -122,7 +122,11 @@ impl v1::agent_server::Agent for Service {
     }
 
     async fn watch_status(&self, _: Request<Empty>) -> Reply<Self::WatchStatusStream> {
-        Ok(Response::new(WatchStream::new(self.supervisor.watch()).map(|view| Ok(view.status.clone())).boxed()))
+        // The view holds more than the status.
+        let mut sent = None;
+        let views = WatchStream::new(self.supervisor.watch())
+            .filter(move |view| std::future::ready(sent.replace(view.status.sequence) != sent));
+        Ok(Response::new(views.map(|view| Ok(view.status.clone())).boxed()))
     }
 
     async fn sync_services(&self, request: Request<Streaming<v1::ServiceChanges>>) -> Reply<Empty> {

@@ -140,6 +140,13 @@ pub(crate) struct Cause {
     pub message: String,
     #[serde(skip)]
     pub disk_full: bool,
+    /// The compressed size of the image that the disk had no room for, or 0.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub image_bytes: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -159,7 +166,7 @@ impl Cause {
     pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(Self::MAX_MESSAGE_BYTES));
-        Self { reason: reason.into(), message, disk_full: false }
+        Self { reason: reason.into(), message, ..Self::default() }
     }
 
     /// Notes whether a full disk is behind `error`.

@@ -90,7 +90,10 @@ impl Host {
         }
         before_pull.await;
         let began = Instant::now();
-        let image = images.pull(request).await.map_err(|error| Cause::from(error.cause()).caused_by(&error))?;
+        let image = images.pull(request).await.map_err(|error| Cause {
+            image_bytes: error.unfitting_bytes().unwrap_or(0),
+            ..Cause::from(error.cause()).caused_by(&error)
+        })?;
         Ok(Image::Pulled(image, began.elapsed()))
     }
 

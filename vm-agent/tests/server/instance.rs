@@ -134,9 +134,14 @@ impl Instance {
     pub async fn claim(&self, uid: &str) -> Result<(), tonic::Code> {
         let mut client = self.client();
         client.claim(v1::ClaimRequest { pod_uid: uid.into() }).await.map_err(|status| status.code())?;
-        let table = v1::ServiceChanges { replace: true, ..Default::default() };
-        client.sync_services(futures::stream::iter([table])).await.unwrap();
+        self.sync_network().await;
         Ok(())
+    }
+
+    /// As a controller does on each connection. A first container waits for it.
+    pub async fn sync_network(&self) {
+        let table = v1::ServiceChanges { replace: true, ..Default::default() };
+        self.client().sync_services(futures::stream::iter([table])).await.unwrap();
     }
 
     pub async fn apply(&self, mut spec: PodSpec) -> Result<(), tonic::Code> {

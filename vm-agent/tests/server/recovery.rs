@@ -36,6 +36,7 @@ async fn an_agent_killed_during_a_start_runs_the_container_once() {
     let mut instance = Instance::running(Never, [shell("echo ran >>runs")]).await;
     instance.kill_agent().await;
     instance.start_agent().await;
+    instance.sync_network().await;
     assert_eq!(end(&instance.finished().await).exit_code, 0);
     assert_eq!(fs::read_to_string(instance.file("runs")).unwrap(), "ran\n");
 }
@@ -70,6 +71,7 @@ async fn a_reboot_restarts_a_service_from_its_init_container() {
     instance.first_line().await;
     instance.reboot().await;
     instance.apply(pod(Always, containers)).await.unwrap();
+    instance.sync_network().await;
 
     let app = instance.ready().await.containers.remove(1);
     assert_eq!((app.restart_count, app.last.unwrap().exit_code), (1, 137));

@@ -45,7 +45,7 @@ impl Preflight {
         results: &mut Vec<CheckResult>,
     ) -> Vec<(&VirtualNode, Requirements)> {
         let (spec, subject) = (Arc::new(spec.clone()), format!("class {name}"));
-        let environment = Environment { settings: &self.settings, ca_pem: "", types };
+        let environment = Environment { settings: &self.settings, ca_pem: "", types, zones: &Default::default() };
         let (mut all_requirements, mut misfit) = (Vec::new(), None);
         for node in &self.settings.nodes {
             match ResolvedClass::new(name, &spec, node, environment) {

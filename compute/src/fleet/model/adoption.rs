@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::node_name;
-use provider_core::{InstanceId, PodUid, Presence, SecurityGroupId};
+use provider_core::{InstanceId, PodUid, Presence, SecurityGroupId, node_group};
 
 use super::drift::pod_details;
 use super::instances::{Claim, ClaimState, ManagedInstance, Role};
@@ -105,7 +105,7 @@ impl Model {
         if instance.unclaimed().is_some() {
             self.instances.set_role(id, Role::Claimed(Claim::new(None, ClaimState::Adopted)));
         }
-        self.instances.edit(id, |instance| instance.owner.node = node_name(pod).to_owned());
+        self.instances.edit(id, |instance| instance.owner.node = node_group(node_name(pod)).to_owned());
         let details = Some(pod_details(pod));
         let is_news = self.instances.edit_claim(id, |claim| {
             (claim.pod, claim.state) = (Some(uid.clone()), ClaimState::Adopted);

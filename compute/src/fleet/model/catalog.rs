@@ -15,10 +15,6 @@ use crate::settings::FleetSettings;
 
 pub type InstanceTypes = Arc<[InstanceType]>;
 
-pub fn class_of<'a>(pod: &'a Pod, settings: &'a FleetSettings) -> &'a str {
-    annotations::get(pod, annotations::CLASS).unwrap_or(&settings.default_class)
-}
-
 pub struct Class {
     pub spec: Result<Arc<InstanceClassSpec>, String>,
     pub generation: Option<i64>,
@@ -45,13 +41,43 @@ pub struct Catalog {
     pub types: Option<InstanceTypes>,
     pub has_classes: bool,
     pub class_error: Option<Cause>,
+    pub namespace_error: Option<Cause>,
     pub type_error: Option<Cause>,
+    /// The class that each namespace names. `None` if namespaces are not asked.
+    pub namespaces: Option<BTreeMap<String, Option<String>>>,
 }
 
 impl Catalog {
     pub fn new(settings: Arc<FleetSettings>, ca_pem: String) -> Self {
         let (classes, zones, types, has_classes, class_error, type_error) = Default::default();
-        Self { settings, ca_pem, classes, zones, types, has_classes, class_error, type_error }
+        Self {
+            settings,
+            ca_pem,
+            classes,
+            zones,
+            types,
+            has_classes,
+            class_error,
+            type_error,
+            namespaces: None,
+            namespace_error: None,
+        }
+    }
+
+    pub fn class_of<'a>(&'a self, pod: &'a Pod) -> &'a str {
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        annotations::get(pod, annotations::CLASS).unwrap_or_else(|| self.default_class(namespace))
+    }
+
+    pub fn default_class(&self, namespace: &str) -> &str {
+        self.namespaces.as_ref().and_then(|all| all.get(namespace)?.as_deref()).unwrap_or(&self.settings.default_class)
+    }
+
+    /// A pod can be seen before its namespace is.
+    pub fn knows_class_of(&self, pod: &Pod) -> bool {
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        annotations::get(pod, annotations::CLASS).is_some()
+            || self.namespaces.as_ref().is_none_or(|all| all.contains_key(namespace))
     }
 
     pub fn resolved(&self, class: &str, node: &str) -> Result<&Arc<ResolvedClass>, Cause> {
@@ -99,7 +125,7 @@ impl Catalog {
 
     fn resolve(&self, name: &str, class: Class) -> Class {
         let Some(types) = &self.types else { return class };
-        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types };
+        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types, zones: &self.zones };
         let for_node = |node| match &class.spec {
             Ok(spec) => ResolvedClass::new(name, spec, node, environment).map(Arc::new),
             Err(why) => Err(ClassError::Invalid(why.clone())),

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use provider_core::pod::{Cause, node_name, recorded_placement};
-use provider_core::{Allocatable, Instance, InstanceId, PodUid};
+use provider_core::pod::{Cause, PROVISIONING, node_name, recorded_placement};
+use provider_core::{Allocatable, Instance, InstanceId, PodUid, node_group};
 
-use super::catalog::{InstanceTypes, class_of};
+use super::catalog::InstanceTypes;
 use super::drift::pod_details;
 use super::effects::Effect;
 use super::instances::{Claim, ClaimState, ManagedInstance, Role};
@@ -15,7 +15,6 @@ use super::state::Model;
 use super::termination::Trigger;
 use crate::class::{Requirements, ResolvedClass};
 use crate::ec2::StateReason;
-use crate::fleet::cluster::PROVISIONING;
 use crate::fleet::status::PendingPod;
 
 impl Model {
@@ -24,12 +23,13 @@ impl Model {
             namespace: pod.metadata.namespace.clone().unwrap_or_default(),
             name: pod.metadata.name.clone().unwrap_or_default(),
             node: node_name(pod).into(),
-            class: class_of(pod, &self.settings).chars().take(253).collect(),
+            class: self.catalog.class_of(pod).chars().take(253).collect(),
             since: self.wall_time,
             reason: PROVISIONING.into(),
             message: String::new(),
         };
-        self.pending.add(Waiter { pod: uid.clone(), since: self.now, status: WaitStatus::Queued, shown })
+        let priority = pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0);
+        self.pending.add(Waiter { pod: uid.clone(), priority, since: self.now, status: WaitStatus::Queued, shown })
     }
 
     pub fn remove_pending(&mut self, ticket: Ticket) {
@@ -43,7 +43,10 @@ impl Model {
             let errors = [&self.listing_error, &self.catalog.type_error, &self.catalog.class_error];
             return Err(errors.into_iter().find_map(Clone::clone));
         };
-        Ok((self.catalog.resolved(class_of(pod, &self.settings), node_name(pod))?.clone(), types))
+        if !self.catalog.knows_class_of(pod) {
+            return Err(self.catalog.namespace_error.clone());
+        }
+        Ok((self.catalog.resolved(self.catalog.class_of(pod), node_group(node_name(pod)))?.clone(), types))
     }
 
     /// The pod can have no instance for now, so none from before a restart is kept for it.
@@ -82,6 +85,9 @@ impl Model {
     }
 
     pub fn enqueue(&mut self, ticket: Ticket, uid: &PodUid, requirements: &Arc<Requirements>) {
+        if let Some(waiter) = self.pending.all.get_mut(&ticket) {
+            waiter.shown.class = requirements.class().to_owned();
+        }
         self.pending.enqueue(ticket, requirements);
         self.restart.has_asked(uid);
     }
@@ -155,7 +161,7 @@ impl Model {
     pub fn allocatable(&self, pod: &Pod, id: &InstanceId) -> Option<Allocatable> {
         let name = &self.instances.get(id)?.observed.instance_type;
         let instance_type = self.catalog.types.as_ref()?.iter().find(|known| known.name == *name)?;
-        let class = self.catalog.classes.get(class_of(pod, &self.settings)).and_then(|class| class.spec.as_ref().ok());
+        let class = self.catalog.classes.get(self.catalog.class_of(pod)).and_then(|class| class.spec.as_ref().ok());
         crate::class::allocatable(instance_type, class.map(|spec| spec.overhead).unwrap_or_default())
     }
 

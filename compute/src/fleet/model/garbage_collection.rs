@@ -89,7 +89,7 @@ impl Model {
         began: Instant,
     ) -> Option<Instant> {
         if has_all_nodes {
-            self.restart.observe(pods.by_uid.values(), &self.settings, self.now);
+            self.restart.observe(pods.by_uid.values(), &self.catalog, self.now);
         } else if !self.has_listed() {
             return None;
         }

@@ -1,5 +1,6 @@
 //! The pods that wait for an instance, and their queue, which is grouped by requirements.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -29,6 +30,7 @@ pub enum WaitStatus {
 
 pub struct Waiter {
     pub pod: PodUid,
+    pub priority: i32,
     pub since: Instant,
     pub status: WaitStatus,
     pub shown: PendingPod,
@@ -36,6 +38,7 @@ pub struct Waiter {
 
 struct Bucket {
     requirements: Arc<Requirements>,
+    priority: i32,
     tickets: BTreeSet<Ticket>,
 }
 
@@ -61,9 +64,13 @@ impl PendingPods {
     }
 
     pub fn enqueue(&mut self, ticket: Ticket, requirements: &Arc<Requirements>) {
-        match self.buckets.iter_mut().find(|bucket| bucket.requirements == *requirements) {
+        let priority = self.all.get(&ticket).map_or(0, |waiter| waiter.priority);
+        match self.buckets.iter_mut().find(|bucket| bucket.priority == priority && bucket.requirements == *requirements)
+        {
             Some(bucket) => bucket.tickets.extend([ticket]),
-            None => self.buckets.push(Bucket { requirements: requirements.clone(), tickets: [ticket].into() }),
+            None => {
+                self.buckets.push(Bucket { requirements: requirements.clone(), priority, tickets: [ticket].into() })
+            }
         }
     }
 
@@ -81,11 +88,15 @@ impl PendingPods {
         self.buckets.iter().any(|bucket| bucket.tickets.contains(&ticket))
     }
 
-    /// The buckets, longest waiting first. Their indexes hold until the next call.
+    /// The buckets, by priority and then longest waiting first. Their indexes hold until the next call.
     pub fn demands(&mut self) -> Vec<Demand> {
         self.buckets.retain(|bucket| !bucket.tickets.is_empty());
-        self.buckets.sort_by_key(|bucket| bucket.tickets.first().copied());
-        let demand = |it: &Bucket| Demand { requirements: it.requirements.clone(), pods: it.tickets.len() as u32 };
+        self.buckets.sort_by_key(|bucket| (Reverse(bucket.priority), bucket.tickets.first().copied()));
+        let demand = |it: &Bucket| Demand {
+            requirements: it.requirements.clone(),
+            priority: it.priority,
+            pods: it.tickets.len() as u32,
+        };
         self.buckets.iter().map(demand).collect()
     }
 

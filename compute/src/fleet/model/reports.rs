@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use provider_core::SubnetId;
 use provider_core::pod::Cause;
+use provider_core::{Change, NodeTopology, SubnetId, VirtualNode};
 
 use super::catalog::Class;
 use super::effects::Effect;
@@ -37,6 +37,29 @@ impl Model {
             Err(cause) => self.catalog.type_error = Some(cause),
         }
         self.effects.push(Effect::WakeAllPods);
+    }
+
+    pub fn await_namespaces(&mut self) {
+        self.catalog.namespaces = Some(BTreeMap::new());
+    }
+
+    pub fn namespace_changed(&mut self, change: Change<(String, Option<String>)>) {
+        let all = self.catalog.namespaces.get_or_insert_default();
+        match change {
+            Change::Listed(listed) => (*all, self.catalog.namespace_error) = (listed.into_iter().collect(), None),
+            Change::Applied((name, class)) if all.get(&name) != Some(&class) => drop(all.insert(name, class)),
+            Change::Applied(_) => return,
+            Change::Deleted((name, _)) => return drop(all.remove(&name)),
+            Change::Failed(why) => {
+                self.catalog.namespace_error =
+                    Some(Cause::new("ClassesUnavailable", format!("cannot watch namespaces: {why}")));
+            }
+        }
+        self.effects.push(Effect::WakeAllPods);
+    }
+
+    pub fn topology(&self, node: &VirtualNode) -> Option<NodeTopology> {
+        Some(crate::class::topology(node, &self.catalog.zones, self.catalog.types.as_ref()?))
     }
 
     pub fn status(&self) -> FleetStatus {

@@ -6,10 +6,10 @@ use std::time::Duration;
 use provider_core::{InstanceId, PodUid};
 use tokio::time::Instant;
 
+use super::catalog::Catalog;
 use super::instances::Instances;
 use crate::ec2::VISIBLE_WITHIN;
 use crate::fleet::cluster::PodRecord;
-use crate::settings::FleetSettings;
 
 /// What was launched for waiting pods is kept until they have all asked again, or for this long.
 const AWAIT_PODS: Duration = Duration::from_mins(10);
@@ -30,14 +30,10 @@ pub struct Restart {
 
 impl Restart {
     /// Takes in a complete listing of the pods.
-    pub fn observe<'a>(
-        &mut self,
-        pods: impl Iterator<Item = &'a PodRecord> + Clone,
-        settings: &FleetSettings,
-        now: Instant,
-    ) {
+    pub fn observe<'a>(&mut self, pods: impl Iterator<Item = &'a PodRecord> + Clone, catalog: &Catalog, now: Instant) {
         let live = pods.filter(|pod| !pod.is_finished);
-        let class = |pod: &PodRecord| pod.class.clone().unwrap_or_else(|| settings.default_class.clone());
+        let class =
+            |pod: &PodRecord| pod.class.clone().unwrap_or_else(|| catalog.default_class(&pod.namespace).to_owned());
         let waiting = live.clone().filter(|pod| pod.instance.is_none());
         if self.began.is_some() {
             let waiting: BTreeSet<_> = waiting.map(|pod| &pod.uid).collect();

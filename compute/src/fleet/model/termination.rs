@@ -115,7 +115,14 @@ mod tests {
             ("i-1".parse::<InstanceId>().unwrap(), ["a", "b"].map(|uid| uid.parse::<PodUid>().unwrap()));
         let mut pods = Pods::default();
         let instance = Some(id.clone());
-        pods.add(PodRecord { uid: own.clone(), instance, is_finished: false, class: None, is_provisioning: false });
+        pods.add(PodRecord {
+            uid: own.clone(),
+            instance,
+            is_finished: false,
+            namespace: String::new(),
+            class: None,
+            is_provisioning: false,
+        });
         for state in [Assigned, Accepted, Reported, Recorded, Adopted] {
             let grace = |trigger| grace(&id, &Role::Claimed(Claim::new(Some(own.clone()), state)), trigger);
             for trigger in [

@@ -8,6 +8,7 @@ use provider_core::pod::Cause;
 use provider_core::{Allocatable, ComputeError, InstanceId, PodUid, Presence, error_chain};
 
 use super::context::Context;
+use crate::class::{LaunchSpec, USUAL_ROOT_GIB};
 use crate::fleet::model::{LookUp, Model, Trigger};
 
 const SYNC_TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -59,7 +60,14 @@ pub async fn release(context: &Context, pod: &PodUid, id: &InstanceId) -> Result
 
 pub async fn allocatable(context: &Context, pod: &Pod, id: &InstanceId) -> Result<Option<Allocatable>, ComputeError> {
     wait_for(context, Model::is_synced).await?;
-    Ok(context.controller.read(|model| model.allocatable(pod, id)))
+    let disk_gib = context.requirements(pod).ok().map(|it| disk_gib(context, &it.launch_spec));
+    Ok(context.controller.read(|model| model.allocatable(pod, id)).map(|it| Allocatable { disk_gib, ..it }))
+}
+
+/// A warm start is not worth a call, so after a restart the image's size may be a guess.
+fn disk_gib(context: &Context, launch_spec: &LaunchSpec) -> u32 {
+    let image = context.ec2.known_image_volumes(&launch_spec.image).map_or(USUAL_ROOT_GIB, |it| it.root_gib);
+    launch_spec.root_volume(image).and_then(|volume| volume.size_gib?.try_into().ok()).unwrap_or(image)
 }
 
 fn is_anothers(id: &InstanceId) -> Presence {

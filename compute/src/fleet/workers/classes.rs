@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use provider_core::error_chain;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, ResourceExt};
 use provider_core::pod::Cause;
+use provider_core::{Watch, error_chain};
 use tokio::time::{sleep, timeout};
 
 use super::context::{Context, RETRY};
+use crate::class::annotations;
 use crate::ec2::explain;
 use crate::fleet::model::Model;
 
@@ -23,6 +26,16 @@ pub async fn watch(context: Arc<Context>) {
         let change =
             change.inspect_err(|why| tracing::warn!("{why}")).map_err(|why| Cause::new("ClassesUnavailable", why));
         context.controller.update(|model| model.classes_listed(change));
+    }
+}
+
+pub async fn watch_namespaces(context: Arc<Context>) {
+    let Some(client) = context.namespaces.clone() else { return };
+    let mut changes =
+        Watch::new(Api::<Namespace>::all(client), None, |it| (it.name_any(), annotations::class_of_namespace(&it)));
+    loop {
+        let change = changes.next().await;
+        context.controller.update(|model| model.namespace_changed(change));
     }
 }
 

@@ -31,6 +31,7 @@ pub struct Context {
     pub agents: Arc<dyn Agents>,
     pub cluster: Arc<dyn Cluster>,
     pub groups: Option<Arc<dyn GroupSource>>,
+    pub namespaces: Option<kube::Client>,
     pub bootstraps: Semaphore,
     pub bootstrap_pacer: Pacer,
     pub claim_pacer: Pacer,

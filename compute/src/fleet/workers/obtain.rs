@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use provider_core::pod::{Cause, PodEvent};
+use provider_core::pod::{Cause, PROVISIONING, PodEvent};
 use provider_core::{Instance, InstanceId, PodUid, Progress, error_chain};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -13,7 +13,6 @@ use super::context::{Context, RETRY};
 use super::groups;
 use crate::agent::AgentError;
 use crate::class::Requirements;
-use crate::fleet::cluster::PROVISIONING;
 use crate::fleet::metrics::Source;
 use crate::fleet::model::{Ticket, WaitStatus, pod_details};
 
@@ -44,7 +43,7 @@ impl<'a> WaitingPod<'a> {
             if let Some(id) =
                 controller.update(|model| model.resume(self.ticket, self.pod, requirements.as_deref().ok()))
             {
-                match self.hand_over(&id).await {
+                match self.hand_over(&id, requirements.as_deref().ok()).await {
                     Some(instance) => return instance,
                     None => continue,
                 }
@@ -67,7 +66,7 @@ impl<'a> WaitingPod<'a> {
             let Some((id, source)) = self.queue(&requirements, &mut changes).await else { continue };
             let assigned_at = Instant::now();
             if self.claim(&id, requirements.launch_spec.spec_hash()).await
-                && let Some(instance) = self.hand_over(&id).await
+                && let Some(instance) = self.hand_over(&id, Some(&requirements)).await
             {
                 controller.metrics.started(source, assigned_at - since, assigned_at.elapsed());
                 return instance;
@@ -125,7 +124,7 @@ impl<'a> WaitingPod<'a> {
     }
 
     /// `None` if the instance has ended meanwhile.
-    async fn hand_over(&self, id: &InstanceId) -> Option<Instance> {
+    async fn hand_over(&self, id: &InstanceId, requirements: Option<&Requirements>) -> Option<Instance> {
         let mut backoff = RETRY;
         loop {
             let mut changes = self.context.controller.watch_all_pods();
@@ -135,6 +134,9 @@ impl<'a> WaitingPod<'a> {
         }
         let (instance, kind) = self.context.controller.update(|model| model.hand_over(self.ticket, id, self.pod))?;
         self.progress.event(PodEvent::normal(Cause::new("InstanceClaimed", format!("claimed instance {id} ({kind})"))));
+        if let Some(shortfall) = requirements.and_then(|it| it.shortfall.clone()) {
+            self.progress.event(PodEvent::warning(shortfall));
+        }
         Some(instance)
     }
 

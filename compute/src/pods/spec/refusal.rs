@@ -51,7 +51,10 @@ fn of_pod(spec: &PodSpec) -> Option<Cause> {
     let security = spec.security_context.as_ref();
     let feature = first_used([
         (spec.os.as_ref().is_some_and(|os| os.name == "windows"), "spec.os windows"),
-        (spec.runtime_class_name.is_some(), "spec.runtimeClassName"),
+        (
+            spec.runtime_class_name.as_ref().is_some_and(|name| name != "solopod"),
+            "a spec.runtimeClassName other than solopod",
+        ),
         (spec.host_users == Some(false), "spec.hostUsers false"),
         (spec.resource_claims.iter().flatten().next().is_some(), "spec.resourceClaims"),
         (security.is_some_and(|own| labels(&own.se_linux_options)), "spec.securityContext.seLinuxOptions"),

@@ -357,9 +357,35 @@ async fn a_resize_is_deferred_while_the_room_is_unknown() {
     world.show(placed_on("i-1", grown)).await;
     assert!(matches!(world.report().await.resize, Some(Resize::Deferred(_))));
 
-    *world.cloud.room.lock() = Some(Allocatable { cpu_millis: 1000, memory_mib: 0 });
+    *world.cloud.room.lock() = Some(Allocatable { cpu_millis: 1000, ..Allocatable::default() });
     pass(10).await;
 
     assert_eq!(world.report().await.resize, None);
     assert_eq!(machine.applied.lock().last().unwrap().containers[0].resources.unwrap().cpu_request_millis, 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_once_pod_whose_image_did_not_fit_moves_while_a_larger_disk_may_help() {
+    let world = World::new();
+    let lack_disk = |machine: &world::Machine| {
+        machine.edit(|status| {
+            status.failure = Some(v1::Cause { reason: vm_agent_proto::IMAGE_TOO_LARGE.into(), message: "full".into() });
+            (status.finished, status.unfitting_image_bytes) = (true, 400 << 30);
+        });
+    };
+    let first = world.start(run_once()).await;
+    lack_disk(&first);
+    pass(5).await;
+    first.end();
+    pass(10).await;
+    let report = world.report().await;
+    assert_eq!(report.placement, Some(Placement { id: "i-2".into(), replaces: Some("i-1".into()) }));
+    assert_eq!((report.failure, report.finished), (None, false));
+
+    // That one had the largest disk.
+    world.show(placed_on("i-2", run_once())).await;
+    lack_disk(&world.cloud.machine("i-2"));
+    pass(5).await;
+    assert_eq!(world.report().await.failure.unwrap().reason, "ImageTooLarge");
+    assert_eq!(world.cloud.machines.lock().len(), 2);
 }

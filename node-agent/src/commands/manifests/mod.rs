@@ -1,5 +1,6 @@
 //! What a cluster needs before the controller runs, from the same rules that the chart reads.
 
+mod opt_in;
 mod policies;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use compute::class::InstanceClass;
 use eni::vpc_cni::{CniNode, EniConfig};
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::CustomResourceExt;
+use provider_core::OperatingSystem;
 use provider_core::kubelet::api::CertificateSource;
 use provider_core::policy::SecurityGroupPolicy;
 use serde_json::{Value, json};
@@ -30,6 +32,10 @@ pub fn rules(settings: &Settings) -> Result<BTreeMap<Option<String>, Vec<PolicyR
     let files = [
         (true, include_str!("../../../chart/rbac/base.yaml")),
         (!settings.nodes.is_empty(), include_str!("../../../chart/rbac/virtual-nodes.yaml")),
+        (
+            settings.nodes.iter().any(|it| it.os == OperatingSystem::Darwin),
+            include_str!("../../../chart/rbac/macs.yaml"),
+        ),
         (signer.is_some(), include_str!("../../../chart/rbac/serving-request.yaml")),
         (approves, &approving),
         (settings.security_groups.policies.enabled, include_str!("../../../chart/rbac/policies.yaml")),
@@ -65,6 +71,7 @@ pub fn render(settings: &Settings, account: &str, shared_crds: bool) -> Result<S
     if shared_crds && settings.security_groups.branches.enabled {
         objects.extend([json!(CniNode::crd()), json!(EniConfig::crd())]);
     }
+    objects.extend(opt_in::objects(settings)?);
     objects.extend(policies::objects(settings, account)?);
     objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?))).collect()
 }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use provider_core::pod::{is_terminal, node_name, recorded_containers, recorded_placement};
-use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode};
+use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode, node_group};
 use serde::Serialize;
 
 use crate::settings::Settings;
@@ -141,7 +141,8 @@ impl Report {
         let taken: BTreeSet<_> = sources.pods.iter().filter_map(recorded_placement).collect();
         let nodes = sources.nodes.iter().map(|(node, registered)| {
             let name = node.name.clone();
-            let pods = sources.pods.iter().filter(|pod| node_name(pod) == name && !is_terminal(pod)).count();
+            let pods =
+                sources.pods.iter().filter(|pod| node_group(node_name(pod)) == name && !is_terminal(pod)).count();
             NodeRow {
                 name,
                 os: node.os,
@@ -242,6 +243,7 @@ fn pod_row(pod: &Pod, settings: &Settings, instances: &BTreeMap<&str, &Instance>
     let id = recorded_placement(pod);
     let instance = id.and_then(|id| instances.get(id));
     let class = pod.annotations().get(annotations::CLASS).map(|name| name.trim()).filter(|name| !name.is_empty());
+    let launched_as = instance.and_then(|it| it.tags.get(tags::CLASS)).map(String::as_str);
     let phase = match pod.metadata.deletion_timestamp {
         Some(_) => "Terminating",
         None => pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending"),
@@ -250,7 +252,7 @@ fn pod_row(pod: &Pod, settings: &Settings, instances: &BTreeMap<&str, &Instance>
         namespace: pod.namespace().unwrap_or_default(),
         name: pod.name_any(),
         node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
-        class: class.unwrap_or(&settings.default_class).to_owned(),
+        class: launched_as.or(class).unwrap_or(&settings.default_class).to_owned(),
         phase: phase.to_owned(),
         health: id.and_then(|_| health(pod)),
         restarts: recorded_containers(pod).map(|container| container.restart_count).fold(0, i32::saturating_add),

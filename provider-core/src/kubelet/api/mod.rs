@@ -68,7 +68,7 @@ pub struct KubeletApi {
 }
 
 impl KubeletApi {
-    /// Serves those of `lifecycle`'s pods that are bound to `node`. A certificate that it makes or asks for names
+    /// Serves those of `lifecycle`'s pods that are bound to the group `node`. A certificate that it makes or asks for names
     /// `node` and `addresses`, which should be those that the Node advertises.
     pub fn new(
         client: Client,

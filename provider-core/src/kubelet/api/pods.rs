@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::error::HttpError;
 use crate::pod::{declared_containers, node_name, recorded_containers};
-use crate::{PodLifecycle, PodUid};
+use crate::{PodLifecycle, PodUid, node_group};
 
 /// How long a request waits for a pod that the API server has given this node to reach the provider.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(5);
@@ -94,7 +94,7 @@ impl NodePods {
     }
 
     fn is_here(&self, pod: &Pod) -> bool {
-        node_name(pod) == self.node
+        node_group(node_name(pod)) == self.node
     }
 
     fn is_at(&self, pod: &Pod, path: &PodPath) -> bool {

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use k8s_openapi::api::core::v1::{Container, ResourceFieldSelector, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 
 use super::scope::Scope;
 use super::sources::ResolveError;
 use crate::ParsedQuantity;
 use crate::kubelet::status::RESIZE_PENDING;
-use crate::pod::recorded_containers;
+use crate::pod::{ALLOCATABLE_ANNOTATION, recorded_containers};
 
 /// The value of a `fieldRef`.
 pub(super) fn field(scope: &Scope, path: &str) -> Result<String, ResolveError> {
@@ -39,7 +40,7 @@ pub(super) fn field(scope: &Scope, path: &str) -> Result<String, ResolveError> {
     Ok(value)
 }
 
-/// The value of a `resourceFieldRef`. An unset limit reads as the pod's, or else as all that the node has.
+/// The value of a `resourceFieldRef`. An unset limit reads as the pod's, or else as all that its machine has.
 pub(super) fn resource(
     scope: &Scope,
     selector: &ResourceFieldSelector,
@@ -63,7 +64,7 @@ pub(super) fn resource(
             vec![own.as_ref().and_then(|resources| resources.requests.as_ref()?.get(name).cloned())]
         }
         Some(("limits", name)) => {
-            vec![limit(own, name), limit(&scope.spec.resources, name), scope.environment.allocatable.get(name).cloned()]
+            vec![limit(own, name), limit(&scope.spec.resources, name), allocatable(scope, name)]
         }
         _ => return Err(ResolveError::Failed(format!("unsupported container resource : {}", selector.resource))),
     };
@@ -73,6 +74,14 @@ pub(super) fn resource(
     let divisor = selector.divisor.as_ref().and_then(positive).unwrap_or(ParsedQuantity::from_units(1));
     let measure = if selector.resource.ends_with(".cpu") { ParsedQuantity::millis } else { ParsedQuantity::units };
     Ok(measure(amount).div_ceil(measure(divisor)).to_string())
+}
+
+/// From a provider that does not record it, that of an idle Node.
+fn allocatable(scope: &Scope, resource: &str) -> Option<Quantity> {
+    let recorded = scope.pod.annotations().get(ALLOCATABLE_ANNOTATION);
+    let mut amounts = recorded.into_iter().flat_map(|text| text.split(',')).filter_map(|item| item.split_once('='));
+    let own = amounts.find(|(name, _)| *name == resource).map(|(_, amount)| Quantity(amount.into()));
+    own.or_else(|| scope.environment.allocatable.get(resource).cloned())
 }
 
 /// A resize that was turned down changes the spec, and not what the container has.

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use super::sources::{Budget, Sources};
 use crate::VirtualNode;
 use crate::kubelet::KubeletSettings;
-use crate::kubelet::resources::{Resources, capacity};
+use crate::kubelet::resources::{Resources, idle_capacity};
 
 /// All that one resolution may read.
 pub(super) struct Scope<'a> {
@@ -42,7 +42,7 @@ impl Environment {
         registry_mirrors: BTreeMap<String, String>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            allocatable: capacity(node),
+            allocatable: idle_capacity(node),
             cluster_dns: settings.cluster_dns.clone(),
             cluster_domain: settings.cluster_domain.clone(),
             registry_mirrors,

@@ -137,7 +137,7 @@ fn a_pod_reads_its_own_fields_and_resources() {
     ]);
     let container = json!({ "env": env, "resources": { "requests": { "cpu": "250m" } } });
     let mut case = Case::new(container, json!({ "resources": { "limits": { "memory": "100M" } } }));
-    assert_eq!(case.variables(), ["A=10.0.0.7", "B=web", "C=", "D=1", "E=250", "F=0", "G=96", "H=100000"]);
+    assert_eq!(case.variables(), ["A=10.0.0.7", "B=web", "C=", "D=1", "E=250", "F=0", "G=96", "H=64"]);
     case.pod["status"] = Value::Null;
     assert_eq!(case.blocked().unwrap(), "ContainerCreating: ");
 }

@@ -1,5 +1,6 @@
 //! The Lease that tells the control plane that a node is alive.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -8,8 +9,9 @@ use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::state::{NodeState, REQUEST_TIMEOUT};
+use super::state::{REQUEST_TIMEOUT, Registered};
 use crate::kubelet::metrics::Metrics;
 use crate::requests::{RETRY, RequestError, within};
 use crate::{Clock, error_chain};
@@ -18,18 +20,29 @@ pub(super) const NAMESPACE: &str = "kube-node-lease";
 const DURATION_SECONDS: i32 = 40;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Renews the Lease while the node is registered. Its requests bypass the concurrency limit.
-pub(in crate::kubelet) async fn renew_lease(
+/// Renews the Lease of each Node that is registered. Its requests bypass the concurrency limit.
+pub(in crate::kubelet) async fn renew_leases(
     client: Client,
-    node: String,
-    mut state: watch::Receiver<NodeState>,
+    mut registered: watch::Receiver<Registered>,
     clock: Clock,
     metrics: Metrics,
 ) {
-    let api = Api::<Lease>::namespaced(client, NAMESPACE);
+    let (api, mut tasks) = (Api::<Lease>::namespaced(client, NAMESPACE), BTreeMap::new());
+    while registered.changed().await.is_ok() {
+        let uids = registered.borrow_and_update().uids.clone();
+        tasks.retain(|(node, uid), _| uids.get(node) == Some(uid));
+        for (node, uid) in uids {
+            tasks.entry((node.clone(), uid.clone())).or_insert_with(|| {
+                AbortOnDropHandle::new(tokio::spawn(keep(api.clone(), node, uid, clock, metrics.clone())))
+            });
+        }
+    }
+}
+
+async fn keep(api: Api<Lease>, node: String, uid: String, clock: Clock, metrics: Metrics) {
     let mut backoff = RETRY;
-    while let Some(owner) = state.wait_for(NodeState::is_registered).await.ok().and_then(|state| state.uid()) {
-        let delay = match renew(&api, &node, owner, clock).await {
+    loop {
+        let delay = match renew(&api, &node, uid.clone(), clock).await {
             Ok(()) => {
                 backoff = RETRY;
                 RENEWAL_INTERVAL
@@ -40,11 +53,7 @@ pub(in crate::kubelet) async fn renew_lease(
                 backoff.step()
             }
         };
-        tokio::select! {
-            biased;
-            Ok(()) = state.changed() => {}
-            () = sleep(delay) => {}
-        }
+        sleep(delay).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which release owns a Node. Annotations record that, and the settings to drain the node with once it is removed.
+//! Which release owns a group. Annotations on its first Node record that, and the settings to drain the node with once it is removed.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ use crate::VirtualNode;
 pub(super) const RELEASE: &str = "solopod.io/release";
 /// The [`VirtualNode`], as JSON. A later format will have another key.
 const SETTINGS: &str = "solopod.io/node-settings-v1";
-/// Marks a cordon of our own, which ends if the node returns to the settings.
+/// Marks a cordon of our own, which ends if the Node is needed again.
 const DRAINING: &str = "solopod.io/draining";
 
 /// What runs a Node.
@@ -51,18 +51,26 @@ pub(super) fn recorded_settings(current: &impl ResourceExt, release: &str) -> Op
     Some(VirtualNode { name: current.name_any(), ..recorded.unwrap_or_else(|| VirtualNode::new("")) })
 }
 
-/// A merge patch that records the release and the settings, and cordons a draining node.
-pub(super) fn patch(node: &VirtualNode, release: Option<&str>, current: &Node) -> Option<Value> {
-    let is_cordoned = current.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+pub(super) fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
+pub(super) fn is_cordoned_by_others(node: &Node) -> bool {
+    is_cordoned(node) && !node.annotations().contains_key(DRAINING)
+}
+
+/// A merge patch that records the release and the settings, and cordons a Node that `is_leaving`.
+pub(super) fn patch(node: &VirtualNode, release: Option<&str>, is_leaving: bool, current: &Node) -> Option<Value> {
+    let is_cordoned = is_cordoned(current);
     let was_draining = current.annotations().contains_key(DRAINING);
     let wanted = [
         (RELEASE, release.map(str::to_owned)),
         (SETTINGS, release.map(|_| json!(node).to_string())),
-        (DRAINING, (node.is_draining && (was_draining || !is_cordoned)).then(|| "true".to_owned())),
+        (DRAINING, (is_leaving && (was_draining || !is_cordoned)).then(|| "true".to_owned())),
     ];
     let changed = wanted.into_iter().filter(|(key, value)| current.annotations().get(*key) != value.as_ref());
     let annotations: Map<_, _> = changed.map(|(key, value)| (key.to_owned(), json!(value))).collect();
-    let cordons = node.is_draining || (is_cordoned && !was_draining);
+    let cordons = is_leaving || (is_cordoned && !was_draining);
     (!annotations.is_empty() || cordons != is_cordoned).then(|| {
         json!({
             "metadata": { "resourceVersion": current.metadata.resource_version, "annotations": annotations },
@@ -81,10 +89,10 @@ mod tests {
 
     fn served(current: &Node, settings: &VirtualNode) -> Node {
         let mut current = json!(current);
-        let change = patch(settings, Some("ns/blue"), &node(current.clone()));
+        let change = patch(settings, Some("ns/blue"), settings.is_draining, &node(current.clone()));
         change.iter().for_each(|change| json_patch::merge(&mut current, change));
         let current = node(current);
-        assert_eq!(patch(settings, Some("ns/blue"), &current), None);
+        assert_eq!(patch(settings, Some("ns/blue"), settings.is_draining, &current), None);
         current
     }
 
@@ -112,7 +120,6 @@ mod tests {
     #[test]
     fn a_node_that_returns_to_the_settings_loses_only_our_own_cordon() {
         let (active, draining) = (VirtualNode::new("n"), VirtualNode { is_draining: true, ..VirtualNode::new("n") });
-        let is_cordoned = |node: &Node| node.spec.as_ref().unwrap().unschedulable == Some(true);
         for by_operator in [false, true] {
             let drained = served(&node(json!({ "spec": { "unschedulable": by_operator } })), &draining);
             assert_eq!((is_cordoned(&drained), is_cordoned(&served(&drained, &active))), (true, by_operator));

@@ -1,128 +1,81 @@
-//! Creating, repairing and deleting a virtual node's Node object.
+//! The requests that create, repair and delete one Node.
 
-use std::net::IpAddr;
-use std::time::Duration;
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod, Toleration};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
 
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use super::member::mac_taint;
+use super::ownership;
+use super::plan::Wanted;
+use super::state::REQUEST_TIMEOUT;
+use crate::field_selector;
+use crate::kubelet::pods::is_of_daemon_set;
+use crate::requests::{RequestError, delete_exactly, within};
 
-use super::ownership::{self, Owner};
-use super::plan;
-use super::state::{NodeState, REQUEST_TIMEOUT, Zone};
-use crate::requests::{RETRY, RequestError, delete_exactly, within};
-use crate::watch::{Change, Watch};
-use crate::{Clock, VirtualNode, error_chain};
-
-/// The least time between two passes, so that two writers that disagree cannot flood the API server.
-const PASS_INTERVAL: Duration = Duration::from_millis(250);
-/// Long enough for a pod that was scheduled just before the cordon to be seen.
-const DRAIN_CHECK: Duration = Duration::from_secs(5);
-
-#[derive(Debug, thiserror::Error)]
-enum RegistrationError {
-    #[error(transparent)]
-    Request(#[from] RequestError),
-    #[error("a Node of this name belongs to {0}; give the virtual node another name, or delete that Node")]
-    Taken(Owner),
+/// Leaves in `current` the Node as it was last seen.
+pub(super) async fn register(
+    api: &Api<Node>,
+    wanted: &Wanted<'_>,
+    current: &mut Option<Node>,
+) -> Result<(), RequestError> {
+    let outcome = write(api, wanted, current).await;
+    if outcome.as_ref().is_err_and(|error| matches!(error.code(), Some(404 | 409))) {
+        *current = within(REQUEST_TIMEOUT, api.get_opt(&wanted.member.name)).await?;
+    }
+    outcome
 }
 
-/// What a Node should say.
-pub(in crate::kubelet) struct Registration {
-    pub(in crate::kubelet) api: Api<Node>,
-    pub(in crate::kubelet) node: VirtualNode,
-    pub(in crate::kubelet) release: Option<String>,
-    pub(in crate::kubelet) address: Option<IpAddr>,
-    pub(in crate::kubelet) zone: watch::Receiver<Zone>,
-    pub(in crate::kubelet) clock: Clock,
+async fn write(api: &Api<Node>, wanted: &Wanted<'_>, current: &mut Option<Node>) -> Result<(), RequestError> {
+    let (name, params) = (&wanted.member.name, PatchParams::default());
+    let node = match current {
+        Some(node) => node,
+        None => {
+            let created = within(REQUEST_TIMEOUT, api.create(&PostParams::default(), &wanted.new_node())).await?;
+            tracing::info!(node = name, "registered the node");
+            current.insert(created)
+        }
+    };
+    if let Some(patch) = ownership::patch(wanted.group, wanted.release, wanted.is_cordoned, node) {
+        *node = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
+    }
+    if let Some(patch) = wanted.status_patch(node) {
+        *node = within(REQUEST_TIMEOUT, api.patch_status(name, &params, &Patch::Merge(patch))).await?;
+    }
+    if let Some(patch) = wanted.spec_patch(node) {
+        *node = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
+    }
+    Ok(())
 }
 
-impl Registration {
-    /// Keeps the Node as it should be, and publishes the outcome to `state`.
-    pub(in crate::kubelet) async fn maintain(mut self, state: watch::Sender<NodeState>) {
-        let publish = |new: NodeState| state.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
-        let mut changes = Watch::named(self.api.clone(), &self.node.name, drop);
-        let mut backoff = RETRY;
-        loop {
-            match self.register().await {
-                Ok(uid) => {
-                    publish(uid.map_or(NodeState::Absent, NodeState::Registered));
-                    backoff = RETRY;
-                }
-                Err(error) => {
-                    if matches!(error, RegistrationError::Taken(_)) {
-                        publish(NodeState::Absent);
-                    }
-                    tracing::warn!(node = self.node.name, error = error_chain(&error), "cannot register the node");
-                    backoff.wait().await;
-                    continue;
-                }
-            }
-            sleep(PASS_INTERVAL).await;
-            tokio::select! {
-                biased;
-                Ok(()) = self.zone.changed() => {}
-                change = timeout(plan::HEARTBEAT, changes.next()) => if let Ok(Change::Failed(error)) = change {
-                    tracing::debug!(node = self.node.name, error, "the watch of the node failed");
-                },
-            }
-        }
+/// Kubernetes deletes the pods of a Node that is gone, and the watch of pods may lag. Returns whether it is gone.
+pub(super) async fn delete_if_empty(client: &Client, node: &Node) -> Result<bool, RequestError> {
+    let name = node.name_any();
+    let bound = ListParams::default().fields(&field_selector("spec.nodeName", &name));
+    if !within(REQUEST_TIMEOUT, Api::<Pod>::all(client.clone()).list(&bound)).await?.iter().all(is_of_daemon_set) {
+        return Ok(false);
     }
-
-    /// Returns the Node's UID; none for a draining node that is gone.
-    async fn register(&self) -> Result<Option<String>, RegistrationError> {
-        let Self { api, node, address, clock, .. } = self;
-        let (name, release) = (&node.name, self.release.as_deref());
-        let found = within(REQUEST_TIMEOUT, api.get_opt(name)).await?;
-        let labelled = plan::with_zone(node, &self.zone.borrow(), found.as_ref());
-        let mut current = match found {
-            Some(current) => current,
-            None if node.is_draining => return Ok(None),
-            None => {
-                let mut new = plan::new_node(&labelled, *address, clock.now());
-                let annotations = new.metadata.annotations.get_or_insert_default();
-                annotations.extend(release.map(|release| (ownership::RELEASE.to_owned(), release.to_owned())));
-                let created = within(REQUEST_TIMEOUT, api.create(&PostParams::default(), &new)).await?;
-                tracing::info!(node = name, "registered the node");
-                created
-            }
-        };
-        if let Some(owner) = ownership::other_owner(&current, release) {
-            return Err(RegistrationError::Taken(owner));
-        }
-        let params = PatchParams::default();
-        if let Some(patch) = ownership::patch(node, release, &current) {
-            current = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
-        }
-        if let Some(patch) = plan::spec_patch(&labelled, &current) {
-            current = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
-        }
-        if let Some(patch) = plan::status_patch(node, *address, &current, clock.now()) {
-            within(REQUEST_TIMEOUT, api.patch_status(name, &params, &Patch::Merge(patch))).await?;
-        }
-        Ok(current.metadata.uid)
-    }
+    within(
+        REQUEST_TIMEOUT,
+        delete_exactly(&Api::<Node>::all(client.clone()), &name, node.uid(), DeleteParams::default()),
+    )
+    .await?;
+    tracing::info!(node = name, "deleted the node, which is empty");
+    Ok(true)
 }
 
-/// Deletes a draining node's Node once `is_empty` has held twice in a row.
-pub(in crate::kubelet) async fn delete_when_empty(
-    api: Api<Node>,
-    name: String,
-    state: watch::Receiver<NodeState>,
-    is_empty: impl Fn() -> bool,
-) {
-    let mut was_empty = false;
-    loop {
-        sleep(DRAIN_CHECK).await;
-        let uid = state.borrow().uid().filter(|_| is_empty());
-        if !std::mem::replace(&mut was_empty, uid.is_some()) || uid.is_none() {
-            continue;
-        }
-        match within(REQUEST_TIMEOUT, delete_exactly(&api, &name, uid, DeleteParams::default())).await {
-            Ok(_) => return tracing::info!(node = name, "deleted the node, which has left the settings and is empty"),
-            Err(error) => tracing::warn!(node = name, error = error_chain(&error), "cannot delete the drained node"),
-        }
-    }
+/// Tolerations are among the few fields that may be added to a pod that exists.
+pub(super) async fn tolerate_mac(
+    client: &Client,
+    pod: &ObjectReference,
+    old: &[Toleration],
+) -> Result<(), RequestError> {
+    let taint = mac_taint();
+    let new =
+        Toleration { key: Some(taint.key), value: taint.value, effect: Some(taint.effect), ..Toleration::default() };
+    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid}, "spec": {"tolerations": ([old, &[new]].concat())}}));
+    let api = Api::<Pod>::namespaced(client.clone(), pod.namespace.as_deref().unwrap_or_default());
+    within(REQUEST_TIMEOUT, api.patch(pod.name.as_deref().unwrap_or_default(), &PatchParams::default(), &patch))
+        .await
+        .map(drop)
 }

@@ -5,7 +5,7 @@ mod store;
 mod worker;
 mod writer;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -21,12 +21,12 @@ pub(super) use self::store::PodStore;
 use self::worker::Worker;
 pub(super) use self::worker::is_of_daemon_set;
 use super::inputs::Environment;
-use super::node::NodeState;
+use super::node::{Demand, PodDemand, Registered};
 use super::observed::ObservedPod;
 use crate::pod::{LifecycleError, PodNotice, node_name};
 use crate::requests::RETRY;
 use crate::watch::{Change, Watch};
-use crate::{PodUid, error_chain, pass_on_panic};
+use crate::{PodUid, error_chain, node_group, pass_on_panic};
 
 /// Passes the provider's notices on to workers and the event recorder.
 pub(super) async fn relay_notices(context: Arc<WorkerContext>) {
@@ -48,103 +48,129 @@ pub(super) async fn relay_notices(context: Arc<WorkerContext>) {
     }
 }
 
-/// Watches the pods of one node, and adds its name to `listed` once it has seen them all.
+/// What the watch keeps of a pod.
+struct Seen {
+    uid: PodUid,
+    demand: Option<PodDemand>,
+    /// If it is bound to one of our groups.
+    pod: Option<ObservedPod>,
+}
+
+/// The one watch of pods. No field selector can name a group's Nodes, so it gets all pods and keeps few.
 ///
-/// While the node is not registered it accepts no new pod. It still syncs those that it has, to free their machines.
-pub(super) async fn serve_node(
-    context: Arc<WorkerContext>,
-    name: String,
-    environment: Arc<Environment>,
-    mut state: watch::Receiver<NodeState>,
-    listed: watch::Sender<BTreeSet<String>>,
-) {
-    // Until then the name might be that of a real node, whose pods are not ours to run.
-    let Ok(()) = state.wait_for(NodeState::is_registered).await.map(drop) else { return };
-    let mut node = NodeWorkers { context, name, environment, is_ours: true, workers: JoinSet::new() };
-    let mut changes = node.watch();
-    let mut orphan_check_at = None;
-    let mut backoff = RETRY;
-    loop {
-        tokio::select! {
-            biased;
-            Some(ended) = node.workers.join_next() => pass_on_panic(ended),
-            Ok(()) = state.changed() => {
-                node.is_ours = state.borrow_and_update().is_registered();
-                if node.is_ours {
-                    // A new listing brings the pods that were skipped.
-                    changes = node.watch();
-                }
-            }
-            Some(()) = OptionFuture::from(orphan_check_at.map(sleep_until)) => {
-                orphan_check_at = node.stop_orphans().await.err().map(|error| {
-                    tracing::warn!(error = error_chain(&error), "cannot list the provider's pods");
-                    Instant::now() + backoff.step()
-                });
-            }
-            change = changes.next() => match change {
-                Change::Listed(pods) => {
-                    node.replace_all(pods);
-                    listed.send_if_modified(|nodes| nodes.insert(node.name.clone()));
-                    orphan_check_at = node.is_ours.then(Instant::now);
-                }
-                Change::Applied(pod) => drop(node.upsert(pod, PodEntry::update)),
-                Change::Deleted(pod) => {
-                    if let Some(entry) = PodUid::of(&pod.pod).ok().and_then(|uid| node.context.store.get(&uid)) {
-                        entry.mark_gone();
-                        entry.update(pod);
+/// A pod whose Node is not registered is held back, as the name might be that of a real node. One that has been taken on
+/// is still synced, to free its machine.
+pub(super) struct PodWatch {
+    pub context: Arc<WorkerContext>,
+    /// By group.
+    pub environments: BTreeMap<String, Arc<Environment>>,
+    pub demand: Arc<Demand>,
+    pub registered: watch::Receiver<Registered>,
+    /// The groups that are ours, and whose pods have been listed.
+    pub listed: watch::Sender<BTreeSet<String>>,
+    pub held_back: BTreeMap<PodUid, ObservedPod>,
+    pub workers: JoinSet<()>,
+}
+
+impl PodWatch {
+    pub async fn run(mut self) {
+        let groups: BTreeSet<_> = self.environments.keys().cloned().collect();
+        let reduce = move |pod: ObservedPod| {
+            let node = node_name(&pod.pod);
+            let is_ours = groups.contains(node_group(node));
+            let demand = (is_ours || node.is_empty()).then(|| PodDemand::of(&pod.pod)).flatten();
+            Some(Seen { uid: PodUid::of(&pod.pod).ok()?, demand, pod: is_ours.then_some(pod) })
+        };
+        let mut changes = Watch::new(Api::all(self.context.client.clone()), None, reduce);
+        let (mut has_listed, mut orphan_check_at, mut backoff) = (false, None, RETRY);
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = self.workers.join_next() => pass_on_panic(ended),
+                Ok(()) = self.registered.changed() => {
+                    for (uid, pod) in std::mem::take(&mut self.held_back) {
+                        self.upsert(uid, pod, PodEntry::update);
+                    }
+                    if has_listed && self.publish_listed() {
+                        orphan_check_at = Some(Instant::now());
                     }
                 }
-                Change::Failed(error) => tracing::warn!(node = node.name, error, "the watch of the node's pods failed"),
+                Some(()) = OptionFuture::from(orphan_check_at.map(sleep_until)) => {
+                    orphan_check_at = self.stop_orphans().await.err().map(|error| {
+                        tracing::warn!(error = error_chain(&error), "cannot list the provider's pods");
+                        Instant::now() + backoff.step()
+                    });
+                }
+                change = changes.next() => match change {
+                    Change::Listed(pods) => {
+                        self.replace_all(pods.into_iter().flatten());
+                        self.publish_listed();
+                        (has_listed, orphan_check_at) = (true, Some(Instant::now()));
+                    }
+                    Change::Applied(Some(Seen { uid, demand, pod })) => {
+                        self.demand.set(&uid, demand);
+                        pod.into_iter().for_each(|pod| self.upsert(uid.clone(), pod, PodEntry::update));
+                    }
+                    Change::Deleted(Some(Seen { uid, pod, .. })) => {
+                        self.demand.set(&uid, None);
+                        self.held_back.remove(&uid);
+                        if let Some((entry, pod)) = self.context.store.get(&uid).zip(pod) {
+                            entry.mark_gone();
+                            entry.update(pod);
+                        }
+                    }
+                    Change::Applied(None) | Change::Deleted(None) => {}
+                    Change::Failed(error) => tracing::warn!(error, "the watch of pods failed"),
+                }
             }
         }
     }
-}
 
-struct NodeWorkers {
-    context: Arc<WorkerContext>,
-    name: String,
-    environment: Arc<Environment>,
-    /// False while the name is someone else's.
-    is_ours: bool,
-    workers: JoinSet<()>,
-}
-
-impl NodeWorkers {
-    fn watch(&self) -> Watch<ObservedPod, ObservedPod> {
-        Watch::new(Api::all(self.context.client.clone()), Some(format!("spec.nodeName={}", self.name)), |pod| pod)
-    }
-
-    fn upsert(&mut self, pod: ObservedPod, update: fn(&PodEntry, ObservedPod)) -> Option<PodUid> {
-        let uid = PodUid::of(&pod.pod).inspect_err(|error| tracing::warn!(%error, "ignoring a pod")).ok()?;
+    fn upsert(&mut self, uid: PodUid, pod: ObservedPod, update: fn(&PodEntry, ObservedPod)) {
         match self.context.store.get(&uid) {
             Some(entry) => update(&entry, pod),
-            None if !self.is_ours => {}
-            None => {
-                let entry = self.context.store.insert(uid.clone(), pod);
-                self.workers.spawn(Worker::new(self.context.clone(), self.environment.clone(), entry).run());
+            None if self.registered.borrow().uids.contains_key(node_name(&pod.pod)) => {
+                self.start(self.context.store.insert(uid, pod))
             }
+            None => drop(self.held_back.insert(uid, pod)),
         }
-        Some(uid)
     }
 
-    fn replace_all(&mut self, pods: Vec<ObservedPod>) {
-        let present: BTreeSet<_> =
-            pods.into_iter().filter_map(|pod| self.upsert(pod, PodEntry::update_from_list)).collect();
-        for entry in self.context.store.entries() {
-            if !present.contains(&entry.uid) && node_name(&entry.read().pod) == self.name {
-                entry.mark_gone();
+    fn start(&mut self, entry: Arc<PodEntry>) {
+        let environment = self.environments.get(node_group(node_name(&entry.read().pod))).cloned().unwrap_or_default();
+        self.workers.spawn(Worker::new(self.context.clone(), environment, entry).run());
+    }
+
+    fn replace_all(&mut self, pods: impl Iterator<Item = Seen>) {
+        let (mut present, mut demands) = (BTreeSet::new(), BTreeMap::new());
+        self.held_back.clear();
+        for Seen { uid, demand, pod } in pods {
+            demands.extend(demand.map(|demand| (uid.clone(), demand)));
+            if let Some(pod) = pod {
+                present.insert(uid.clone());
+                self.upsert(uid, pod, PodEntry::update_from_list);
             }
         }
+        self.demand.replace_all(demands);
+        self.context.store.entries().iter().filter(|it| !present.contains(&it.uid)).for_each(|it| it.mark_gone());
+    }
+
+    /// Returns whether a group is new among them.
+    fn publish_listed(&self) -> bool {
+        let registered = self.registered.borrow();
+        let groups = self.environments.keys().filter(|group| registered.uids.contains_key(*group));
+        self.listed.send_if_modified(|listed| groups.fold(false, |is_new, group| listed.insert(group.clone()) | is_new))
     }
 
     /// Stops what the provider still runs of pods that were deleted while no kubelet watched.
     async fn stop_orphans(&mut self) -> Result<(), LifecycleError> {
         for pod in self.context.provider.list_pods().await? {
             let Ok(uid) = PodUid::of(&pod) else { continue };
-            if node_name(&pod) == self.name && self.context.store.get(&uid).is_none() {
+            let is_ours = self.registered.borrow().uids.contains_key(node_group(node_name(&pod)));
+            if is_ours && self.context.store.get(&uid).is_none() && !self.held_back.contains_key(&uid) {
                 let entry = self.context.store.insert(uid, pod.into());
                 entry.mark_gone();
-                self.workers.spawn(Worker::new(self.context.clone(), self.environment.clone(), entry).run());
+                self.start(entry);
             }
         }
         Ok(())

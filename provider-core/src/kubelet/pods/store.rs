@@ -7,9 +7,9 @@ use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::PodUid;
 use crate::kubelet::observed::{ObservedPod, UnknownFields};
 use crate::pod::node_name;
+use crate::{PodUid, node_group};
 
 /// Each pod that has a worker.
 #[derive(Default)]
@@ -35,9 +35,12 @@ impl PodStore {
         self.0.lock().values().cloned().collect()
     }
 
-    pub(in crate::kubelet) fn on_node(&self, node: &str) -> Vec<Arc<Pod>> {
+    pub(in crate::kubelet) fn in_group(&self, group: &str) -> Vec<Arc<Pod>> {
         let states = self.entries().into_iter().map(|entry| entry.read());
-        states.filter(|state| !state.is_gone && node_name(&state.pod) == node).map(|state| state.pod).collect()
+        states
+            .filter(|state| !state.is_gone && node_group(node_name(&state.pod)) == group)
+            .map(|state| state.pod)
+            .collect()
     }
 }
 

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{
     PodSpec, PodStatus, VolumeMount, VolumeMountStatus,
 };
 
-use crate::pod::PodReport;
+use crate::pod::{PROVISIONING, PodReport};
 
 pub(in crate::kubelet) const CREATING: &str = "ContainerCreating";
 const INITIALIZING: &str = "PodInitializing";
@@ -69,8 +69,8 @@ pub(super) fn incomplete_inits<'a>(spec: &PodSpec, status: &'a PodStatus) -> Vec
 /// Lays the report over the recorded statuses, and gives each container of the spec one.
 pub(super) fn merge(status: &mut PodStatus, spec: &PodSpec, report: &PodReport, is_moving: bool) {
     let inits = spec.init_containers.as_deref().unwrap_or_default();
-    let merger =
-        Merger { spec, report, is_moving, first_reason: if inits.is_empty() { CREATING } else { INITIALIZING } };
+    let first_reason = if inits.is_empty() { CREATING } else { INITIALIZING };
+    let merger = Merger { spec, report, is_moving, first_reason, recorded_reason: status.reason.clone() };
     let merge_list = |containers: &[Container], recorded: &mut Option<Vec<ContainerStatus>>, are_inits: bool| {
         let mut list = Vec::with_capacity(containers.len());
         for container in containers {
@@ -125,6 +125,8 @@ struct Merger<'a> {
     report: &'a PodReport,
     is_moving: bool,
     first_reason: &'static str,
+    /// The pod's own.
+    recorded_reason: Option<String>,
 }
 
 impl Merger<'_> {
@@ -141,8 +143,19 @@ impl Merger<'_> {
             (None, Some(recorded)) => recorded.clone(),
             (None, None) => ContainerStatus { name: name.into(), ..ContainerStatus::default() },
         };
+        // `kubectl get pods` shows a container's reason in place of the pod's.
+        let cause =
+            self.report.waiting.as_ref().filter(|it| self.report.placement.is_none() && it.reason != PROVISIONING);
+        let shows_pods_reason = |recorded: &ContainerStatus| {
+            let waiting = recorded.state.as_ref().and_then(|state| state.waiting.as_ref());
+            waiting.is_some_and(|waiting| cause.is_some() || waiting.reason == self.recorded_reason)
+        };
+        if reported.is_none() && recorded.is_some_and(shows_pods_reason) {
+            next.state = None;
+        }
         if next.state.as_ref().is_none_or(|state| *state == ContainerState::default()) {
-            let waiting = ContainerStateWaiting { reason: Some(self.first_reason.into()), message: None };
+            let reason = cause.map_or(self.first_reason, |cause| &cause.reason);
+            let waiting = ContainerStateWaiting { reason: Some(reason.into()), message: None };
             next.state = Some(ContainerState { waiting: Some(waiting), ..ContainerState::default() });
         }
         if next.image.is_empty() {

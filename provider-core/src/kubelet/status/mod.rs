@@ -30,7 +30,9 @@ pub(super) fn next_status(pod: &Pod, report: &PodReport, now: Timestamp) -> PodS
     let now = whole_seconds(now);
     let mut status = recorded;
     status.observed_generation = pod.metadata.generation;
-    status.start_time.get_or_insert(Time(now));
+    if !report.is_queued || report.finished {
+        status.start_time.get_or_insert(Time(now));
+    }
     if let Some(ip) = report.ip.map(|ip| ip.to_string()) {
         status.pod_ips = Some(vec![PodIP { ip: ip.clone() }]);
         status.host_ips = Some(vec![HostIP { ip: ip.clone() }]);

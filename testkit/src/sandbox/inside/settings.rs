@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use vm_agent_proto::DEFAULT_PORT;
 
 use super::class;
+use crate::control_plane::Authority;
 use crate::ec2::account;
 use crate::registry;
 use crate::sandbox::layout::{CLUSTER_DNS, SandboxDir, replica_address};
@@ -23,9 +24,10 @@ pub struct Settings {
 impl Settings {
     /// Writes each replica's file.
     pub fn write(dir: &SandboxDir, replicas: u8, overlay: &Value) -> Result<Self> {
-        let mut all = Value::Null;
+        let (mut all, namespace_webhook) = (Value::Null, webhook(dir, "namespace-webhook", 9444)?);
         for replica in 0..replicas {
             all = defaults(dir, replica);
+            all["namespaceWebhook"] = namespace_webhook.clone();
             json_patch::merge(&mut all, overlay);
             std::fs::write(dir.settings(replica), format!("{all:#}\n"))?;
         }
@@ -49,6 +51,17 @@ impl Settings {
         let names = self.all["nodes"].as_array().into_iter().flatten().filter_map(|node| node["name"].as_str());
         names.filter(|name| self.all["nodeIdentity"][name].is_null()).collect()
     }
+}
+
+/// Makes a certificate, and returns the settings of a webhook that the API server asks at the first replica.
+pub fn webhook(dir: &SandboxDir, name: &str, port: u16) -> Result<Value> {
+    let (authority, address) = (Authority::new()?, replica_address(0).to_string());
+    let (certificate, key) = authority.server(&[&address])?.save(&dir.0, name)?;
+    let ca = dir.0.join(format!("{name}-ca.crt"));
+    std::fs::write(&ca, authority.certificate())?;
+    Ok(
+        json!({"certificateFile": certificate, "keyFile": key, "caFile": ca, "url": format!("https://{address}:{port}")}),
+    )
 }
 
 fn defaults(dir: &SandboxDir, replica: u8) -> Value {

@@ -7,6 +7,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
+use provider_core::node_group;
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -48,7 +49,7 @@ impl World {
         }
         // On other nodes there may be no kubelet to finish a graceful deletion.
         let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-        let grace = u32::from(node.is_some_and(|node| self.settings.node_names().contains(&node)));
+        let grace = u32::from(node.is_some_and(|node| self.settings.node_names().contains(&node_group(node))));
         if pod.metadata.deletion_grace_period_seconds.is_none_or(|set| set > grace.into()) {
             api.delete(&pod.name_any(), &DeleteParams::default().grace_period(grace)).await?;
         }

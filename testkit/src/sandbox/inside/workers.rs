@@ -6,25 +6,21 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use super::settings::webhook;
 use super::{Services, objects};
-use crate::control_plane::Authority;
 use crate::ec2::{InstanceSeed, Simulator, account};
-use crate::sandbox::layout::{SandboxDir, replica_address};
+use crate::sandbox::layout::SandboxDir;
 use crate::workers;
 
 /// It takes nine branches.
 const INSTANCE_TYPE: &str = "m5.large";
 
-/// `overlay` on top of the settings that workers need. The API server asks the first replica's webhooks.
+/// `overlay` on top of the settings that workers need.
 pub fn settings(dir: &SandboxDir, overlay: &Value) -> Result<Value> {
-    let (authority, address) = (Authority::new()?, replica_address(0).to_string());
-    let (certificate, key) = authority.server(&[&address])?.save(&dir.0, "webhooks")?;
-    let ca = dir.0.join("webhooks-ca.crt");
-    std::fs::write(&ca, authority.certificate())?;
     let mut own = json!({
         "branches": {"enabled": true, "coolDown": "30s", "introspectionAddress": "0.0.0.0:22775"},
         "policies": {"vpc": account::VPC},
-        "webhooks": {"certificateFile": certificate, "keyFile": key, "caFile": ca, "url": format!("https://{address}:9443")},
+        "webhooks": webhook(dir, "webhooks", 9443)?,
     });
     // The overlay's other keys pass untouched, so that a null among them still removes a default.
     let mut all = if overlay.is_object() { overlay.clone() } else { json!({}) };

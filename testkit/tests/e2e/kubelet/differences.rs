@@ -30,10 +30,9 @@ pub const ON_PURPOSE: &[Difference] = &[
     },
     Difference {
         topic: "An unset limit in a `resourceFieldRef`",
-        here: "Reads as the virtual node's allocatable, by default 100,000 CPUs and 800 TiB. Set limits for a program that \
-            sizes itself from one",
-        reason: "Kubernetes defines it as the node's",
-        explains: &["* env CPU_LIMIT: 100000000 | *000", "* env MEMORY_LIMIT: 838860800 | ????*"],
+        here: "Reads as what the pod's instance can give, which the annotation `solopod.io/allocatable` records",
+        reason: "The virtual node's size says nothing about the pod",
+        explains: &["* env CPU_LIMIT: *950 | *000", "* env MEMORY_LIMIT: * | ????*"],
     },
     Difference {
         topic: "`oom_score_adj`",

@@ -2,10 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use kube::Api;
-use provider_core::ParsedQuantity;
 use serde_json::{Value, json};
 
 use super::support::*;
@@ -95,10 +91,8 @@ async fn field_and_resource_references_have_real_values_at_the_first_start() {
     for (path, pointer) in fields {
         assert_eq!(Some(&json!(found[path])), pod.pointer(pointer), "{path}");
     }
-    let node = Api::<Node>::all(space.client.clone()).get(&found["spec.nodeName"]).await.unwrap();
-    let cpus: &Quantity = &node.status.unwrap().allocatable.unwrap()["cpu"];
-    let all_cpus = ParsedQuantity::try_from(cpus).unwrap().units().to_string();
-    assert_eq!(amounts.map(|(name, _)| &found[name]), ["250", "32", "67108864", &all_cpus]);
+    // The CPU limit is not set, and reads as that of a t3.nano.
+    assert_eq!(amounts.map(|(name, _)| &found[name]), ["250", "32", "67108864", "2"]);
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use bytes::Bytes;
 use http::{Method, Request, Response};
+use k8s_openapi::apimachinery::pkg::version::Info;
 use serde_json::{Value, json};
 
 pub use self::store::{ApiServer, Key, Object};
@@ -47,7 +48,7 @@ struct Call {
 impl Call {
     fn parse(head: &http::request::Parts, body: &Bytes) -> Self {
         let path: Vec<_> = head.uri.path().split('/').filter(|part| !part.is_empty()).collect();
-        let (namespace, rest) = match &path[if path[0] == "api" { 2 } else { 3 }..] {
+        let (namespace, rest) = match path.get(if path[0] == "api" { 2 } else { 3 }..).unwrap_or(&path) {
             ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
             rest => ("", rest),
         };
@@ -63,6 +64,7 @@ impl Call {
 
     fn answer(&self, world: &Arc<World>) -> Result<Body, Refusal> {
         let object = match (self.method.as_str(), self.key.resource.as_str()) {
+            ("GET", "version") => Arc::new(json!(Info { git_version: "v1.34.3".into(), ..Info::default() })),
             ("GET", _) if self.query.contains_key("watch") => return Ok(reading::watch(world, self)),
             ("GET", _) if self.key.name.is_empty() => return reading::list(world, self),
             ("GET", _) => world.api.get(&self.key)?,
@@ -70,7 +72,13 @@ impl Call {
             (_, "events" | "leases") => Arc::new(self.body.clone()),
             ("POST", _) => create(world, &self.key.resource, &self.key.namespace, self.body.clone())?,
             ("PATCH", _) => writing::patch(world, self)?,
-            ("DELETE", _) => delete(world, &self.key, &self.body)?,
+            ("DELETE", resource) => {
+                let deleted = delete(world, &self.key, &self.body)?;
+                if resource == "nodes" {
+                    crate::judge::node_deleted(world, &self.key.name);
+                }
+                deleted
+            }
             (method, resource) => panic!("the model of the API server lacks {method} on {resource}"),
         };
         Ok(serde_json::to_vec(&object).unwrap().into())

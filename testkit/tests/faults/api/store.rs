@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
+use provider_core::node_group;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::Refusal;
+use crate::controller::NODE;
 
 pub type Object = Arc<Value>;
 
@@ -70,6 +72,11 @@ impl ApiServer {
 
     pub fn pods(&self) -> Vec<Arc<Pod>> {
         self.store.lock().pods.values().cloned().collect()
+    }
+
+    pub fn virtual_nodes(&self) -> Vec<Object> {
+        let is_virtual = |key: &Key| key.resource == "nodes" && node_group(&key.name) == NODE;
+        self.store.lock().objects.iter().filter(|(key, _)| is_virtual(key)).map(|(_, node)| node.clone()).collect()
     }
 
     pub fn break_watches(&self) {

@@ -78,7 +78,7 @@ pub fn delete(world: &Arc<World>, key: &Key, options: &Value) -> Result<Object, 
     }
     let is_finished = matches!(old["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
     let asked = options["gracePeriodSeconds"].as_u64().or(old["spec"]["terminationGracePeriodSeconds"].as_u64());
-    let grace = asked.filter(|_| !is_finished).unwrap_or(0);
+    let grace = asked.filter(|_| !is_finished && !old["spec"]["nodeName"].is_null()).unwrap_or(0);
     if old["metadata"]["deletionGracePeriodSeconds"].as_u64().is_some_and(|earlier| earlier <= grace) {
         return Ok(old);
     }

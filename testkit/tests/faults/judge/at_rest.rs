@@ -1,14 +1,17 @@
 //! What must hold once the faults have stopped and the controllers have had time.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use provider_core::pod::{is_terminal, recorded_placement};
-use testkit::ec2::{HostState, Snapshot};
+use provider_core::pod::{is_terminal, node_name, recorded_placement};
+use testkit::ec2::{HostState, Snapshot, account};
 use testkit::sandbox::audit::{Audit, Finding};
 use tokio::time::Instant;
 
 use super::{branches, is_on_virtual_node, is_ready, is_wanted, reason, summary};
 use crate::agents::Machine;
+use crate::controller::NODE;
 use crate::journal::{Invariant, Violation};
 use crate::workers::group_of;
 use crate::workload::{CLASS_ANNOTATION, Program, Workload};
@@ -29,6 +32,18 @@ pub fn unrest(world: &World, workload: &Workload) -> Vec<Violation> {
     let is_placed = |machine: &Machine| pods.iter().any(|pod| recorded_placement(pod) == Some(&machine.id));
     let strays = world.machines.find(|machine| machine.pod_uid.is_some() && !is_placed(machine));
     unrest.extend(strays.iter().map(|id| (Invariant::NothingOwnerless, format!("{id} is claimed by no pod's status"))));
+
+    // One for each of the two zones, and those that have pods.
+    let nodes = world.api.virtual_nodes().into_iter().map(|node| node["metadata"]["name"].as_str().unwrap().to_owned());
+    let used = pods.iter().filter(|pod| is_on_virtual_node(pod)).map(|pod| node_name(pod).to_owned());
+    let wanted: BTreeSet<_> =
+        used.filter(|name| !name.is_empty()).chain([NODE.into(), format!("{NODE}.{}.0", account::ZONES[1])]).collect();
+    let nodes: BTreeSet<_> = nodes.collect();
+    unrest.extend(
+        nodes
+            .symmetric_difference(&wanted)
+            .map(|name| (Invariant::PodKeepsNode, format!("the Node {name} is missing or surplus"))),
+    );
 
     let stuck = pods.iter().filter(|pod| !is_at_rest(world, workload, &account, &pods, pod));
     unrest.extend(stuck.map(|pod| (Invariant::Liveness, format!("stuck: {}", summary(pod)))));

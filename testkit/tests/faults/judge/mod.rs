@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use provider_core::pod::{is_terminal, recorded_placement};
+use provider_core::node_group;
+use provider_core::pod::{is_terminal, node_name, recorded_placement};
 use tokio::time::Instant;
 use vm_agent_proto::v1::{PodSpec, RestartPolicy};
 
@@ -18,6 +19,7 @@ pub use self::branches::branch_removed;
 use crate::agents::Machine;
 use crate::controller::{GIVE_UP_AFTER, NODE};
 use crate::journal::Invariant;
+use crate::scheduler::ZONE_LABEL;
 use crate::wire::Wire;
 use crate::world::World;
 
@@ -148,6 +150,10 @@ pub fn pod_changed(world: &World, before: Option<&Pod>, after: Option<&Pod>) {
     }
     if let Some(instance) = recorded_placement(after).filter(|id| recorded_placement(before) != Some(id)) {
         check_tenancy(world, instance, uid(after));
+        let wanted = after.spec.as_ref().and_then(|spec| spec.node_selector.as_ref()?.get(ZONE_LABEL));
+        if wanted.is_some_and(|zone| world.ec2.snapshot().instances[instance].zone != *zone) {
+            journal.violate(Invariant::ZoneIsKept, format_args!("{} is not in its zone on {instance}", uid(after)));
+        }
         world.history.lock().recorded_at.insert(instance.into(), Instant::now());
     }
     let has_moved = recorded_placement(before).is_some_and(|id| recorded_placement(after) != Some(id));
@@ -169,7 +175,17 @@ pub fn pod_changed(world: &World, before: Option<&Pod>, after: Option<&Pod>) {
 }
 
 pub fn is_on_virtual_node(pod: &Pod) -> bool {
-    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()) == Some(NODE)
+    ["", NODE].contains(&node_group(node_name(pod)))
+}
+
+/// A controller deletes a Node.
+pub fn node_deleted(world: &World, node: &str) {
+    world.journal.count("the removal of an extra Node");
+    // Two controllers at once can undo each other's cordon.
+    let is_alone = world.history.lock().overlaps.iter().all(|overlap| Instant::now() > overlap.end + AFTERMATH);
+    for pod in world.api.pods().iter().filter(|pod| is_alone && node_name(pod) == node) {
+        world.journal.violate(Invariant::PodKeepsNode, format_args!("{node} was deleted under {}", uid(pod)));
+    }
 }
 
 fn uid(pod: &Pod) -> &str {

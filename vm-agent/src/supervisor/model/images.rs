@@ -62,6 +62,15 @@ impl PodModel {
         }
     }
 
+    /// The controller can then give the pod a larger disk, knowing that nothing runs twice.
+    fn give_up_for_lack_of_disk(&mut self, cause: &Cause) {
+        self.sandbox.unfitting_image_bytes = self.sandbox.unfitting_image_bytes.max(cause.image_bytes);
+        let has_run = self.is_active() || self.record.containers.values().any(|history| history.latest.is_some());
+        if cause.image_bytes > 0 && !has_run && self.stopping_by().is_none() {
+            self.fail(false, Cause { reason: vm_agent_proto::IMAGE_TOO_LARGE.into(), ..cause.clone() }, self.now);
+        }
+    }
+
     pub(super) fn pulling(&mut self, name: &str, reference: &str) {
         self.note(name, "Pulling", format!("Pulling image {reference:?}"));
     }
@@ -93,6 +102,7 @@ impl PodModel {
                 preparation.pull_back_off = next_back_off(preparation.pull_back_off);
                 preparation.image = ImageState::Failed { at: now, cause: cause.clone() };
                 (preparation.waiting, preparation.waits_for_image) = (Some(cause.clone()), true);
+                self.give_up_for_lack_of_disk(&cause);
                 match cause.reason.as_str() {
                     "InvalidImageName" => self.warn(name, "InspectFailed", cause.message),
                     "ErrImageNeverPull" => self.warn(name, &cause.reason, cause.message),

@@ -17,6 +17,7 @@ pub(super) struct Sandbox {
     pub ready: bool,
     pub problem: Option<Cause>,
     pub disk_full: bool,
+    pub unfitting_image_bytes: u64,
     pub network: NetworkState,
     pub syncing: bool,
     /// The generation of the last try.

@@ -39,6 +39,11 @@ impl PodModel {
                 NetworkState::Unenforceable => v1::PolicyState::Unenforceable.into(),
                 _ => v1::PolicyState::Enforced.into(),
             },
+            unfitting_image_bytes: record
+                .failure
+                .as_ref()
+                .map_or(0, |it| it.image_bytes)
+                .max(self.sandbox.unfitting_image_bytes),
             events: record.events.iter().map(event).collect(),
             problem: self.problem().filter(|_| !record.finished).map(Into::into),
         }

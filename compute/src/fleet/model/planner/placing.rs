@@ -47,7 +47,7 @@ impl Snapshot<'_> {
         load: &Load,
     ) -> Result<Vec<Offering>, Cause> {
         let mut subnets: Vec<_> = requirements.subnets.iter().collect();
-        subnets.sort_by_key(|subnet| load.get(*subnet).copied().unwrap_or(0));
+        subnets.sort_by_key(|subnet| (!requirements.is_preferred(subnet), load.get(*subnet).copied().unwrap_or(0)));
         let (mut offerings, mut cause) = (Vec::new(), None);
         for &market in requirements.markets {
             let mut first_cause = None;
@@ -274,8 +274,10 @@ impl Planner<'_> {
         let snapshot = &self.snapshot;
         // A pod that waits for something else, such as room under a cap, will still want a host.
         let is_wanted = |known: &KnownHost| {
+            let is_near = |subnet| known.host.zone == zone_of(snapshot.zones, subnet);
             let all_requirements = snapshot.demands.iter().map(|demand| &demand.requirements);
             all_requirements
+                .filter(|requirements| requirements.subnets.iter().any(is_near))
                 .flat_map(|requirements| &requirements.types)
                 .any(|candidate| known.host.is_for(&candidate.name))
         };

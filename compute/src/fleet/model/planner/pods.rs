@@ -12,9 +12,9 @@ impl Planner<'_> {
     pub fn serve_pods(&mut self) {
         let demands = self.snapshot.demands.clone();
         self.plan.waits = vec![Wait::default(); demands.len()];
-        // Large pods choose first, or a small one could take the only instance that a large one can use.
+        // Large and zonal pods choose first, or another could take the only instance that they can use.
         let mut by_size: Vec<_> = demands.iter().enumerate().collect();
-        by_size.sort_by_key(|(_, demand)| Reverse(demand.requirements.size()));
+        by_size.sort_by_key(|(_, it)| (Reverse((it.priority, it.requirements.size())), it.requirements.subnets.len()));
         let mut unmet = vec![0; demands.len()];
         for (index, demand) in by_size {
             unmet[index] = self.take_supply(index, &demand.requirements, demand.pods);
@@ -29,6 +29,7 @@ impl Planner<'_> {
     /// Returns how many of the pods are left without.
     fn take_supply(&mut self, index: usize, requirements: &Requirements, mut pods: u32) -> u32 {
         let Self { snapshot, supply, plan, .. } = self;
+        supply.sort_by_key(|supply| (supply.rank(), !requirements.is_preferred(&supply.offering.subnet)));
         supply.retain(|supply| {
             let cannot_start =
                 || supply.stage == Stage::Stopped && snapshot.insufficient_capacity(supply.offering).is_some();

@@ -75,7 +75,7 @@ impl World {
                     world.unavailable.mark(key, now + UNAVAILABLE_FOR, Cause::new("InsufficientCapacity", ""));
                 }
                 if rng.random_bool(0.4) {
-                    world.demands.push(Demand { requirements, pods: rng.random_range(1..6) });
+                    world.demands.push(Demand { requirements, priority: 0, pods: rng.random_range(1..6) });
                 }
             }
         }

@@ -89,7 +89,7 @@ impl Launch {
             groups: settings.with_agent_group(&launch_spec.owner.groups),
             profile: launch_spec.profile.clone(),
             key_pair: launch_spec.key_pair.clone(),
-            root_volume: launch_spec.root_volume.clone().map(|volume| (volumes.root_device, volume)),
+            root_volume: launch_spec.root_volume(volumes.root_gib).map(|volume| (volumes.root_device, volume)),
             deleted_devices: volumes.lasting_devices,
             user_data: launch_spec.user_data.to_string(),
             host: self.host.clone(),
@@ -129,6 +129,7 @@ pub struct KnownHost {
 #[derive(Clone, Debug)]
 pub struct Demand {
     pub requirements: Arc<Requirements>,
+    pub priority: i32,
     pub pods: u32,
 }
 
@@ -143,7 +144,7 @@ pub struct Headroom {
 #[derive(Clone)]
 pub struct Snapshot<'a> {
     pub now: Instant,
-    /// Longest waiting first.
+    /// By priority, and then longest waiting first.
     pub demands: Vec<Demand>,
     pub pools: Vec<&'a Pool>,
     pub unclaimed: Vec<&'a Unclaimed>,
