@@ -65,5 +65,6 @@ mod settings;
 pub mod tags;
 pub mod timings;
 mod untrusted;
+pub mod volumes;
 
 pub use pods::{InstancePods, InstancePodsBuilder, PodSettings};

@@ -1,6 +1,6 @@
 //! A kubelet's `/stats/summary`, in the form of the Kubernetes Summary API.
 //!
-//! A virtual node gives CPU use and the memory working set. The other fields are those of a real kubelet.
+//! A virtual node gives CPU use, the memory working set and the use of persistent volumes. The other fields are those of a real kubelet.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -225,6 +225,8 @@ stats_struct!(
         ;
     }
 );
+
+impl Eq for VolumeStats {}
 
 stats_struct!(
     /// A reading of network traffic.

@@ -11,6 +11,9 @@ use crate::ec2::action;
 use crate::settings::{AgentSettings, FleetSettings};
 use crate::tags;
 
+/// Marks a volume as one that the cluster may attach.
+pub(super) const CSI_TAG: &str = "ebs.csi.aws.com/cluster";
+
 /// Works out the IAM statements for some settings and classes. What changes a resource is limited to those that are
 /// tagged with the cluster's name.
 pub struct Permissions<'a> {
@@ -63,6 +66,7 @@ impl<'a> Permissions<'a> {
             DESCRIBE_INSTANCES,
             DESCRIBE_SUBNETS,
             DESCRIBE_GROUPS,
+            DESCRIBE_VOLUMES,
         ];
         let mut all = vec![Statement::allow("Describe", "ec2", &reads, ["*"])];
         let launched = ["instance", "volume", "network-interface"];
@@ -88,6 +92,14 @@ impl<'a> Permissions<'a> {
             // EC2 judges this action on the interface, its instance and each group.
             on_ours("RegroupOurs", &[MODIFY_INTERFACE], &["instance", "network-interface"]),
             Statement::allow("RegroupTo", "ec2", &[MODIFY_INTERFACE], self.groups()),
+            // EC2 judges these on the instance and on the volume. The tags are those of the EBS CSI driver's own policy.
+            on_ours("AttachToOurs", &[ATTACH_VOLUME, DETACH_VOLUME], &["instance"]),
+            ec2("AttachMarked", &[ATTACH_VOLUME, DETACH_VOLUME], &["volume"]).when_tagged(CSI_TAG, "true"),
+            ec2("AttachClaimed", &[ATTACH_VOLUME, DETACH_VOLUME], &["volume"]).when(
+                "StringLike",
+                "aws:ResourceTag/kubernetes.io/created-for/pvc/name",
+                &["*"],
+            ),
         ]);
         all.extend(self.beyond_ec2(roles));
         all
@@ -245,7 +257,10 @@ mod tests {
         for statement in policy(everything()) {
             let resources = statement["Resource"].to_string();
             let kinds = [":instance/", ":volume/", ":network-interface/", ":dedicated-host/", "\"*\""];
-            if statement["Sid"] != "Describe" && kinds.iter().any(|kind| resources.contains(kind)) {
+            let is_for_claims = statement["Action"] == json!(["ec2:AttachVolume", "ec2:DetachVolume"])
+                && statement["Resource"] == json!(["arn:aws:ec2:eu-west-1:*:volume/*"])
+                && statement["Condition"].is_object();
+            if statement["Sid"] != "Describe" && !is_for_claims && kinds.iter().any(|kind| resources.contains(kind)) {
                 let equal = &statement["Condition"]["StringEquals"];
                 let tags = ["RequestTag", "ResourceTag"].map(|it| &equal[format!("aws:{it}/solopod.io/cluster")]);
                 assert!(tags.contains(&&json!(["prod"])), "{statement:#}");

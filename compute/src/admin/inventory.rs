@@ -18,7 +18,7 @@ pub struct Inventory {
     settings: FleetSettings,
 }
 
-/// What an installation owns. Volumes and interfaces end with their instances.
+/// What an installation owns. Root volumes and interfaces end with their instances, and the volumes of claims stay.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OwnedResources {

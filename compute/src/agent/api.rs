@@ -58,8 +58,13 @@ pub trait Agent: Send + Sync {
     /// Relays one TCP connection.
     async fn forward(&self, input: BoxStream<'static, v1::ForwardInput>) -> Result<Replies<v1::Chunk>, AgentError>;
 
-    /// Reads CPU and memory use.
+    /// Reads the use of CPU, memory and persistent volumes.
     async fn read_usage(&self) -> Result<v1::Usage, AgentError>;
+
+    /// Ends the pod within `grace` if it has not ended, and unmounts its persistent volumes, however long that takes.
+    async fn release_volumes(&self, _pod: &PodUid, _grace: Duration) -> Result<(), AgentError> {
+        Err(AgentError::Failed("this agent cannot unmount volumes".into()))
+    }
 }
 
 /// Why a call to an agent failed.

@@ -14,6 +14,9 @@ pub const CLASS: &str = "solopod.io/class";
 /// How much of the disk the pod's images take once they are unpacked, as a quantity. Solopod finds out by itself, but
 /// only by trying an instance.
 pub const IMAGE_SIZE: &str = "solopod.io/image-size";
+// Neither is ever stored. They are on the pod as a compute manager sees it, if it has EBS volumes.
+pub(crate) const VOLUME_ZONE: &str = "solopod.io/volume-zone";
+pub(crate) const VOLUME_COUNT: &str = "solopod.io/volume-count";
 /// An instance type.
 pub const INSTANCE_TYPE: &str = "compute.amazonaws.com/instance-type";
 /// A machine image's id.

@@ -50,6 +50,13 @@ impl ResolvedClass {
         }
         let is_sold = |candidate: &InstanceType| candidate.supports_spot || markets != [CapacityType::Spot];
         candidates.retain(|candidate| is_sold(candidate) && requests.fit(candidate, self.spec.overhead));
+        let volumes = annotations::get(pod, annotations::VOLUME_COUNT).and_then(|it| it.parse().ok()).unwrap_or(0);
+        if let Some(most) = candidates.iter().map(|it| it.max_volumes).max().filter(|most| *most < volumes) {
+            let message =
+                format!("the pod has {volumes} EBS volumes, and no type that it can have attaches more than {most}");
+            return Err(Cause::new("TooManyVolumes", message));
+        }
+        candidates.retain(|candidate| candidate.max_volumes >= volumes);
         let (fitting, shortfall) = self.holding_peak(candidates, &requests);
         let extra_disk_gib = self.extra_disk_gib(requests.disk_bytes.saturating_add(annotations::image_size(pod)?))?;
         let launch_spec = self.launch_spec_for(&asked, extra_disk_gib);
@@ -135,16 +142,19 @@ impl ResolvedClass {
 
     /// The subnets that will do, and the preferred ones. A Node's zone is a promise only to a pod that names the zone.
     fn subnets_for(&self, pod: &Pod, asked: Option<SubnetId>) -> Result<(Vec<SubnetId>, Vec<SubnetId>), Cause> {
-        let zone = zone_in_name(node_name(pod)).or(zones_of(&self.node, &self.zones).next().map(String::as_str));
+        let of_node = zone_in_name(node_name(pod)).or(zones_of(&self.node, &self.zones).next().map(String::as_str));
+        let of_volumes = annotations::get(pod, annotations::VOLUME_ZONE);
+        let zone = of_volumes.or(of_node);
         let subnets = asked.map_or_else(|| self.node.subnets.clone(), |subnet| vec![subnet]);
         let near: Vec<_> =
             subnets.iter().filter(|it| self.zones.get(*it).map(String::as_str) == zone).cloned().collect();
-        match zone.filter(|_| pod.spec.as_ref().is_some_and(names_zone)) {
+        match zone.filter(|_| of_volumes.is_some() || pod.spec.as_ref().is_some_and(names_zone)) {
             None => Ok((subnets, near)),
             Some(_) if !near.is_empty() => Ok((near, Vec::new())),
             Some(zone) => {
+                let whose = if of_volumes.is_some() { "volumes'" } else { "Node's" };
                 let message = format!(
-                    "the pod depends on its Node's zone, {zone}, and none of the subnets that it may use is known to be there"
+                    "the pod depends on its {whose} zone, {zone}, and none of the subnets that it may use is known to be there"
                 );
                 Err(Cause::new("NoSubnetInZone", message))
             }

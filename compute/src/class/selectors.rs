@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::selection::NodeSelection;
-use provider_core::{NodeTopology, ParsedQuantity, SubnetId, VirtualNode};
+use provider_core::{NodeTopology, OperatingSystem, ParsedQuantity, SubnetId, VirtualNode};
 
 use super::sizing::GPU_RESOURCES;
-use crate::ec2::{CapacityType, InstanceType};
+use crate::ec2::{CapacityType, EBS_DRIVER, InstanceType};
 
 const TYPE_LABELS: [&str; 2] = ["node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"];
 /// Each with its words for On-Demand and Spot.
 const CAPACITY_TYPE_LABELS: [(&str, &str, &str); 2] =
     [("karpenter.sh/capacity-type", "on-demand", "spot"), ("eks.amazonaws.com/capacityType", "ON_DEMAND", "SPOT")];
+/// The same as on the driver's own nodes. For a claim that binds at once, it takes the keys from any one Node.
+const EBS_TOPOLOGY_KEYS: [&str; 3] =
+    ["kubernetes.io/os", "topology.ebs.csi.aws.com/zone", "topology.kubernetes.io/zone"];
 
 pub(super) struct Selectors<'a> {
     selection: NodeSelection,
@@ -64,6 +67,9 @@ pub(crate) fn topology(node: &VirtualNode, zones: &BTreeMap<SubnetId, String>, t
         GPU_RESOURCES.map(|(name, maker)| (name, most(&|it| if it.gpu_maker == maker { it.gpus.into() } else { 0 })));
     let largest = [("cpu", most(&|it| it.vcpus.into())), ("memory", most(&|it| it.memory_mib << 20))];
     topology.largest = largest.into_iter().chain(gpus).map(|(name, amount)| (name.to_owned(), amount)).collect();
+    if node.os == OperatingSystem::Linux && !topology.zones.is_empty() {
+        topology.csi_drivers.insert(EBS_DRIVER.into(), EBS_TOPOLOGY_KEYS.map(String::from).into());
+    }
     topology
 }
 

@@ -2,16 +2,17 @@
 
 use async_trait::async_trait;
 use provider_core::cloud::CloudError;
-use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
+use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId, VolumeId};
 
 use super::types::{
-    Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags,
+    Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags, Volume,
 };
 
 provider_core::actions! {
     /// Every EC2 action that `SdkEc2` calls. `AllocateHosts` and `ReleaseHosts` are only for classes that
     /// allocate dedicated hosts. A launch with an instance profile also needs `iam:PassRole`.
     ALLOCATE_HOSTS = "AllocateHosts",
+    ATTACH_VOLUME = "AttachVolume",
     CREATE_TAGS = "CreateTags",
     DESCRIBE_GROUPS = "DescribeSecurityGroups",
     DESCRIBE_HOSTS = "DescribeHosts",
@@ -19,6 +20,8 @@ provider_core::actions! {
     DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
     DESCRIBE_INSTANCES = "DescribeInstances",
     DESCRIBE_SUBNETS = "DescribeSubnets",
+    DESCRIBE_VOLUMES = "DescribeVolumes",
+    DETACH_VOLUME = "DetachVolume",
     GET_CONSOLE_OUTPUT = "GetConsoleOutput",
     MODIFY_INTERFACE = "ModifyNetworkInterfaceAttribute",
     RELEASE_HOSTS = "ReleaseHosts",
@@ -82,4 +85,23 @@ pub trait Ec2: Send + Sync {
 
     /// Releases one dedicated host.
     async fn release_host(&self, id: &HostId) -> Result<(), CloudError>;
+
+    /// Those of these volumes that exist. This and the next two are for persistent volumes, and fail by default.
+    async fn describe_volumes(&self, _ids: &[VolumeId]) -> Result<Vec<Volume>, CloudError> {
+        Err(unsupported(action::DESCRIBE_VOLUMES))
+    }
+
+    /// Begins to attach a volume, which then outlives the instance.
+    async fn attach_volume(&self, _id: &VolumeId, _instance: &InstanceId, _device: &str) -> Result<(), CloudError> {
+        Err(unsupported(action::ATTACH_VOLUME))
+    }
+
+    /// Begins to detach a volume from this instance and no other, without force.
+    async fn detach_volume(&self, _id: &VolumeId, _instance: &InstanceId) -> Result<(), CloudError> {
+        Err(unsupported(action::DETACH_VOLUME))
+    }
+}
+
+fn unsupported(action: &'static str) -> CloudError {
+    CloudError::new(action, "UnsupportedOperation", "this client of EC2 lacks it")
 }

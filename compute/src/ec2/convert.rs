@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use provider_core::{Architecture, OperatingSystem};
 
 use super::types::{
-    CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, RootVolume, Tags,
+    CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, RootVolume,
+    Tags, USUAL_MAX_VOLUMES, Volume, VolumeAttachment,
 };
 
 pub fn parse<T: FromStr>(text: Option<&str>) -> Option<T> {
@@ -47,6 +48,32 @@ pub fn instance_type(info: &sdk::InstanceTypeInfo) -> Option<InstanceType> {
         gpu_maker,
         has_fractional_gpu: has_fractional_gpu(info),
         supports_spot: info.supported_usage_classes().contains(&sdk::UsageClassType::Spot),
+        max_volumes: if os == OperatingSystem::Linux { max_volumes(info.ebs_info()) } else { 0 },
+    })
+}
+
+/// Only an NVMe device has its volume's id as its serial.
+fn max_volumes(ebs: Option<&sdk::EbsInfo>) -> u32 {
+    if ebs.and_then(sdk::EbsInfo::nvme_support) == Some(&sdk::EbsNvmeSupport::Unsupported) {
+        return 0;
+    }
+    ebs.and_then(sdk::EbsInfo::maximum_ebs_attachments).map_or(USUAL_MAX_VOLUMES, |most| count(Some(most - 1)))
+}
+
+pub fn volume(volume: &sdk::Volume) -> Option<Volume> {
+    use sdk::VolumeAttachmentState::{Attached, Detached};
+
+    let attachment = volume.attachments().iter().find(|it| it.state() != Some(&Detached));
+    Some(Volume {
+        id: parse(volume.volume_id())?,
+        zone: volume.availability_zone()?.into(),
+        is_encrypted: volume.encrypted() == Some(true),
+        has_snapshot: [volume.snapshot_id(), volume.source_volume_id()].iter().flatten().any(|id| !id.is_empty()),
+        is_multi_attach: volume.multi_attach_enabled() == Some(true),
+        attachment: attachment.map(|it| VolumeAttachment {
+            instance: parse(it.instance_id()),
+            is_attached: it.state() == Some(&Attached),
+        }),
     })
 }
 
@@ -96,7 +123,7 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
     let mut groups: Vec<_> = groups.iter().filter_map(|group| parse(group.group_id())).collect();
     groups.sort();
     let volumes = instance.block_device_mappings().iter().filter_map(|mapping| mapping.ebs());
-    let volumes = volumes.filter(|ebs| ebs.delete_on_termination() != Some(false));
+    let (kept, volumes): (Vec<_>, Vec<_>) = volumes.partition(|ebs| ebs.delete_on_termination() == Some(false));
     let is_spot = instance.instance_lifecycle() == Some(&sdk::InstanceLifecycleType::Spot);
     Some(Instance {
         id: parse(instance.instance_id())?,
@@ -108,7 +135,8 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         ip: parse(instance.private_ip_address()),
         interface: interface.and_then(|interface| parse(interface.network_interface_id())),
         groups,
-        volumes: volumes.filter_map(|ebs| ebs.volume_id().map(Into::into)).collect(),
+        kept_volumes: kept.iter().filter_map(|ebs| parse(ebs.volume_id())).collect(),
+        volumes: volumes.iter().filter_map(|ebs| ebs.volume_id().map(Into::into)).collect(),
         launched_at: timestamp(instance.launch_time()),
         client_token: instance.client_token().unwrap_or_default().into(),
         tags: tags(instance.tags()),

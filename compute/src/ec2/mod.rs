@@ -15,9 +15,7 @@ mod types;
 pub use api::MockEc2;
 pub(crate) use api::action;
 pub use api::{ACTIONS, Ec2};
-#[cfg(feature = "ec2")]
-pub(crate) use client::MAX_FILTER_VALUES;
-pub(crate) use client::{Ec2Client, MAX_BATCH, StoppedInstance, VISIBLE_WITHIN};
+pub(crate) use client::{Ec2Client, MAX_BATCH, MAX_FILTER_VALUES, StoppedInstance, VISIBLE_WITHIN};
 #[cfg(feature = "ec2")]
 pub(crate) use convert::filter;
 pub(crate) use errors::explain;
@@ -25,8 +23,8 @@ pub(crate) use errors::explain;
 pub use fenced::fenced_client;
 #[cfg(feature = "ec2")]
 pub use sdk::SdkEc2;
-pub(crate) use types::StateReason;
 pub use types::{
     CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType,
-    LaunchRequest, Page, RootVolume, Tags,
+    LaunchRequest, Page, RootVolume, Tags, Volume, VolumeAttachment,
 };
+pub(crate) use types::{EBS_DRIVER, StateReason};

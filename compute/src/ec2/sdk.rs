@@ -6,12 +6,13 @@ use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types as sdk;
 use base64::Engine;
 use provider_core::cloud::{CloudError, ValidXml, all_pages};
-use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
+use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId, VolumeId};
 
 use super::api::{Ec2, action};
 use super::convert::{self, filter, parse, strings};
 use super::types::{
     CapacityType, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags,
+    Volume,
 };
 
 /// [`Ec2`] on the AWS SDK.
@@ -203,5 +204,24 @@ impl Ec2 for SdkEc2 {
                 Err(CloudError::new(action::RELEASE_HOSTS, code, message))
             }
         }
+    }
+
+    async fn describe_volumes(&self, ids: &[VolumeId]) -> Result<Vec<Volume>, CloudError> {
+        let call = &self.client.describe_volumes().filters(filter("volume-id", ids));
+        let page = |token| async move {
+            let reply = send!(action::DESCRIBE_VOLUMES, call.clone().set_next_token(token))?;
+            Ok((reply.volumes().iter().filter_map(convert::volume).collect(), reply.next_token))
+        };
+        all_pages(action::DESCRIBE_VOLUMES, page).await
+    }
+
+    async fn attach_volume(&self, id: &VolumeId, instance: &InstanceId, device: &str) -> Result<(), CloudError> {
+        let call = self.client.attach_volume().volume_id(id.as_str()).instance_id(instance.as_str());
+        send!(action::ATTACH_VOLUME, call.device(device)).map(drop)
+    }
+
+    async fn detach_volume(&self, id: &VolumeId, instance: &InstanceId) -> Result<(), CloudError> {
+        let call = self.client.detach_volume().volume_id(id.as_str()).instance_id(instance.as_str());
+        send!(action::DETACH_VOLUME, call).map(drop)
     }
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use provider_core::{Architecture, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId, SubnetId};
+use provider_core::{
+    Architecture, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId, SubnetId, VolumeId,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -97,7 +99,12 @@ pub struct InstanceType {
     pub has_fractional_gpu: bool,
     /// Whether it is sold as Spot.
     pub supports_spot: bool,
+    /// How many volumes it can attach beside its root volume, as NVMe devices on Linux.
+    pub max_volumes: u32,
 }
+
+/// Most Nitro types have 28 attachments, of which the root volume and the network interface take one each.
+pub(super) const USUAL_MAX_VOLUMES: u32 = 26;
 
 impl InstanceType {
     /// An x86-64 type for Linux with no GPU, which is also sold as Spot.
@@ -112,6 +119,7 @@ impl InstanceType {
             gpu_maker: String::new(),
             has_fractional_gpu: false,
             supports_spot: true,
+            max_volumes: USUAL_MAX_VOLUMES,
         }
     }
 }
@@ -185,6 +193,8 @@ pub struct Instance {
     pub groups: Vec<SecurityGroupId>,
     /// The ids of the volumes that end with it.
     pub volumes: Vec<String>,
+    /// Those that outlive it.
+    pub kept_volumes: Vec<VolumeId>,
     /// When it was launched or last started.
     pub launched_at: Option<Timestamp>,
     /// The client token of its launch.
@@ -207,11 +217,50 @@ impl Instance {
             interface: None,
             groups: Vec::new(),
             volumes: Vec::new(),
+            kept_volumes: Vec::new(),
             launched_at: None,
             client_token: String::new(),
             tags: Tags::new(),
         }
     }
+}
+
+/// The CSI driver that provisions EBS volumes.
+pub(crate) const EBS_DRIVER: &str = "ebs.csi.aws.com";
+
+/// An EBS volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Volume {
+    /// Its id.
+    pub id: VolumeId,
+    /// Its availability zone.
+    pub zone: String,
+    /// Whether it is encrypted.
+    pub is_encrypted: bool,
+    /// Whether it was made from a snapshot.
+    pub has_snapshot: bool,
+    /// Whether several instances can attach it at once.
+    pub is_multi_attach: bool,
+    /// Its attachment, until that has ended.
+    pub attachment: Option<VolumeAttachment>,
+}
+
+impl Volume {
+    /// A plain volume that is available.
+    pub fn new(id: VolumeId, zone: impl Into<String>) -> Self {
+        let (is_encrypted, has_snapshot, is_multi_attach) = Default::default();
+        Self { id, zone: zone.into(), is_encrypted, has_snapshot, is_multi_attach, attachment: None }
+    }
+}
+
+/// What a [`Volume`] is attached to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeAttachment {
+    /// `None` for a resource that an AWS service manages.
+    pub instance: Option<InstanceId>,
+    /// Whether it is neither still attaching nor detaching.
+    pub is_attached: bool,
 }
 
 /// Which instances to list.

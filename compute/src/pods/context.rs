@@ -16,6 +16,7 @@ use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::volumes::Volumes;
 
 /// A kubelet that falls further behind than this rereads every report.
 const MAX_NOTICES: usize = 8192;
@@ -32,6 +33,7 @@ pub(super) struct Parts {
     pub routes: Routes,
     pub network_policies: Option<NetworkPolicies>,
     pub ecr: Option<Arc<EcrImages>>,
+    pub volumes: Option<Arc<Volumes>>,
     pub clock: Clock,
 }
 

@@ -13,8 +13,10 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::context::Context;
+use super::volume_state::VolumeState;
 use crate::agent::Agent;
 use crate::archive::ArchivedPod;
+use crate::volumes;
 
 /// What the kubelet wants.
 #[derive(Clone)]
@@ -52,6 +54,8 @@ pub(super) struct PodEntry {
     pub source: watch::Sender<Source>,
     /// `None` until it is known.
     pub policy: watch::Sender<Option<Arc<PodPolicy>>>,
+    /// `None` unless it has persistent volumes that it can be given.
+    pub volumes: Option<Box<VolumeState>>,
     /// Open logs and sessions, which get a moment to drain before the instance goes.
     pub readers: TaskTracker,
     /// Whether the pod had finished before this process took it on.
@@ -63,7 +67,9 @@ impl PodEntry {
     pub fn new(context: Arc<Context>, desired: DesiredPod) -> Self {
         let mut report = PodReport::default();
         report.is_queued = desired.pod.status.as_ref().is_none_or(|status| status.start_time.is_none());
+        let has_volumes = desired.pod.spec.iter().flat_map(volumes::used_by).next().is_some();
         Self {
+            volumes: context.parts.volumes.clone().filter(|_| has_volumes).map(|it| Box::new(VolumeState::new(it))),
             context,
             uid: desired.uid.clone(),
             was_adopted_finished: is_terminal(&desired.pod),

@@ -20,6 +20,8 @@ mod teardown;
 #[cfg(test)]
 mod tests;
 mod unreachable;
+mod volume_state;
+mod volumes;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -49,6 +51,7 @@ use self::context::{Context, Parts};
 use self::entry::PodEntry;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::volumes::Volumes;
 
 /// Longer grace periods would overflow a deadline.
 const LONGEST_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -68,7 +71,7 @@ pub struct InstancePods {
 pub struct InstancePodsBuilder(Parts);
 
 impl InstancePods {
-    /// Begins with default time limits, no Service routes, no NetworkPolicies and no access to ECR.
+    /// Begins with default time limits, no Service routes, no NetworkPolicies, no persistent volumes and no access to ECR.
     pub fn builder(
         compute: Arc<dyn ComputeManager>,
         agents: Arc<dyn Agents>,
@@ -83,6 +86,7 @@ impl InstancePods {
             routes: watch::channel(Some(Arc::default())).1,
             network_policies: None,
             ecr: None,
+            volumes: None,
             clock: Clock::default(),
         })
     }
@@ -116,6 +120,11 @@ impl InstancePodsBuilder {
     /// Has the agents enforce these policies. The caller runs them.
     pub fn network_policies(self, policies: NetworkPolicies) -> Self {
         Self(Parts { network_policies: Some(policies), ..self.0 })
+    }
+
+    /// Gives pods their persistent volumes. The caller runs it. Without it, a pod that has one is refused.
+    pub fn volumes(self, volumes: Arc<Volumes>) -> Self {
+        Self(Parts { volumes: Some(volumes), ..self.0 })
     }
 
     /// Reads ECR for pods whose images are there.

@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
+use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::{
     ByteStream, Connection, ContainerUsage, LifecycleError, LogOptions, LogRecord, LogStream, Session, SessionInput,
     SessionOutput, SessionRequest, declared_containers, describe_missing_run, recorded_containers,
 };
+use provider_core::stats::{PvcReference, VolumeStats};
 use vm_agent_proto::v1::{self, forward_input, session_input::Input, session_output::Output};
 
 use super::entry::{PodEntry, Source};
 use super::teardown::ARCHIVE_FAILURE_ANNOTATION;
 use crate::agent::{Agent, AgentError};
 use crate::untrusted::{nanos, timestamp};
+use crate::volumes::PodVolume;
 
 /// How long a request waits for a pod's instance to be looked up after a restart.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
@@ -157,5 +160,27 @@ pub(super) async fn usage(entry: &PodEntry) -> Result<Vec<ContainerUsage>, Lifec
         usage.memory_working_set_bytes = container.memory_working_set_bytes;
         Some(usage)
     };
-    Ok(declared_containers(&pod).filter_map(reading).collect())
+    let mut readings: Vec<_> = declared_containers(&pod).filter_map(reading).collect();
+    if let Some((first, known)) = readings.first_mut().zip(entry.volumes.as_ref().and_then(|state| state.known())) {
+        first.volumes = known.iter().filter_map(|volume| volume_stats(&pod, volume, &reported)).collect();
+    }
+    Ok(readings)
+}
+
+fn volume_stats(pod: &Pod, volume: &PodVolume, reported: &v1::Usage) -> Option<VolumeStats> {
+    let usage = reported.volumes.iter().find(|usage| usage.name == volume.name)?;
+    let mut stats = VolumeStats::default();
+    stats.name = volume.name.clone();
+    stats.pvc_ref = volume.claim.clone().map(|claim| {
+        let mut reference = PvcReference::default();
+        (reference.name, reference.namespace) = (claim, pod.metadata.namespace.clone().unwrap_or_default());
+        reference
+    });
+    let fs = &mut stats.fs;
+    fs.time = Some(timestamp(reported.time));
+    [fs.capacity_bytes, fs.used_bytes, fs.available_bytes] =
+        [usage.capacity_bytes, usage.used_bytes, usage.available_bytes].map(Some);
+    [fs.inodes, fs.inodes_free, fs.inodes_used] =
+        [usage.inodes, usage.inodes_free, usage.inodes.saturating_sub(usage.inodes_free)].map(Some);
+    Some(stats)
 }

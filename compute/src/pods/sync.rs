@@ -82,6 +82,7 @@ impl SyncSession {
         let port = instance.agent_port.unwrap_or(entry.context.parts.agent_port);
         let agent = entry.context.parts.agents.agent(&instance.id, (instance.ip, port).into());
         entry.source.send_replace(Source::Agent(agent.clone()));
+        entry.volumes.iter().for_each(|state| *state.agent.lock() = Some(agent.clone()));
         let adopted = start.is_none();
         Self {
             events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
@@ -180,6 +181,7 @@ impl SyncSession {
             reported.generation > 0 && reported.containers.iter().all(|it| it.resources.is_none());
         self.may_have_run |= reported.generation > 0 || !reported.containers.is_empty();
         self.pass_on_events(reported);
+        self.entry.volumes.iter().for_each(|state| state.observe(reported));
         let has_run = |c: &v1::ContainerStatus| {
             matches!(c.state.as_ref().and_then(|s| s.state.as_ref()), Some(State::Running(_) | State::Terminated(_)))
         };
@@ -269,7 +271,10 @@ impl SyncSession {
     async fn apply(&mut self, desired: &DesiredState) -> Result<(), AgentError> {
         self.allocate(&desired.spec.pod).await;
         let Some(allocated) = self.allocation.spec() else { return Ok(()) };
-        let mut spec = spec::build(&desired.spec, allocated, &self.instance);
+        let Some(volumes) = self.entry.volumes.as_ref().map_or(Some(Vec::new()), |state| state.known()) else {
+            return Ok(());
+        };
+        let mut spec = spec::build(&desired.spec, allocated, &self.instance, &volumes);
         if self.observed.is_of_revision_1 {
             spec.resources = Some(spec::resources::stated_by_pod(allocated));
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
 use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
@@ -16,6 +17,7 @@ use super::claim::claim;
 use super::connection::{AgentConnection, Loss};
 use super::entry::{DesiredState, PodEntry, Source};
 use super::placement::{self, Binding};
+use super::volumes::PodVolumes;
 use super::{network, spec, status, teardown};
 use crate::class::{Requests, annotations};
 
@@ -35,6 +37,7 @@ pub(super) async fn run(entry: Arc<PodEntry>) {
         () = worker.reconcile_despite_panics() => entry.until(|desired| desired.forgotten).await,
     }
     worker.release().boxed().await;
+    entry.volumes.iter().for_each(|state| state.drop_hold());
     if let Err(error) = entry.archive_entry().remove().boxed().await {
         tracing::warn!(pod = %entry.uid, error = error_chain(&error), "archived logs not removed");
     }
@@ -88,12 +91,16 @@ impl PodWorker {
                 }
                 Outcome::Abandoned => break self.release().boxed().await,
                 Outcome::Finished => {
+                    // First, as the pod's successor may be waiting for them.
+                    self.release_volumes().boxed().await;
+                    entry.volumes.iter().for_each(|state| state.drop_hold());
                     teardown::archive_logs(&entry).boxed().await;
                     teardown::await_slow_readers(&entry).boxed().await;
                     break self.release().boxed().await;
                 }
             }
         }
+        self.entry.volumes.iter().for_each(|state| state.drop_hold());
         self.entry.source.send_replace(Source::Archive);
         self.entry.edit_report(|report| {
             report.finished = true;
@@ -135,9 +142,14 @@ impl PodWorker {
             }
         };
         let instance = connection.instance().clone();
+        let follow_volumes = async {
+            let Some(volumes) = PodVolumes::of(&entry) else { return std::future::pending().await };
+            volumes.follow(&instance.id).boxed().await
+        };
         tokio::select! {
             biased;
             outcome = self.await_binding_end(&instance, allocatable) => outcome,
+            never = follow_volumes => match never {},
             loss = connection.follow() => Outcome::Lost(loss),
         }
     }
@@ -216,7 +228,9 @@ impl PodWorker {
         entry.context.lost_instances.inc();
         entry.event(PodEvent::warning(loss.cause.clone()));
         if let Some(id) = self.held.clone() {
-            if !loss.has_ended {
+            if loss.has_ended {
+                entry.volumes.iter().for_each(|state| state.forget_instance());
+            } else {
                 self.release().await;
                 self.held = Some(id.clone());
                 tokio::select! {
@@ -267,8 +281,15 @@ impl PodWorker {
         true
     }
 
+    async fn release_volumes(&self) {
+        if let Some((volumes, id)) = PodVolumes::of(&self.entry).zip(self.held.as_ref()) {
+            volumes.release(id).await;
+        }
+    }
+
     async fn release(&mut self) {
         let Some(id) = self.held.clone() else { return };
+        self.release_volumes().boxed().await;
         teardown::drain_readers(&self.entry).await;
         let mut backoff = CLOUD_RETRY;
         // The manager goes on trying by itself, but a pod must not be called finished while it may still run.
@@ -287,12 +308,16 @@ impl PodWorker {
 /// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
 async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
     let parts = &entry.context.parts;
-    if let Some(cause) = spec::refusal(&entry.pod()) {
+    if let Some(cause) = spec::refusal(&entry.pod(), parts.volumes.is_some()) {
         entry.event(PodEvent::warning(cause.clone()));
         entry.edit_report(|report| placement::wait(report, cause));
         // None of the fields that are refused can be edited.
         return std::future::pending().await;
     }
+    let of_volumes = match PodVolumes::of(entry) {
+        Some(volumes) => volumes.acquire().await,
+        None => Default::default(),
+    };
     let (for_waiting, for_events) = (Arc::downgrade(entry), Arc::downgrade(entry));
     let progress = Progress::new(
         move |cause| {
@@ -310,7 +335,10 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
                 || now.labels != before.labels
                 || requests(&desired.spec.pod) != requests(&pod)
         });
-        let annotated = entry.context.image_sizes.annotate(&pod);
+        let mut annotated = entry.context.image_sizes.annotate(&pod);
+        if !of_volumes.is_empty() {
+            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes.clone());
+        }
         let obtaining = parts.compute.obtain(annotated.clone(), progress.clone());
         tokio::select! {
             biased;

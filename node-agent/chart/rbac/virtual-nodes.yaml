@@ -2,7 +2,9 @@
 cluster:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
-  - {apiGroups: [""], resources: [nodes/status, pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes/status, persistentvolumeclaims/status, pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [""], resources: [configmaps, namespaces, secrets, services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction, serviceaccounts/token], verbs: [create]}

@@ -170,7 +170,8 @@ impl Leftovers {
         let instances = self.owned.instances.iter().map(|it| {
             let pod = it.tags.get(tags::POD_NAMESPACE).zip(it.tags.get(tags::POD_NAME));
             let pod = pod.map(|(namespace, name)| format!(", pod {namespace}/{name}")).unwrap_or_default();
-            row("instance", it.id.as_str(), format!("{}{pod}", it.instance_type))
+            let kept: String = it.kept_volumes.iter().map(|id| format!(", volume {id} stays")).collect();
+            row("instance", it.id.as_str(), format!("{}{pod}{kept}", it.instance_type))
         });
         let hosts =
             self.owned.hosts.iter().map(|it| row("host", it.id.as_str(), format!("{} in {}", it.kind, it.zone)));

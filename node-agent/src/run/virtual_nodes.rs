@@ -9,6 +9,7 @@ use compute::InstancePods;
 use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
 use compute::ec2::SdkEc2;
 use compute::fleet::{Fleet, FleetParts, KubeCluster};
+use compute::volumes::Volumes;
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
 use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes};
@@ -69,7 +70,12 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .ecr_images(ecr.clone())
         .fence(move || fence.is_held());
     let agents = Arc::new(agents.build()?);
-    let fleet = fleet(leader, nodes, agents.clone(), &authority).await?;
+    let (ec2, gate) = (Arc::new(SdkEc2::new(&leader.ec2)), replica.gate.with_own_metrics());
+    let region = replica.aws.region().map(ToString::to_string);
+    let volumes = Arc::new(Volumes::new(kube.clone(), ec2.clone(), gate.clone(), region));
+    let cluster = Arc::new(KubeCluster::new(kube.clone()));
+    let parts = FleetParts::new(ec2, agents.clone(), cluster, authority.certificate_pem()).gate(gate);
+    let fleet = fleet(leader, nodes, parts).await?;
     let (routes, watch_routes) = services::watch(kube.clone());
     let network_policies = NetworkPolicies::new(kube.clone());
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents.clone(), archive.clone())
@@ -77,6 +83,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .agent_port(settings.agent.port)
         .routes(routes)
         .network_policies(network_policies.clone())
+        .volumes(volumes.clone())
         .ecr_images(ecr);
     let pods = Arc::new(pods.build());
 
@@ -105,6 +112,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     tasks.spawn(keep_authorities(authority_secrets(leader, &settings.installation()), authority, agents));
     tasks.spawn(watch_routes);
     tasks.spawn(network_policies.run());
+    tasks.spawn(volumes.run());
     tasks.spawn(log_summaries(fleet.clone(), settings.summary_interval.0));
     tasks.spawn(async move { fleet.run().await });
     tasks.spawn(kubelet.run());
@@ -112,17 +120,10 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     Ok(handle)
 }
 
-async fn fleet(
-    leader: &Leader<'_>,
-    nodes: &ReleaseNodes,
-    agents: Arc<GrpcAgents>,
-    authority: &Authority,
-) -> Result<Fleet> {
-    let (ec2, cluster) = (Arc::new(SdkEc2::new(&leader.ec2)), Arc::new(KubeCluster::new(leader.kube.clone())));
+async fn fleet(leader: &Leader<'_>, nodes: &ReleaseNodes, parts: FleetParts) -> Result<Fleet> {
     let recorder = leader.recorder.clone();
-    let mut parts = FleetParts::new(ec2, agents, cluster, authority.certificate_pem())
+    let mut parts = parts
         .namespace_classes(leader.kube.clone())
-        .gate(leader.replica.gate.with_own_metrics())
         .events(move |pod, event| recorder.record(events::reference(pod), event.kind, event.cause));
     if leader.settings.security_groups.policies.enabled {
         parts = parts.groups(leader.replica.policies.source());

@@ -113,4 +113,6 @@ pub struct ContainerUsage {
     pub pod_cpu_nanos: Option<u64>,
     /// Its memory, less the file cache that can be dropped.
     pub memory_working_set_bytes: u64,
+    /// The persistent volumes of its pod. One container's reading is enough for each.
+    pub volumes: Vec<crate::stats::VolumeStats>,
 }

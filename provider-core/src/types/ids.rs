@@ -107,6 +107,10 @@ id!(
     SecurityGroupId, "sg-", "a security group id", "sg-0123456789abcdef0"
 );
 id!(
+    /// An EBS volume.
+    VolumeId, "vol-", "a volume id", "vol-0123456789abcdef0"
+);
+id!(
     /// A VPC subnet.
     SubnetId, "subnet-", "a subnet id", "subnet-0123456789abcdef0"
 );

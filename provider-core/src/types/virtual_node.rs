@@ -94,6 +94,9 @@ pub struct NodeTopology {
     pub selectable_labels: BTreeMap<String, BTreeSet<String>>,
     /// The most of a resource that any machine has. No Node grows for a pod that requests more.
     pub largest: BTreeMap<String, ParsedQuantity>,
+    /// The CSI drivers whose volumes the provider attaches by itself, each with its topology keys. A driver provisions
+    /// only for a Node whose CSINode lists it.
+    pub csi_drivers: BTreeMap<String, Vec<String>>,
 }
 
 fn default_port() -> u16 {

@@ -18,6 +18,17 @@ pub(super) struct InstanceType {
     pub branches: u32,
 }
 
+impl InstanceType {
+    /// The most EBS volumes, the root volume included.
+    pub fn max_volumes(&self) -> u32 {
+        if self.has_nvme() { 27 } else { 40 }
+    }
+
+    pub fn has_nvme(&self) -> bool {
+        self.family.hypervisor != Some("xen")
+    }
+}
+
 pub(super) struct Family {
     pub name: &'static str,
     pub architecture: &'static str,

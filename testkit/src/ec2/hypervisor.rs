@@ -5,6 +5,8 @@ use std::net::Ipv4Addr;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use super::Volume;
+
 /// What a [`Hypervisor`] needs to boot an instance.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -48,6 +50,15 @@ pub trait Hypervisor: Send + Sync + 'static {
     /// Ends all that runs on the instance, if anything does, and discards its disk. It stays `shutting-down`, and
     /// keeps its address, until this returns. Not called for an instance that never got to [`boot`](Self::boot).
     async fn terminate(&self, instance_id: &str);
+
+    /// Shows a running instance a volume that did not come with its launch. It is called again after each boot, and
+    /// when the volume has grown. By default it does nothing.
+    async fn attach_volume(&self, _instance_id: &str, _volume: &Volume) {}
+
+    /// Takes a volume away, unless the instance still has it mounted. It stays `detaching` until this returns true.
+    async fn detach_volume(&self, _instance_id: &str, _volume_id: &str) -> bool {
+        true
+    }
 
     /// Restarts a running instance. An error terminates it.
     async fn reboot(&self, machine: &Machine) -> anyhow::Result<()> {

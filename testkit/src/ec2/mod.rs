@@ -46,6 +46,6 @@ pub use resources::{
     InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, Snapshot, StateReason, Subnet, Tags, Volume,
     VolumeSpec,
 };
-pub use seeds::{InstanceSeed, InterfaceSeed};
+pub use seeds::{InstanceSeed, InterfaceSeed, VolumeSeed};
 pub use settings::{Bucket, CapacityPool, Delays, Quotas, Settings, Throttle};
 pub use simulator::{Simulator, SimulatorError};

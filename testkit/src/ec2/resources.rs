@@ -23,6 +23,9 @@ pub struct Snapshot {
     pub associations: BTreeMap<String, Association>,
     /// EBS volumes.
     pub volumes: BTreeMap<String, Volume>,
+    /// The standalone volumes that were deleted with an instance.
+    #[serde(default)]
+    pub lost_volumes: BTreeSet<String>,
     /// Dedicated hosts. Released ones stay for an hour.
     pub hosts: BTreeMap<String, Host>,
     /// Subnets.
@@ -259,11 +262,12 @@ pub struct Attachment {
 }
 
 /// The states of an attachment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AttachmentState {
     /// Not yet usable.
     Attaching,
     /// Usable.
+    #[default]
     Attached,
     /// About to end.
     Detaching,
@@ -299,6 +303,14 @@ pub struct Volume {
     pub create_time: Timestamp,
     /// The instance it is attached to.
     pub instance_id: Option<String>,
+    /// How far that has come.
+    #[serde(default)]
+    pub attachment: AttachmentState,
+    /// Whether it was made by itself, as for a claim, and not by a launch.
+    #[serde(default)]
+    pub standalone: bool,
+    /// The snapshot that it was made from.
+    pub snapshot_id: Option<String>,
     /// Its tags.
     pub tags: Tags,
 }

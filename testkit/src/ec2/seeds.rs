@@ -101,3 +101,39 @@ impl InterfaceSeed {
         Self { trunk: Some((trunk_id.into(), vlan)), ..self }
     }
 }
+
+/// A volume for [`Simulator::add_volume`](super::Simulator::add_volume).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct VolumeSeed {
+    pub(super) zone: String,
+    pub(super) size_gib: u32,
+    pub(super) volume_type: String,
+    pub(super) encrypted: bool,
+    pub(super) snapshot_id: Option<String>,
+    pub(super) tags: Tags,
+}
+
+impl VolumeSeed {
+    /// An empty gp3 volume.
+    pub fn new(zone: impl Into<String>, size_gib: u32) -> Self {
+        let (encrypted, snapshot_id, tags) = Default::default();
+        Self { zone: zone.into(), size_gib, volume_type: "gp3".into(), encrypted, snapshot_id, tags }
+    }
+
+    /// Whether it is encrypted.
+    pub fn encrypted(self, encrypted: bool) -> Self {
+        Self { encrypted, ..self }
+    }
+
+    /// The snapshot that it names as its origin. The simulator has no snapshots, so it is still empty.
+    pub fn snapshot(self, snapshot_id: impl Into<String>) -> Self {
+        Self { snapshot_id: Some(snapshot_id.into()), ..self }
+    }
+
+    /// Adds a tag.
+    pub fn tag(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.tags.insert(key.into(), value.into());
+        self
+    }
+}

@@ -72,7 +72,7 @@ pub struct Delays {
     pub terminate: Duration,
     /// From `attaching` to `attached`.
     pub attach: Duration,
-    /// From `detaching` until the interface is `available`.
+    /// From `detaching` until the interface or volume is `available`.
     pub detach: Duration,
     /// How long a Mac host is `pending` after its instance stops or ends.
     pub host_scrub: Duration,

@@ -15,7 +15,7 @@ use super::cloud::Cloud;
 use super::wire::ApiError;
 use super::{
     Call, CapacityPool, EventCode, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed,
-    Settings, Snapshot, Subnet, front,
+    Settings, Snapshot, Subnet, Volume, VolumeSeed, front,
 };
 
 /// A simulated AWS account. Clones share it.
@@ -195,6 +195,38 @@ impl Simulator {
     pub fn add_host(&self, instance_type: &str, zone: &str, tags: &[(&str, &str)]) -> Result<Host, SimulatorError> {
         let tags = tags.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect();
         Ok(self.write(|cloud| cloud.seed_host(instance_type, zone, tags))?)
+    }
+
+    /// Adds an available volume.
+    ///
+    /// # Errors
+    /// If EC2 would refuse it, as for an unknown zone.
+    pub fn add_volume(&self, seed: VolumeSeed) -> Result<Volume, SimulatorError> {
+        Ok(self.write(|cloud| cloud.add_volume(seed))?)
+    }
+
+    /// Makes a volume larger.
+    ///
+    /// # Errors
+    /// If there is no such volume, or it is larger already.
+    pub fn grow_volume(&self, id: &str, size_gib: u32) -> Result<(), SimulatorError> {
+        Ok(self.write(|cloud| cloud.grow_volume(id, size_gib))?)
+    }
+
+    /// Deletes a volume, if it exists.
+    ///
+    /// # Errors
+    /// If it is attached.
+    pub fn delete_volume(&self, id: &str) -> Result<(), SimulatorError> {
+        Ok(self.write(|cloud| if cloud.all.volumes.contains_key(id) { cloud.delete_volume(id) } else { Ok(()) })?)
+    }
+
+    /// Has an attached volume deleted with its instance, as `ModifyInstanceAttribute` can.
+    ///
+    /// # Errors
+    /// If there is no such volume.
+    pub fn delete_on_termination(&self, id: &str) -> Result<(), SimulatorError> {
+        Ok(self.write(|cloud| cloud.get_mut::<Volume>(id).map(|volume| volume.spec.delete_on_termination = true))?)
     }
 
     /// Adds a subnet.

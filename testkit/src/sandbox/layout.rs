@@ -78,6 +78,11 @@ impl SandboxDir {
         self.instance_disks().join(instance)
     }
 
+    /// The file behind a standalone EBS volume.
+    pub fn volume(&self, id: &str) -> PathBuf {
+        self.0.join("volumes").join(id)
+    }
+
     pub fn log_archive(&self) -> PathBuf {
         self.0.join("log-archive")
     }

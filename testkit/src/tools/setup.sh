@@ -7,7 +7,7 @@ KUBERNETES=1.34.3
 ETCD=3.6.5
 COREDNS=1.12.1
 HELM=3.19.0
-DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables
+DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables,postgresql-17
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/solopod
 missing=
@@ -158,6 +158,8 @@ for_sandbox() {
   have nft || from_system nftables nftables || lack "nft (package nftables)"
   have ip || from_system iproute2 iproute || lack "ip (package iproute2)"
   have unshare nsenter || from_system util-linux util-linux || lack "unshare and nsenter (package util-linux)"
+  have losetup || from_system mount util-linux || lack "losetup (package mount)"
+  have mkfs.ext4 || from_system e2fsprogs e2fsprogs || lack "mkfs.ext4 (package e2fsprogs)"
   have_static_busybox || from_deb busybox-static busybox || from_system busybox-static busybox ||
     lack "a statically linked busybox (package busybox-static)"
   have_kubernetes ||
@@ -168,6 +170,7 @@ for_sandbox() {
 }
 
 for_tests() {
+  have mkfs.xfs || from_system xfsprogs xfsprogs || lack "mkfs.xfs (package xfsprogs)"
   have helm || from_conda helm kubernetes-helm || helm_release || lack helm
   have docker-registry || from_deb docker-registry docker-registry ||
     lack "docker-registry (the CNCF Distribution registry, under that name)"
@@ -191,7 +194,6 @@ for_kubelet() {
 for_vms() {
   [ $arch = amd64 ] || { lack "an x86-64 machine, for virtual machines" && return; }
   have mmdebstrap || from_system mmdebstrap mmdebstrap || lack mmdebstrap
-  have mke2fs || from_system e2fsprogs e2fsprogs || lack "mke2fs (package e2fsprogs)"
   have xz || from_system xz-utils xz || lack "xz (package xz-utils)"
   have qemu-system-x86_64 qemu-img qemu-aarch64 || unpack_qemu || lack "qemu-system-x86_64, qemu-img and qemu-aarch64"
 }

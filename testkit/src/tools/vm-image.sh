@@ -20,6 +20,7 @@ INITRD=No mmdebstrap --variant=essential --dpkgopt=force-unsafe-io \
   --dpkgopt='path-exclude=/usr/share/man/*' \
   --include=linux-image-cloud-amd64,tiny-initramfs,busybox-static,xz-utils,kmod,udev,dbus,systemd-sysv \
   --include=systemd-resolved,cloud-init,openssh-server,qemu-guest-agent,iproute2,procps,nftables,runc \
+  --include=e2fsprogs,nfs-kernel-server \
   trixie "$root"
 
 # Under emulation each of these steps would cost seconds of every boot.
@@ -35,7 +36,8 @@ chroot "$root" systemctl mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-ba
   systemd-journal-catalog-update.service systemd-pstore.service systemd-sysusers.service systemd-update-done.service \
   cloud-init-hotplugd.socket dev-hugepages.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
   sys-kernel-config.mount sys-fs-fuse-connections.mount modprobe@.service systemd-binfmt.service \
-  systemd-hwdb-update.service systemd-network-generator.service systemd-udev-load-credentials.service
+  systemd-hwdb-update.service systemd-network-generator.service systemd-udev-load-credentials.service \
+  nfs-blkmap.service nfs-client.target nfs-server.service rpcbind.service rpcbind.socket fsidd.service
 
 # The agent's log goes to the sandbox's log folder.
 put etc/systemd/system/agent-log.service <<'END'
@@ -93,7 +95,7 @@ initrd=$out/initrd.d
 mkdir -p "$initrd/bin" "$initrd/dev" "$initrd/root"
 cp "$root/usr/bin/busybox" "$initrd/bin/sh"
 chroot "$root" modprobe --all --show-depends --set-version "$kernel" \
-  virtio_pci virtio_blk virtio_net virtio_console ext4 evdev button |
+  virtio_pci virtio_blk virtio_net virtio_console nvme ext4 evdev button |
   awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | while read -r module; do
   cp "$root$module" "$initrd" && echo "insmod /${module##*/}"
 done >"$initrd/modules"

@@ -19,3 +19,4 @@ mod smoke_access;
 mod smoke_sandbox;
 mod upgrade;
 mod vms;
+mod volumes;

@@ -14,3 +14,4 @@ mod listing;
 mod metadata;
 mod support;
 mod tags;
+mod volumes;

@@ -11,16 +11,24 @@ use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
 
-use crate::judge;
 use crate::sabotage::Sabotage;
 use crate::wire::{Traffic, Wire};
+use crate::{judge, volumes};
 
 /// Each controller lists the types when it starts, and parsing all of them would take most of a run's time.
 const OFFERED_TYPES: &str =
     "&Filter.1.Name=instance-type&Filter.1.Value.1=t3.small&Filter.1.Value.2=t3.medium&Filter.1.Value.3=m5.large";
 /// The parameters that the trace shows.
-const SHOWN: [&str; 7] =
-    ["InstanceId", "InstanceType", "MaxCount", "HostId", "NetworkInterfaceId", "BranchInterfaceId", "VlanId"];
+const SHOWN: [&str; 8] = [
+    "InstanceId",
+    "VolumeId",
+    "InstanceType",
+    "MaxCount",
+    "HostId",
+    "NetworkInterfaceId",
+    "BranchInterfaceId",
+    "VlanId",
+];
 
 pub fn client(wire: &Arc<Wire>) -> aws_sdk_ec2::Client {
     let (config, wire) = (wire.world.ec2.sdk_config(), wire.clone());
@@ -71,10 +79,19 @@ impl Connector {
                     "<interfaceAssociation><associationId>trunk-assoc-0</associationId></interfaceAssociation>";
                 return Ok(made_up(&format!("<{action}Response>{association}</{action}Response>")));
             }
+            "DescribeVolumes" if world.suffers(Sabotage::DetachesAreForced) => {
+                for id in values("Filter").filter(|value| value.starts_with("vol-")) {
+                    volumes::force_off_ending_instance(world, id).await;
+                }
+            }
             "TerminateInstances" | "StopInstances" => values("InstanceId").for_each(|id| judge::ending(wire, id)),
             _ => {}
         }
-        let reply = self.ec2.call(request).await;
+        let mut reply = self.ec2.call(request).await;
+        if let Some(reply) = reply.as_mut().ok().filter(|_| world.suffers(Sabotage::SnapshotsAreHidden)) {
+            let text = String::from_utf8_lossy(reply.body().bytes().unwrap_or_default());
+            *reply.body_mut() = text.replace("snapshotId>", "hidden>").into();
+        }
         let outcome = reply.as_ref().map_or_else(|_| "no reply".to_owned(), gist);
         wire.note(format_args!("{action} {} -> {outcome}", shown.join(" ")));
         if matches!(action, "DisassociateTrunkInterface" | "DeleteNetworkInterface") {

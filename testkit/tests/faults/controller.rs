@@ -6,6 +6,7 @@ use std::time::Duration;
 use compute::archive::LogArchive;
 use compute::ec2::SdkEc2;
 use compute::fleet::{Fleet, FleetParts, FleetSettings, KubeCluster};
+use compute::volumes::Volumes;
 use compute::{InstancePods, PodSettings};
 use eni::branch::{BranchController, BranchSettings, Owner};
 use parking_lot::Mutex;
@@ -87,13 +88,15 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
     let mut settings = PodSettings::default();
     settings.give_up_after = HumanDuration(GIVE_UP_AFTER);
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive).settings(settings);
-    let mut pods: Arc<dyn PodLifecycle> = Arc::new(pods.routes(routes).clock(clock).build());
+    let volumes = Arc::new(Volumes::new(kube.clone(), Arc::new(SdkEc2::new(&ec2)), Gate::default(), None));
+    let mut pods: Arc<dyn PodLifecycle> = Arc::new(pods.volumes(volumes.clone()).routes(routes).clock(clock).build());
     if wire.world.suffers(Sabotage::PlacementsCountAsRecorded) {
         pods = Arc::new(Hasty::new(pods));
     }
 
     let mut tasks = JoinSet::new();
     tasks.spawn(watch_routes);
+    tasks.spawn(volumes.run());
     let topology = fleet.topology(&node);
     tasks.spawn(async move { fleet.run().await });
     let recorder = Recorder::new(kube.clone(), "solopod", clock);

@@ -61,6 +61,8 @@ pub fn deny(world: &Arc<World>, length: Duration) {
         "DescribeInstances",
         "CreateTags",
         "StartInstances",
+        "AttachVolume",
+        "DetachVolume",
         "ModifyNetworkInterfaceAttribute",
     ];
     let instance = dice.pick(world.machines.find(|_| true)).unwrap_or_default();

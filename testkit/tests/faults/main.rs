@@ -15,6 +15,7 @@ mod runner;
 mod sabotage;
 mod scenario;
 mod scheduler;
+mod volumes;
 mod wire;
 mod workers;
 mod workload;

@@ -29,6 +29,11 @@ pub enum Sabotage {
     TerminationsDoNothing,
     AnotherClusterHasOurName,
     TrunksTakeAnyVlan,
+    DetachesAreForced,
+    AgentsSkipUnmounting,
+    AgentsFormatAnything,
+    SnapshotsAreHidden,
+    VolumesEndWithInstances,
 }
 
 /// Finds a seed that breaks `invariant` under the sabotage, and checks that it breaks nothing without.
@@ -93,6 +98,31 @@ fn another_cluster_with_our_name_is_caught() {
 #[test]
 fn trunks_that_take_a_vlan_twice_are_caught() {
     assert_caught(Sabotage::TrunksTakeAnyVlan, &[PodBurst, ControllersOverlap], Invariant::NoSharedVlan);
+}
+
+#[test]
+fn forcing_a_detach_is_caught() {
+    assert_caught(Sabotage::DetachesAreForced, &[PodBurst, InstanceKilled], Invariant::OneWriterPerVolume);
+}
+
+#[test]
+fn agents_that_do_not_unmount_are_caught() {
+    assert_caught(Sabotage::AgentsSkipUnmounting, &[], Invariant::UnmountBeforeDetach);
+}
+
+#[test]
+fn agents_that_format_without_looking_are_caught() {
+    assert_caught(Sabotage::AgentsFormatAnything, &[], Invariant::DataIsNotFormatted);
+}
+
+#[test]
+fn taking_a_restored_volume_for_a_new_one_is_caught() {
+    assert_caught(Sabotage::SnapshotsAreHidden, &[], Invariant::DataIsNotFormatted);
+}
+
+#[test]
+fn volumes_that_end_with_their_instance_are_caught() {
+    assert_caught(Sabotage::VolumesEndWithInstances, &[InstanceKilled], Invariant::ClaimKeepsVolume);
 }
 
 /// Tells a lifecycle that a pod's placement is recorded as soon as it asks for that.

@@ -11,11 +11,11 @@ use crate::agents::Power;
 use crate::chaos::{Chaos, LONGEST_SPELL, Mishap};
 use crate::controller::{CLUSTER, Controllers, NODE};
 use crate::journal::Report;
-use crate::judge;
 use crate::runner::Plan;
 use crate::sabotage::Sabotage;
 use crate::workload::Workload;
 use crate::world::World;
+use crate::{judge, volumes};
 
 /// What a hundred seeds must come across, besides each mishap.
 pub const EXPECTED: &[&str] = &[
@@ -31,6 +31,9 @@ pub const EXPECTED: &[&str] = &[
     "a pod that turned Failed",
     "a pod that got a branch",
     "DeleteNetworkInterface",
+    "a first mount",
+    "a later mount",
+    "DetachVolume",
     "StartInstances",
     "ReleaseHosts",
 ];
@@ -44,6 +47,8 @@ pub async fn play(plan: Plan) -> Report {
     let world = World::new(&plan);
     tokio::spawn(world.ec2.host(Arc::new(Power(world.clone()))));
     add_foreign_resources(&world);
+    volumes::create_claims(&world);
+    tokio::spawn(volumes::judge_deletions(world.clone()));
     let workload = Workload::new(world.clone());
     let chaos = Chaos { world: world.clone(), controllers: Controllers::new(world.clone()), workload };
     let workload = &chaos.workload;

@@ -13,6 +13,7 @@ use crate::api::{self, Key};
 use crate::controller::NODE;
 use crate::judge::FAILED_BY_USER;
 use crate::scheduler::{self, ZONE_LABEL};
+use crate::volumes::CLAIMS;
 use crate::workers::{self, BRANCH_LIMIT, WORKER};
 use crate::world::World;
 
@@ -182,6 +183,14 @@ impl Workload {
             let fields =
                 json!({"nodeName": null, "nodeSelector": {ZONE_LABEL: zone}, "tolerations": [{"operator": "Exists"}]});
             json_patch::merge(&mut pod["spec"], &fields);
+        }
+        if !keeps_apart && dice.chance(0.4) {
+            let claims = dice.one_of([&CLAIMS[..1], &CLAIMS[..1], &CLAIMS[1..2], &CLAIMS[..2], &CLAIMS[2..]]);
+            world.journal.note("user", format_args!("gives it the claims {claims:?}"));
+            let volume = |claim: &&str| json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}});
+            pod["spec"]["volumes"] = claims.iter().map(volume).collect();
+            pod["spec"]["containers"][0]["volumeMounts"] =
+                claims.iter().map(|claim| json!({"name": claim, "mountPath": claim})).collect();
         }
         let created = api::create(world, "pods", "default", pod).unwrap();
         if keeps_apart {

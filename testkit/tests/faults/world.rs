@@ -20,6 +20,7 @@ use crate::journal::Journal;
 use crate::judge::History;
 use crate::runner::Plan;
 use crate::sabotage::Sabotage;
+use crate::volumes::Contents;
 
 pub struct World {
     pub journal: Journal,
@@ -28,6 +29,7 @@ pub struct World {
     pub ec2: Simulator,
     pub api: ApiServer,
     pub machines: Machines,
+    pub contents: Mutex<Contents>,
     pub weather: Mutex<Weather>,
     /// What the next controller starts with.
     pub settings: Mutex<FleetSettings>,
@@ -66,6 +68,7 @@ impl World {
             ec2: Simulator::new(settings),
             api: ApiServer::default(),
             machines: Machines::default(),
+            contents: Mutex::default(),
             weather: Mutex::default(),
             settings: crate::controller::first_settings().into(),
             history: Mutex::default(),

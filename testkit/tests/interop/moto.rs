@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use compute::archive::{ArchiveSettings, LogArchive};
 use compute::class::RootVolume;
 use compute::ec2::{Ec2, InstanceFilter, InstanceState, LaunchRequest, SdkEc2};
-use provider_core::PodUid;
 use provider_core::cloud::ErrorClass;
+use provider_core::{PodUid, VolumeId};
 use testkit::ec2::account;
 use testkit::tools::{Process, find};
 
@@ -35,7 +35,7 @@ async fn start_moto(home: &Path) -> Result<(Process, SocketAddr)> {
 
 #[tokio::test]
 #[ignore = "run by make test-interop"]
-async fn the_client_launches_describes_tags_stops_starts_and_terminates() -> Result<()> {
+async fn the_client_launches_describes_tags_attaches_stops_starts_and_terminates() -> Result<()> {
     let home = tempfile::tempdir()?;
     let (_moto, address) = start_moto(home.path()).await?;
 
@@ -69,6 +69,25 @@ async fn the_client_launches_describes_tags_stops_starts_and_terminates() -> Res
     resources.push(launched.id.to_string());
     ec2.create_tags(&resources, &[("pod".into(), "a&b <c>".into())].into()).await?;
     assert_eq!(describe().await?.tags["pod"], "a&b <c>");
+
+    let zone = ec2.describe_subnets(&[request.subnet.clone()]).await?.remove(0).1;
+    let created = client.create_volume().availability_zone(&zone).size(1).encrypted(true).send().await?;
+    let id: VolumeId = created.volume_id().context("no volume")?.parse()?;
+    let (asked, unknown) = (&[id.clone(), "vol-0123456789abcdef0".parse()?], "vol-0123456789abcdef0".parse()?);
+    let found = ec2.describe_volumes(asked).await?;
+    assert_eq!(found.len(), 1);
+    assert_eq!(
+        (&found[0].zone, found[0].is_encrypted, found[0].has_snapshot, &found[0].attachment),
+        (&zone, true, false, &None)
+    );
+    ec2.attach_volume(&id, &launched.id, "/dev/xvdaa").await?;
+    let attachment = ec2.describe_volumes(asked).await?.remove(0).attachment.context("not attached")?;
+    assert_eq!((attachment.instance, attachment.is_attached), (Some(launched.id.clone()), true));
+    assert_eq!(describe().await?.kept_volumes, std::slice::from_ref(&id));
+    ec2.detach_volume(&id, &launched.id).await?;
+    assert_eq!(ec2.describe_volumes(asked).await?[0].attachment, None);
+    let refusal = ec2.attach_volume(&unknown, &launched.id, "/dev/xvdaa").await;
+    assert_eq!(refusal.err().map(|error| error.class), Some(ErrorClass::NotFound));
 
     ec2.stop_instances(&ids).await?;
     assert_eq!(describe().await?.state, InstanceState::Stopped);

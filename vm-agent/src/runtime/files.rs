@@ -68,6 +68,7 @@ impl RunFiles {
     }
 
     /// Where the container's root is mounted.
+    #[cfg(target_os = "linux")]
     pub fn root(&self) -> PathBuf {
         self.bundle.join("rootfs")
     }

@@ -46,8 +46,11 @@ pub(super) fn run_to_success(command: &mut std::process::Command) -> std::io::Re
 #[cfg(target_os = "linux")]
 pub(super) fn unmount(path: &Path) -> std::io::Result<()> {
     use rustix::{io::Errno, mount::UnmountFlags};
-    match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
-        result => Ok(result?),
+    // The caller deletes what is there next, which must never be a volume's files.
+    loop {
+        match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+            Err(Errno::INVAL | Errno::NOENT) => return Ok(()),
+            result => result?,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
@@ -12,12 +13,15 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use vm_agent_proto::v1::{self, Empty};
 
 use super::streams::{self, Replies};
+use crate::blocking::blocking;
 use crate::error_chain::error_chain;
 use crate::supervisor::{self, Host, NetworkState, Refusal, RequestError, Supervisor};
 use crate::tls::{Identity, IdentityError};
 use crate::{logs, time};
 
 const MAX_PULLED_IMAGES: usize = 256;
+/// An NFS server that hangs must not cost the other figures.
+const VOLUME_USAGE_LIMIT: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -181,7 +185,7 @@ impl v1::agent_server::Agent for Service {
     }
 
     async fn forward(&self, request: Request<Streaming<v1::ForwardInput>>) -> Reply<Self::ForwardStream> {
-        let dialer = self.host.firewall.dialer(self.supervisor.view().host_network);
+        let dialer = self.host.firewall.dialer(self.supervisor.view().spec.host_network);
         streams::forward(&dialer, request.into_inner()).await.map(Response::new)
     }
 
@@ -200,6 +204,19 @@ impl v1::agent_server::Agent for Service {
         });
         let containers = join_all(readings.collect::<Vec<_>>()).await.into_iter().flatten().collect();
         let cpu_nanos = self.host.runtime.pod_cpu_nanos().await;
-        Ok(Response::new(v1::Usage { time: time::now(), containers, cpu_nanos }))
+        let (host, time) = (self.host.clone(), time::now());
+        let volumes = tokio::time::timeout(VOLUME_USAGE_LIMIT, blocking(move || host.volumes.usage(&view.spec))).await;
+        Ok(Response::new(v1::Usage { time, containers, cpu_nanos, volumes: volumes.unwrap_or_default() }))
+    }
+
+    async fn release_volumes(&self, request: Request<v1::StopRequest>) -> Reply<Empty> {
+        self.stop(request).await?;
+        let has_ended = self.supervisor.watch().wait_for(|view| view.status.finished).await.is_ok();
+        if !has_ended {
+            return Err(Status::unavailable("the agent is shutting down"));
+        }
+        let host = self.host.clone();
+        let released = blocking(move || host.volumes.release()).await;
+        released.map(|()| Response::new(Empty {})).map_err(|error| Status::internal(format!("cannot unmount: {error}")))
     }
 }

@@ -184,7 +184,7 @@ impl Executor {
                 containers: self.container_runs(),
                 is_active,
                 at_risk,
-                host_network: self.model.spec().host_network,
+                spec: self.model.spec().clone(),
             }));
         }
     }
@@ -231,7 +231,11 @@ impl Executor {
             Effect::InspectResources => {
                 let histories = self.model.record().containers.iter();
                 let live = histories.filter_map(|(name, history)| Some(run_id(name, history.live()?))).collect();
-                self.report(host.inspect_resources(spec, live));
+                let progress = self.progress.0.clone();
+                self.report(async move {
+                    drop(progress.send(host.clone().grow_volumes(spec.clone()).await).await);
+                    host.inspect_resources(spec, live).await
+                });
             }
             Effect::FindImage { user, request } => {
                 let (name, progress) = (user.clone(), self.progress.0.clone());

@@ -53,7 +53,7 @@ pub(crate) struct View {
     pub containers: BTreeMap<String, Runs>,
     /// Whether a container runs or is being started.
     pub is_active: bool,
-    pub host_network: bool,
+    pub spec: Arc<PodSpec>,
     /// Why a new pod should go elsewhere.
     pub at_risk: Option<Cause>,
 }

@@ -82,6 +82,10 @@ impl Host {
         .await
     }
 
+    pub(super) async fn grow_volumes(self: Arc<Self>, spec: Arc<PodSpec>) -> Outcome {
+        Outcome::VolumesGrown(blocking(move || self.volumes.grow(&spec)).await)
+    }
+
     /// Awaits `before_pull` if the registry has to be asked.
     pub(super) async fn find_image(&self, request: &v1::Image, before_pull: impl Future) -> Result<Image, Cause> {
         let Some(images) = &self.images else { return Ok(Image::Unneeded) };

@@ -10,6 +10,7 @@ mod files;
 mod host_path;
 mod mount_points;
 mod mounting;
+mod persistent;
 mod resolver;
 mod sub_path;
 #[cfg(test)]
@@ -23,10 +24,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use vm_agent_proto::v1::env_file_value::Outcome;
 use vm_agent_proto::v1::volume::Source;
-use vm_agent_proto::v1::{Cause, Container, EnvFileKey, EnvFileValue, Files, Mount, PodSpec, Volume};
+use vm_agent_proto::v1::{Cause, Container, EnvFileKey, EnvFileValue, Files, Mount, PodSpec, Volume, VolumeUsage};
 
 use self::access::{invalid, make_dirs};
 pub(crate) use self::mounting::Backing;
+use self::persistent::Persistent;
 use self::sub_path::Missing;
 use crate::disk_use;
 use crate::dns_label::is_dns_label;
@@ -69,7 +71,10 @@ pub(crate) struct Volumes {
     backing: Backing,
     /// Whether volumes are mounted into containers. Plain processes get links, and nothing keeps them from writing.
     for_containers: bool,
+    persistent: Persistent,
     writing: Mutex<()>,
+    /// Held while usage is read, so that a server that hangs takes up one thread only.
+    measuring: Mutex<()>,
 }
 
 impl Volumes {
@@ -80,7 +85,9 @@ impl Volumes {
             memory: memory.to_owned(),
             backing,
             for_containers: false,
+            persistent: Persistent::new(memory.join("persistent")),
             writing: Mutex::new(()),
+            measuring: Mutex::new(()),
         }
     }
 
@@ -119,9 +126,13 @@ impl Volumes {
                     VolumeError::SubPath { volume: mount.volume.clone(), path: mount.sub_path.clone(), source }
                 })?;
             }
-            let read_only =
-                mount.read_only || !matches!(volume.source, Some(Source::EmptyDir(_) | Source::HostPath(_)));
-            Ok(HostMount { source, mount: Mount { read_only, ..mount.clone() } })
+            let is_writable = match &volume.source {
+                Some(Source::EmptyDir(_) | Source::HostPath(_)) => true,
+                Some(Source::Ebs(ebs)) => !ebs.read_only,
+                Some(Source::Nfs(nfs)) => !nfs.read_only,
+                _ => false,
+            };
+            Ok(HostMount { source, mount: Mount { read_only: mount.read_only || !is_writable, ..mount.clone() } })
         };
         container.mounts.iter().enumerate().map(resolve).collect()
     }
@@ -166,6 +177,39 @@ impl Volumes {
         spec.volumes.iter().filter(on_disk).filter_map(|volume| self.path(volume).ok()).collect()
     }
 
+    /// Grows the file systems whose devices have grown. Returns each EBS volume's size, or why it has not grown.
+    pub(crate) fn grow(&self, spec: &PodSpec) -> BTreeMap<String, Result<u64, String>> {
+        let grow = |volume: &Volume| {
+            let Some(Source::Ebs(ebs)) = &volume.source else { return None };
+            let _guard = self.writing.lock();
+            let size = self.persistent.grow(ebs, spec).map_err(|error| error.to_string()).transpose()?;
+            Some((volume.name.clone(), size))
+        };
+        spec.volumes.iter().filter_map(grow).collect()
+    }
+
+    pub(crate) fn usage(&self, spec: &PodSpec) -> Vec<VolumeUsage> {
+        let Some(_guard) = self.measuring.try_lock() else { return Vec::new() };
+        let measured = spec.volumes.iter().filter(|it| match &it.source {
+            Some(Source::Ebs(ebs)) => !ebs.raw,
+            source => matches!(source, Some(Source::Nfs(_))),
+        });
+        measured.filter_map(|volume| persistent::usage(&volume.name, &self.path(volume).ok()?)).collect()
+    }
+
+    /// Unmounts the persistent volumes for good. No container may run.
+    pub(crate) fn release(&self) -> io::Result<()> {
+        let _guard = self.writing.lock();
+        for container in persistent::entries(&self.sub_paths_dir())? {
+            persistent::entries(&container)?.iter().try_for_each(|pin| mounting::unmount_all(pin))?;
+        }
+        self.persistent.release()
+    }
+
+    fn sub_paths_dir(&self) -> PathBuf {
+        self.memory.join("sub-paths")
+    }
+
     fn path(&self, volume: &Volume) -> io::Result<PathBuf> {
         let name = file_name(&volume.name)?;
         Ok(match &volume.source {
@@ -174,6 +218,8 @@ impl Volumes {
             Some(Source::Files(_) | Source::Unavailable(_)) => self.files_dir().join(name),
             Some(Source::HostPath(host)) => PathBuf::from(&host.path),
             Some(Source::Image(_)) => self.memory.join("images").join(name),
+            Some(Source::Ebs(ebs)) => self.persistent.ebs_path(ebs)?,
+            Some(Source::Nfs(_)) => self.persistent.nfs_path(name),
             None => return Err(invalid("this agent does not know its kind")),
         })
     }
@@ -188,6 +234,14 @@ impl Volumes {
             Some(Source::EmptyDir(settings)) => empty_dir::set_up(&path, settings, spec, self.backing),
             Some(Source::Files(content)) => self.write_files(&path, &volume.name, content, spec),
             Some(Source::HostPath(host)) => host_path::set_up(host),
+            Some(Source::Ebs(_) | Source::Nfs(_)) if self.backing == Backing::Directories => {
+                Err(invalid("a persistent volume needs Linux, and an agent that may mount"))
+            }
+            Some(Source::Ebs(ebs)) => match ebs.waiting.clone().filter(|_| !self.persistent.is_set_up(ebs)) {
+                Some(cause) => return Err(VolumeError::Unavailable(cause)),
+                None => self.persistent.set_up_ebs(ebs, spec),
+            },
+            Some(Source::Nfs(nfs)) => self.persistent.set_up_nfs(&volume.name, nfs),
             Some(Source::Unavailable(cause)) if !files::is_written(&path) => {
                 return Err(VolumeError::Unavailable(cause.clone()));
             }
@@ -229,7 +283,7 @@ impl Volumes {
         if self.backing == Backing::Directories {
             return Ok(found.path);
         }
-        let dir = self.memory.join("sub-paths").join(file_name(&container.name)?);
+        let dir = self.sub_paths_dir().join(file_name(&container.name)?);
         let pin = dir.join(index.to_string());
         make_dirs(&dir)?;
         mounting::pin(&found.file, &pin)?;

@@ -1,9 +1,13 @@
 //! The mount calls, which only Linux has.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
+
 #[cfg(not(target_os = "linux"))]
-pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin};
+pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin, unmount_all};
 #[cfg(target_os = "linux")]
-pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin};
+pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin, unmount_all};
 
 /// How volumes are kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,16 +19,21 @@ pub(crate) enum Backing {
     Directories,
 }
 
+pub(super) fn is_mounted(dir: &Path) -> io::Result<bool> {
+    Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.parent().unwrap_or(dir))?.dev())
+}
+
 #[cfg(target_os = "linux")]
 mod linux {
     use std::ffi::CString;
     use std::fs::{self, File};
     use std::io;
     use std::os::fd::AsRawFd;
-    use std::os::unix::fs::MetadataExt;
     use std::path::{Path, PathBuf};
 
     use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
+
+    use super::is_mounted;
 
     /// Mounts a tmpfs on the directory unless something is mounted there.
     pub(crate) fn ensure_tmpfs(dir: &Path, options: &str) -> io::Result<()> {
@@ -43,8 +52,15 @@ mod linux {
         crate::overlay::mount(&[&[dir.to_owned()], layers].concat(), None, dir)
     }
 
-    fn is_mounted(dir: &Path) -> io::Result<bool> {
-        Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.parent().unwrap_or(dir))?.dev())
+    /// Fails if something still uses the mount.
+    pub(crate) fn unmount_all(place: &Path) -> io::Result<()> {
+        loop {
+            match unmount(place, UnmountFlags::NOFOLLOW) {
+                Ok(()) => {}
+                Err(rustix::io::Errno::INVAL) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     /// Makes `place` show the very file or directory that is open, whatever becomes of the path that led to it.
@@ -77,6 +93,10 @@ mod elsewhere {
 
     pub(crate) fn ensure_tmpfs(_: &Path, _: &str) -> io::Result<()> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "tmpfs needs Linux"))
+    }
+
+    pub(crate) fn unmount_all(_: &Path) -> io::Result<()> {
+        Ok(())
     }
 
     pub(crate) fn pin(_: &File, _: &Path) -> io::Result<()> {

@@ -3,6 +3,7 @@
 mod classes;
 mod download;
 mod network;
+mod volumes;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -51,7 +52,9 @@ impl Preflight {
             let is_ours = |it: &&Instance| {
                 !it.state.is_final() && Ownership::of(&it.tags, &it.client_token, &self.settings).ours().is_some()
             };
-            all.extend(self.changes(instances.iter().flat_map(|all| all.values()).find(is_ours), &specs).await);
+            let ours = instances.iter().flat_map(|all| all.values()).find(is_ours);
+            all.extend(self.changes(ours, &specs).await);
+            all.extend(self.volumes(ours).await);
             all.extend(self.hosts(&specs).await);
             all.extend(self.network(&specs).await);
             all.extend(self.classes(classes, types.as_deref().ok()).await);

@@ -123,8 +123,7 @@ impl Agent for GrpcAgent {
     }
 
     async fn stop(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError> {
-        let grace_millis = grace.as_millis().try_into().unwrap_or(u64::MAX);
-        quick(self.fenced()?.stop(v1::StopRequest { pod_uid: pod.to_string(), grace_millis })).await.map(drop)
+        quick(self.fenced()?.stop(stop_request(pod, grace))).await.map(drop)
     }
 
     async fn watch_status(&self) -> Result<Replies<v1::PodStatus>, AgentError> {
@@ -153,6 +152,14 @@ impl Agent for GrpcAgent {
     async fn read_usage(&self) -> Result<v1::Usage, AgentError> {
         quick(self.control.clone().read_usage(v1::Empty {})).await
     }
+
+    async fn release_volumes(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError> {
+        self.fenced()?.release_volumes(stop_request(pod, grace)).await.map(drop).map_err(classify)
+    }
+}
+
+fn stop_request(pod: &PodUid, grace: Duration) -> v1::StopRequest {
+    v1::StopRequest { pod_uid: pod.to_string(), grace_millis: grace.as_millis().try_into().unwrap_or(u64::MAX) }
 }
 
 /// Hides a stream's lifetime, without which the compiler cannot prove a call with it to be `Send`.

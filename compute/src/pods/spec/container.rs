@@ -1,7 +1,7 @@
 //! One container of the agent's spec.
 
 use k8s_openapi::api::core::v1::{
-    Container, ContainerRestartRule, FileKeySelector, PodSecurityContext, PodSpec, VolumeMount,
+    Container, ContainerRestartRule, FileKeySelector, PodSecurityContext, PodSpec, VolumeDevice, VolumeMount,
 };
 use provider_core::pod::{ContainerKind, ResolvedContainer, ServiceLinks};
 use vm_agent_proto::v1;
@@ -39,7 +39,13 @@ pub(super) fn build(
         args: spec.args.clone().unwrap_or_default(),
         env: links.iter().chain(own_env).map(|(name, value)| variable(name, value)).collect(),
         working_dir: spec.working_dir.clone().unwrap_or_default(),
-        mounts: spec.volume_mounts.iter().flatten().map(mount).collect(),
+        mounts: spec
+            .volume_mounts
+            .iter()
+            .flatten()
+            .map(mount)
+            .chain(spec.volume_devices.iter().flatten().map(device))
+            .collect(),
         resources: Some(resources),
         security: Some(security(spec, &pod.security_context.clone().unwrap_or_default())),
         startup_probe: spec.startup_probe.as_ref().map(|probe| probes::probe(probe, spec)),
@@ -89,7 +95,12 @@ fn mount(mount: &VolumeMount) -> v1::Mount {
         read_only: mount.read_only.unwrap_or_default(),
         propagation: propagation.into(),
         recursive_read_only: matches!(mount.recursive_read_only.as_deref(), Some("Enabled" | "IfPossible")),
+        device: false,
     }
+}
+
+fn device(device: &VolumeDevice) -> v1::Mount {
+    v1::Mount { volume: device.name.clone(), path: device.device_path.clone(), device: true, ..Default::default() }
 }
 
 fn security(container: &Container, pod: &PodSecurityContext) -> v1::Security {

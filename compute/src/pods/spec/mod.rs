@@ -19,12 +19,18 @@ use vm_agent_proto::v1;
 pub(super) use refusal::refusal;
 
 use crate::untrusted::nanos;
+use crate::volumes::PodVolume;
 
 const DEFAULT_GRACE_SECONDS: u64 = 30;
 
 /// The spec for `instance`, without what [`continue_from`] adds and without a generation. Requests and limits
 /// are those of `allocated`, as a resize may have been turned down.
-pub(super) fn build(desired: &DesiredPod, allocated: &PodSpec, instance: &Instance) -> v1::PodSpec {
+pub(super) fn build(
+    desired: &DesiredPod,
+    allocated: &PodSpec,
+    instance: &Instance,
+    persistent: &[PodVolume],
+) -> v1::PodSpec {
     let (pod, inputs, none) = (&desired.pod, &desired.inputs, PodSpec::default());
     let spec = pod.spec.as_ref().unwrap_or(&none);
     let security = spec.security_context.clone().unwrap_or_default();
@@ -36,7 +42,8 @@ pub(super) fn build(desired: &DesiredPod, allocated: &PodSpec, instance: &Instan
     let containers: Vec<_> = inputs.containers.iter().map(sized).collect();
     // As on a kubelet, a volume that nothing uses is not set up.
     let is_used = |volume: &&Volume| containers.iter().any(|container| volumes::is_used_by(container, &volume.name));
-    let volumes = spec.volumes.iter().flatten().filter(is_used).filter_map(|it| volumes::build(it, inputs)).collect();
+    let volumes =
+        spec.volumes.iter().flatten().filter(is_used).filter_map(|it| volumes::build(it, inputs, persistent)).collect();
     v1::PodSpec {
         generation: 0,
         uid: desired.uid.to_string(),

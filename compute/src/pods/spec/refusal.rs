@@ -4,6 +4,8 @@ use k8s_openapi::api::core::v1::{AppArmorProfile, Container, Pod, PodSpec, SELin
 use provider_core::pod::Cause;
 use serde_json::Value;
 
+use crate::volumes::{is_persistent, used_by};
+
 /// Fields that came after Kubernetes 1.34, each with the key of the object or list that holds it. They go by name, as
 /// a program may be built with types that lack them.
 const NEWER_FIELDS: [(&str, &str); 10] = [
@@ -20,10 +22,13 @@ const NEWER_FIELDS: [(&str, &str); 10] = [
 ];
 
 /// Why the pod cannot run here, if it cannot.
-pub(in crate::pods) fn refusal(pod: &Pod) -> Option<Cause> {
+pub(in crate::pods) fn refusal(pod: &Pod, has_persistent_volumes: bool) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
-    (of_pod(spec)).or_else(|| containers.find_map(|container| of_container(spec, container)))
+    let persistent = used_by(spec).next().filter(|_| !has_persistent_volumes);
+    (of_pod(spec))
+        .or_else(|| persistent.map(|volume| unsupported(format!("volume {:?}: a persistent volume", volume.name))))
+        .or_else(|| containers.find_map(|container| of_container(spec, container)))
 }
 
 /// The first of [`NEWER_FIELDS`] below `value` that asks for more than was done before the field existed.
@@ -87,6 +92,7 @@ pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
         | Volume { projected: Some(_), .. }
         | Volume { host_path: Some(_), .. }
         | Volume { image: Some(_), .. } => None,
+        _ if is_persistent(volume) => None,
         // By its field's name, so that a kind that Kubernetes adds is named too.
         _ => {
             let fields = serde_json::to_value(volume).unwrap_or_default();
@@ -100,10 +106,17 @@ pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
 pub(super) fn of_container(pod: &PodSpec, container: &Container) -> Option<Cause> {
     let mounted = container.volume_mounts.iter().flatten().map(|mount| &mount.name);
     let files = container.env.iter().flatten().filter_map(|it| it.value_from.as_ref()?.file_key_ref.as_ref());
-    let used: Vec<_> = mounted.chain(files.map(|file| &file.volume_name)).collect();
+    let devices = container.volume_devices.iter().flatten().map(|device| &device.name);
+    let used: Vec<_> = mounted.chain(devices).chain(files.map(|file| &file.volume_name)).collect();
     let mut volumes = pod.volumes.iter().flatten().filter(|volume| used.contains(&&volume.name));
+    // The instance was chosen for those that the pod had at its start.
+    let if_late = |volume: &Volume| {
+        let is_late = is_persistent(volume) && used_by(pod).all(|known| known.name != volume.name);
+        is_late
+            .then(|| unsupported(format!("volume {:?}: a persistent volume that no other container uses", volume.name)))
+    };
     volumes
-        .find_map(of_volume)
+        .find_map(|volume| of_volume(volume).or_else(|| if_late(volume)))
         .or_else(|| Some(unsupported(format!("container {:?}: {}", container.name, of_fields(container)?))))
 }
 
@@ -112,7 +125,6 @@ fn of_fields(container: &Container) -> Option<String> {
     let security = container.security_context.as_ref();
     let mut limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
     let feature = first_used([
-        (container.volume_devices.iter().flatten().next().is_some(), "volumeDevices"),
         (limits.any(|(name, _)| name.starts_with("hugepages-")), "a hugepages resource"),
         (security.is_some_and(|own| labels(&own.se_linux_options)), "securityContext.seLinuxOptions"),
         (security.is_some_and(|own| confines(&own.app_armor_profile)), "securityContext.appArmorProfile"),

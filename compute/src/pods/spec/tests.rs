@@ -6,7 +6,7 @@ use crate::pods::fixtures::{desired, instance, pod};
 
 fn built(spec: Value) -> v1::PodSpec {
     let pod = pod(json!({ "spec": spec }));
-    build(&desired(pod.clone()), &pod.spec.unwrap(), &instance("i-1"))
+    build(&desired(pod.clone()), &pod.spec.unwrap(), &instance("i-1"), &[])
 }
 
 /// A pod that mounts the volume `d`.
@@ -15,7 +15,7 @@ fn mounting(volume: Value) -> Value {
 }
 
 fn refused(spec: Value) -> Option<String> {
-    refusal(&pod(json!({ "spec": spec }))).map(|cause| cause.message)
+    refusal(&pod(json!({ "spec": spec })), false).map(|cause| cause.message)
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_moved_pod_keeps_its_counts_and_does_not_debug_again() {
         "containerStatuses": [status("c", json!({ "waiting": {} }))],
         "ephemeralContainerStatuses": [status("debug", json!({ "terminated": { "exitCode": 137 } }))],
     } }));
-    let mut spec = build(&desired(moved.clone()), moved.spec.as_ref().unwrap(), &instance("i-2"));
+    let mut spec = build(&desired(moved.clone()), moved.spec.as_ref().unwrap(), &instance("i-2"), &[]);
     spec.containers.push(v1::Container {
         name: "debug".into(),
         kind: v1::ContainerKind::Ephemeral.into(),
@@ -78,9 +78,9 @@ fn each_refusal_names_its_field() {
     for (spec, expected) in [
         (
             volume(json!({ "name": "d", "persistentVolumeClaim": { "claimName": "x" } })),
-            r#"volume "d": persistentVolumeClaim is not"#,
+            r#"volume "d": a persistent volume is not"#,
         ),
-        (volume(json!({ "name": "d", "nfs": { "server": "x", "path": "/" } })), r#"volume "d": nfs is not"#),
+        (volume(json!({ "name": "d", "awsElasticBlockStore": { "volumeID": "x" } })), "awsElasticBlockStore is not"),
         (volume(json!({ "name": "d", "emptyDir": { "medium": "HugePages" } })), "emptyDir medium HugePages"),
         (
             volume(json!({ "name": "d", "projected": { "sources": [{ "clusterTrustBundle": {} }] } })),
@@ -163,7 +163,7 @@ fn the_volume_of_a_refused_ephemeral_container_is_not_set_up() {
     let mut desired = desired(pod.clone());
     std::sync::Arc::make_mut(&mut desired.inputs).containers[0].kind = ContainerKind::Ephemeral { target: None };
 
-    let spec = build(&desired, &pod.spec.unwrap(), &instance("i-1"));
+    let spec = build(&desired, &pod.spec.unwrap(), &instance("i-1"), &[]);
 
     assert_eq!(spec.containers[0].blocked.as_ref().unwrap().reason, "Unsupported");
     assert_eq!(spec.volumes, []);

@@ -6,6 +6,7 @@ use provider_core::pod::{Cause, PodInputs, VolumeFile};
 use vm_agent_proto::v1::{self, HostPathKind, volume::Source};
 
 use super::{cause, image, refusal};
+use crate::volumes::{PodVolume, is_persistent};
 
 /// A refused container uses none: a volume that cannot be set up would keep all others from restarting.
 pub(super) fn is_used_by(container: &v1::Container, volume: &str) -> bool {
@@ -15,9 +16,11 @@ pub(super) fn is_used_by(container: &v1::Container, volume: &str) -> bool {
 }
 
 /// `None` for a kind that an instance cannot give.
-pub(super) fn build(volume: &Volume, inputs: &PodInputs) -> Option<v1::Volume> {
+pub(super) fn build(volume: &Volume, inputs: &PodInputs, persistent: &[PodVolume]) -> Option<v1::Volume> {
     let source = if refusal::of_volume_kind(volume).is_some() {
         return None;
+    } else if is_persistent(volume) {
+        persistent.iter().find(|it| it.name == volume.name)?.source.clone()
     } else if let Some(empty) = &volume.empty_dir {
         let limit =
             empty.size_limit.as_ref().and_then(|limit| ParsedQuantity::try_from(limit).ok()).unwrap_or_default();

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use provider_core::pod::{is_terminal, node_name, recorded_containers, recorded_placement};
-use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode, node_group};
+use provider_core::{Architecture, InstanceId, OperatingSystem, VirtualNode, VolumeId, node_group};
 use serde::Serialize;
 
 use crate::settings::Settings;
@@ -105,6 +105,8 @@ pub struct PodRow {
     pub instance: Option<String>,
     pub instance_type: Option<String>,
     pub market: Option<CapacityType>,
+    /// The persistent volumes that its instance has attached.
+    pub volumes: Vec<VolumeId>,
     pub created_at: Option<Timestamp>,
     #[serde(flatten)]
     pub why: Why,
@@ -259,6 +261,7 @@ fn pod_row(pod: &Pod, settings: &Settings, instances: &BTreeMap<&str, &Instance>
         instance: id.map(str::to_owned),
         instance_type: instance.map(|it| it.instance_type.clone()),
         market: instance.map(|it| it.market),
+        volumes: instance.map(|it| it.kept_volumes.clone()).unwrap_or_default(),
         created_at: pod.creation_timestamp().map(|time| time.0),
         why: why_it_waits(pod).unwrap_or_default(),
     }

@@ -36,6 +36,10 @@ pub fn render(report: &Report, now: Timestamp) -> Result<String> {
             age(it.launched_at),
         ]
     });
+    let volumes = pods.iter().flat_map(|pod| {
+        let row = |id| [format!("{id}"), format!("{}/{}", pod.namespace, pod.name), or_dash(pod.instance.as_ref())];
+        pod.volumes.iter().map(row)
+    });
     let pods = pods.iter().map(|it| {
         let [node, instance, kind] = [&it.node, &it.instance, &it.instance_type].map(|text| or_dash(text.as_ref()));
         let (name, market) = (format!("{}/{}", it.namespace, it.name), or_dash(it.market));
@@ -62,6 +66,7 @@ pub fn render(report: &Report, now: Timestamp) -> Result<String> {
             ["POD", "NODE", "CLASS", "PHASE", "HEALTH", "RESTARTS", "INSTANCE", "TYPE", "MARKET", "AGE", "REASON"],
             pods,
         )?,
+        table(["VOLUME", "POD", "INSTANCE"], volumes)?,
         table(["RESOURCE", "PROBLEM"], problems.iter().map(|it| [it.subject.clone(), it.problem.to_owned()]))?,
     ];
     let head = format!("{installation} of cluster {cluster}; leader: {}\n", leader.as_deref().unwrap_or("none"));

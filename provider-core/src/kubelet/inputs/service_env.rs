@@ -64,8 +64,11 @@ impl ServiceEnv {
     }
 }
 
+/// A Service's namespace and name, and its variables if it has any.
+type ServiceLink = ((String, String), Option<Arc<Variables>>);
+
 impl ServiceCache {
-    fn apply(&mut self, change: Change<((String, String), Option<Arc<Variables>>)>) {
+    fn apply(&mut self, change: Change<ServiceLink>) {
         let mut only = None;
         match (change, &mut self.services) {
             (Change::Listed(all), services) => {

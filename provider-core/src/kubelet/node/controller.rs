@@ -17,7 +17,7 @@ use super::demand::{Demand, Summary};
 use super::group::{self, Answer, GroupPlan, Situation};
 use super::ownership::{is_cordoned, other_owner};
 use super::plan::{HEARTBEAT, Wanted};
-use super::registration::{delete_if_empty, register, tolerate_mac};
+use super::registration::{apply_csi_node, delete_if_empty, register, tolerate_mac};
 use super::state::{REQUEST_TIMEOUT, Registered};
 use crate::events::Recorder;
 use crate::kubelet::resources::amount;
@@ -34,6 +34,7 @@ const TICK: Duration = Duration::from_secs(5);
 const SURPLUS_FOR: Duration = Duration::from_secs(60);
 /// Time for the scheduler to try again after the Nodes have grown.
 const SETTLING: Duration = Duration::from_secs(3);
+const CSI_NODE_RETRY: Duration = Duration::from_secs(15);
 const CONCURRENCY: usize = 8;
 
 pub(in crate::kubelet) struct NodeController {
@@ -57,6 +58,8 @@ struct State {
     /// By Node.
     surplus_since: BTreeMap<String, Instant>,
     cordoned_since: BTreeMap<String, Instant>,
+    /// By the Node's UID: when its CSINode is written next.
+    csi_node_due: BTreeMap<String, Instant>,
     /// By group.
     short_at: BTreeMap<String, Instant>,
     shrunk_at: Option<Instant>,
@@ -153,7 +156,29 @@ impl NodeController {
             }
         }
         self.registered.send_if_modified(|old| std::mem::replace(old, registered.clone()) != registered);
+        self.keep_csi_nodes(state, &registered).await;
         has_failed | self.answer(state, &demand.unwrap_or_default(), &answers).await
+    }
+
+    async fn keep_csi_nodes(&self, state: &mut State, registered: &Registered) {
+        let State { found, topologies, csi_node_due, .. } = state;
+        let (now, mut earlier, mut writes) = (Instant::now(), std::mem::take(csi_node_due), Vec::new());
+        for (name, uid) in &registered.uids {
+            let topology = topologies.get(node_group(name)).filter(|it| !it.csi_drivers.is_empty());
+            match (earlier.remove(uid).filter(|due| *due > now), found.get(name), topology) {
+                (Some(due), ..) => drop(csi_node_due.insert(uid.clone(), due)),
+                (None, Some(node), Some(topology)) => {
+                    writes.push(apply_csi_node(&self.client, node, topology).map(move |it| (name, uid, it)).boxed());
+                }
+                _ => {}
+            }
+        }
+        for (node, uid, outcome) in stream::iter(writes).buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await {
+            if let Err(error) = &outcome {
+                tracing::warn!(node, error = error_chain(error), "cannot write the CSINode, which new claims need");
+            }
+            csi_node_due.insert(uid.clone(), now + if outcome.is_ok() { HEARTBEAT } else { CSI_NODE_RETRY });
+        }
     }
 
     async fn apply(&self, state: &mut State, group: &VirtualNode, plan: &GroupPlan, knows_pods: bool) -> bool {

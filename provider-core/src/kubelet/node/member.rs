@@ -95,7 +95,7 @@ pub(super) fn fixed_labels(group: &VirtualNode, name: &str) -> Labels {
 }
 
 pub(super) fn place_labels(zone: Option<&str>, region: Option<&str>) -> Labels {
-    let labels = [(ZONE_LABELS[0], zone), (REGION_LABEL, region)];
+    let labels = [(ZONE_LABELS[0], zone), (ZONE_LABELS[2], zone), (REGION_LABEL, region)];
     labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned()))).collect()
 }
 

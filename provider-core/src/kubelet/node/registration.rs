@@ -1,17 +1,18 @@
 //! The requests that create, repair and delete one Node.
 
 use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod, Toleration};
+use k8s_openapi::api::storage::v1::CSINode;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
 use super::member::mac_taint;
 use super::ownership;
 use super::plan::Wanted;
 use super::state::REQUEST_TIMEOUT;
-use crate::field_selector;
 use crate::kubelet::pods::is_of_daemon_set;
 use crate::requests::{RequestError, delete_exactly, within};
+use crate::{NodeTopology, field_selector};
 
 /// Leaves in `current` the Node as it was last seen.
 pub(super) async fn register(
@@ -46,6 +47,20 @@ async fn write(api: &Api<Node>, wanted: &Wanted<'_>, current: &mut Option<Node>)
         *node = within(REQUEST_TIMEOUT, api.patch(name, &params, &Patch::Merge(patch))).await?;
     }
     Ok(())
+}
+
+/// The Node owns it, so it goes with that.
+pub(super) async fn apply_csi_node(client: &Client, node: &Node, topology: &NodeTopology) -> Result<(), RequestError> {
+    let name = node.name_any();
+    let drivers = topology.csi_drivers.iter();
+    let drivers = drivers.map(|(driver, keys)| json!({"name": driver, "nodeID": name, "topologyKeys": keys}));
+    let csi_node = json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "CSINode",
+        "metadata": {"name": name, "ownerReferences": Vec::from_iter(node.owner_ref(&()))},
+        "spec": {"drivers": Vec::from_iter(drivers)},
+    });
+    let (api, params) = (Api::<CSINode>::all(client.clone()), PatchParams::apply("solopod").force());
+    within(REQUEST_TIMEOUT, api.patch(&name, &params, &Patch::Apply(csi_node))).await.map(drop)
 }
 
 /// Kubernetes deletes the pods of a Node that is gone, and the watch of pods may lag. Returns whether it is gone.

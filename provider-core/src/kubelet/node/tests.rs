@@ -41,6 +41,7 @@ impl Cluster {
             zones: vec!["a".into(), "b".into()],
             selectable_labels: [(TYPE.into(), ["large".into(), "small".into()].into())].into(),
             largest: [("cpu".into(), ParsedQuantity::from_units(448))].into(),
+            csi_drivers: BTreeMap::new(),
         };
         let (group, now) = (serde_json::from_value(settings).unwrap(), Timestamp::constant(1_000_000, 0));
         let (nodes, pods, turn, writes) = Default::default();

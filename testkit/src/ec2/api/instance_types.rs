@@ -92,6 +92,10 @@ fn write_type(xml: &mut Xml, sized: &InstanceType) {
         xml.text("defaultThreadsPerCore", family.threads_per_core());
     });
     xml.element("memoryInfo", |xml| xml.text("sizeInMiB", sized.memory_mib));
+    xml.element("ebsInfo", |xml| {
+        xml.text("nvmeSupport", if sized.has_nvme() { "required" } else { "unsupported" });
+        xml.text("maximumEbsAttachments", sized.max_volumes());
+    });
     xml.element("networkInfo", |xml| {
         xml.text("maximumNetworkInterfaces", sized.interfaces);
         xml.text("maximumNetworkCards", 1);

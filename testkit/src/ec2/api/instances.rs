@@ -169,7 +169,7 @@ fn write_hardware(xml: &mut Xml, cloud: &Cloud, instance: &Instance) {
     xml.list("blockDeviceMapping", instance.volumes.values(), |xml, id| {
         let volume = &cloud.all.volumes[id];
         xml.text("deviceName", &volume.spec.device);
-        xml.element("ebs", |xml| super::inventory::write_volume_attachment(xml, volume));
+        xml.element("ebs", |xml| super::volumes::write_attachment(xml, volume));
     });
 }
 

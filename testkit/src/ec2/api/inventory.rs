@@ -1,9 +1,9 @@
-//! Describing the resources that no action of their own changes: images, subnets, groups and volumes.
+//! Describing the resources that no action of their own changes: images, subnets and groups.
 
 use super::listing::Listing;
 use crate::ec2::cloud::Cloud;
 use crate::ec2::wire::{ApiError, ApiResult, Params, Xml};
-use crate::ec2::{Image, SecurityGroup, Subnet, Volume, VolumeSpec, account};
+use crate::ec2::{Image, SecurityGroup, Subnet, VolumeSpec, account};
 
 const IMAGES: Listing<Image> = Listing {
     id_param: "ImageId",
@@ -36,19 +36,6 @@ const GROUPS: Listing<SecurityGroup> = Listing {
     id_filter: Some("group-id"),
     max_page: 1000,
     filters: &[("group-name", |it, values| values.has(&it.name)), ("vpc-id", |_, values| values.has(account::VPC))],
-};
-
-const VOLUMES: Listing<Volume> = Listing {
-    id_param: "VolumeId",
-    id_filter: Some("volume-id"),
-    max_page: 1000,
-    filters: &[
-        ("attachment.device", |it, values| it.instance_id.is_some() && values.has(&it.spec.device)),
-        ("attachment.instance-id", |it, values| values.has_any(&it.instance_id)),
-        ("availability-zone", |it, values| values.has(&it.zone)),
-        ("status", |it, values| values.has(volume_status(it))),
-        ("volume-type", |it, values| values.has(&it.spec.volume_type)),
-    ],
 };
 
 pub(super) fn describe_images(cloud: &mut Cloud, params: &Params, xml: &mut Xml) -> ApiResult {
@@ -120,37 +107,4 @@ pub(super) fn describe_groups(cloud: &mut Cloud, params: &Params, xml: &mut Xml)
         xml.tags(&group.tags);
     });
     Ok(())
-}
-
-pub(super) fn describe_volumes(cloud: &mut Cloud, params: &Params, xml: &mut Xml) -> ApiResult {
-    VOLUMES.resources(cloud, params)?.write(xml, "volumeSet", |xml, volume| {
-        xml.text("volumeId", &volume.id);
-        xml.text("status", volume_status(volume));
-        xml.text("availabilityZone", &volume.zone);
-        xml.text("size", volume.spec.size_gib);
-        xml.text("volumeType", &volume.spec.volume_type);
-        xml.text("encrypted", volume.spec.encrypted);
-        xml.optional("kmsKeyId", volume.spec.kms_key_id.as_ref());
-        xml.optional("iops", volume.spec.iops);
-        xml.optional("throughput", volume.spec.throughput);
-        xml.time("createTime", volume.create_time);
-        xml.list("attachmentSet", &volume.instance_id, |xml, instance_id| {
-            xml.text("instanceId", instance_id);
-            xml.text("device", &volume.spec.device);
-            write_volume_attachment(xml, volume);
-        });
-        xml.tags(&volume.tags);
-    });
-    Ok(())
-}
-
-fn volume_status(volume: &Volume) -> &'static str {
-    if volume.instance_id.is_some() { "in-use" } else { "available" }
-}
-
-pub(super) fn write_volume_attachment(xml: &mut Xml, volume: &Volume) {
-    xml.text("volumeId", &volume.id);
-    xml.text("status", "attached");
-    xml.time("attachTime", volume.create_time);
-    xml.text("deleteOnTermination", volume.spec.delete_on_termination);
 }

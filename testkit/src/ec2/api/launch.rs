@@ -10,7 +10,6 @@ use crate::ec2::{Host, Image, Instance, InstanceState, InterfaceKind, Market, Me
 use crate::ec2::{Tags, VolumeSpec, account, catalog};
 
 const MAX_USER_DATA: usize = 16 * 1024;
-const VOLUME_TYPES: &[&str] = &["standard", "gp2", "gp3", "io1", "io2", "st1", "sc1"];
 
 pub(super) fn run_instances(cloud: &mut Cloud, params: &Params, xml: &mut Xml) -> ApiResult {
     let (min, max): (u32, u32) = (params.require_parsed("MinCount")?, params.require_parsed("MaxCount")?);
@@ -152,7 +151,9 @@ fn volumes(params: &Params, image: &Image) -> ApiResult<Vec<VolumeSpec>> {
         volumes.push(VolumeSpec {
             device: device.to_owned(),
             size_gib,
-            volume_type: mapping.one_of("Ebs.VolumeType", VOLUME_TYPES)?.map_or(root.volume_type, str::to_owned),
+            volume_type: mapping
+                .one_of("Ebs.VolumeType", super::volumes::TYPES)?
+                .map_or(root.volume_type, str::to_owned),
             encrypted: mapping.flag("Ebs.Encrypted")?,
             kms_key_id: mapping.owned("Ebs.KmsKeyId"),
             iops: mapping.parse("Ebs.Iops")?,

@@ -11,6 +11,7 @@ mod listing;
 mod services;
 mod tags;
 mod trunks;
+mod volumes;
 
 use std::time::Duration;
 
@@ -29,11 +30,14 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("AllocateHosts", hosts::allocate),
     ("AssociateTrunkInterface", trunks::associate),
     ("AttachNetworkInterface", interfaces::attach),
+    ("AttachVolume", volumes::attach),
     ("CreateNetworkInterface", interfaces::create),
     ("CreateNetworkInterfacePermission", interfaces::create_permission),
     ("CreateTags", tags::create),
+    ("CreateVolume", volumes::create),
     ("DeleteNetworkInterface", interfaces::delete),
     ("DeleteTags", tags::delete),
+    ("DeleteVolume", volumes::delete),
     ("DescribeHosts", hosts::describe),
     ("DescribeImages", inventory::describe_images),
     ("DescribeInstanceTypeOfferings", instance_types::describe_offerings),
@@ -43,11 +47,13 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DescribeSecurityGroups", inventory::describe_groups),
     ("DescribeSubnets", inventory::describe_subnets),
     ("DescribeTrunkInterfaceAssociations", trunks::describe),
-    ("DescribeVolumes", inventory::describe_volumes),
+    ("DescribeVolumes", volumes::describe),
     ("DetachNetworkInterface", interfaces::detach),
+    ("DetachVolume", volumes::detach),
     ("DisassociateTrunkInterface", trunks::disassociate),
     ("GetConsoleOutput", instances::console_output),
     ("ModifyNetworkInterfaceAttribute", interfaces::modify),
+    ("ModifyVolume", volumes::modify),
     ("ReleaseHosts", hosts::release),
     ("RunInstances", launch::run_instances),
     ("StartInstances", instances::start),
@@ -147,7 +153,8 @@ fn writes_foreign(cloud: &Cloud, action: &str, params: &Params) -> bool {
     if cloud.all.foreign.is_empty() || reads || params.get("DryRun") == Some("true") {
         return false;
     }
-    let singles = ["InstanceId", "NetworkInterfaceId", "BranchInterfaceId", "TrunkInterfaceId", "Placement.HostId"];
+    let singles =
+        ["InstanceId", "VolumeId", "NetworkInterfaceId", "BranchInterfaceId", "TrunkInterfaceId", "Placement.HostId"];
     let mut targets: Vec<&str> = singles.into_iter().filter_map(|name| params.get(name)).collect();
     targets.extend(["InstanceId", "ResourceId", "HostId"].into_iter().flat_map(|name| params.list(name)));
     targets.extend(params.get("AttachmentId").and_then(|id| cloud.attached_interface(id)).map(String::as_str));

@@ -228,7 +228,10 @@ impl Cloud {
         for volume_id in std::mem::take(&mut instance.volumes).values() {
             match self.all.volumes.get_mut(volume_id) {
                 Some(volume) if !volume.spec.delete_on_termination => volume.instance_id = None,
-                _ => drop(self.all.volumes.remove(volume_id)),
+                _ => {
+                    let lost = self.all.volumes.remove(volume_id).filter(|volume| volume.standalone);
+                    self.all.lost_volumes.extend(lost.map(|volume| volume.id));
+                }
             }
         }
         for interface_id in interfaces.values() {

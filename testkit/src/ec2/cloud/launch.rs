@@ -185,6 +185,9 @@ impl Cloud {
             spec: spec.clone(),
             create_time: self.stamp(),
             instance_id: Some(instance_id.to_owned()),
+            attachment: AttachmentState::Attached,
+            standalone: false,
+            snapshot_id: None,
             tags: tags.clone(),
         };
         self.all.volumes.insert(id.clone(), volume);

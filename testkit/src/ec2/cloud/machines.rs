@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Cloud, Event};
-use crate::ec2::{Instance, InstanceState, Machine, StateReason, catalog};
+use crate::ec2::{Instance, InstanceState, Machine, StateReason, Volume, catalog};
 
 #[derive(Clone)]
 pub(crate) enum Step {
@@ -11,6 +11,8 @@ pub(crate) enum Step {
     Reboot(Machine),
     PowerOff,
     Terminate { orderly: bool },
+    AttachVolume(Box<Volume>),
+    DetachVolume(String),
 }
 
 #[derive(Default)]
@@ -68,8 +70,10 @@ impl Cloud {
     }
 
     pub fn finish_step(&mut self, id: &str, succeeded: bool) {
-        if !succeeded {
-            self.terminate(id, StateReason::InternalError);
+        match self.machines.as_ref().and_then(|machines| machines.steps.get(id)?.front()).cloned() {
+            Some(Step::DetachVolume(volume)) => self.finish_detach(&volume, id, succeeded),
+            _ if !succeeded => self.terminate(id, StateReason::InternalError),
+            _ => {}
         }
         let Some(machines) = &mut self.machines else { return };
         let Some(steps) = machines.steps.get_mut(id) else { return };
@@ -102,12 +106,25 @@ impl Cloud {
             let first_boot = machines.known.insert(id.to_owned());
             machines.push(id, Step::Boot(machine(instance, first_boot)));
         }
+        self.show_volumes(id);
+    }
+
+    fn show_volumes(&mut self, id: &str) {
+        let volumes = self.all.instances.get(id).map(|instance| instance.volumes.clone()).unwrap_or_default();
+        volumes.values().for_each(|volume| self.show_volume(volume));
+    }
+
+    /// Returns whether a hypervisor has the instance.
+    pub(super) fn push_step(&mut self, id: &str, step: Step) -> bool {
+        let machines = self.machines.as_mut().filter(|machines| machines.known.contains(id));
+        machines.map(|machines| machines.push(id, step)).is_some()
     }
 
     pub(super) fn reboot_machine(&mut self, id: &str) {
         if let (Some(machines), Some(instance)) = (&mut self.machines, self.all.instances.get(id)) {
             machines.push(id, Step::Reboot(machine(instance, false)));
         }
+        self.show_volumes(id);
     }
 
     pub(super) fn power_off_machine(&mut self, id: &str) {

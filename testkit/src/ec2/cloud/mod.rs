@@ -12,6 +12,7 @@ mod seeding;
 mod throttling;
 mod timers;
 mod tokens;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -124,6 +125,7 @@ impl Cloud {
                 Event::Interruption(id) => self.end_interrupted(&id),
                 Event::Maintenance(id) => self.begin_maintenance(&id),
                 Event::Attachment(id) => self.settle_attachment(&id),
+                Event::VolumeAttachment(id) => self.settle_volume(&id),
                 Event::Host(id) => self.settle_host(&id),
                 Event::Reveal(id) => drop(self.hidden.remove(&id)),
                 Event::Token(key) => drop(self.receipts.remove(&key)),

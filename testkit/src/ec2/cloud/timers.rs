@@ -14,6 +14,8 @@ pub(super) enum Event {
     Maintenance(String),
     /// Holds the interface's id.
     Attachment(String),
+    /// Holds the volume's id.
+    VolumeAttachment(String),
     Host(String),
     Reveal(String),
     Token(TokenKey),

@@ -64,6 +64,14 @@ async fn perform(hypervisor: Arc<dyn Hypervisor>, id: String, step: Step) -> (St
     let result = match step {
         Step::Boot(machine) => hypervisor.boot(&machine).await,
         Step::Reboot(machine) => hypervisor.reboot(&machine).await,
+        Step::AttachVolume(volume) => {
+            hypervisor.attach_volume(&id, &volume).await;
+            Ok(())
+        }
+        Step::DetachVolume(volume) => {
+            let has_let_go = hypervisor.detach_volume(&id, &volume).await;
+            return (id, has_let_go);
+        }
         Step::PowerOff => {
             hypervisor.power_off(&id).await;
             Ok(())

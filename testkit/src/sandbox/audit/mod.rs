@@ -26,8 +26,10 @@ pub enum Finding {
     OwnerlessInstance(String),
     /// This interface is attached to no instance, and no unfinished pod names it.
     OwnerlessInterface(String),
-    /// This volume is attached to no instance.
+    /// This volume came with a launch, and is attached to no instance.
     OwnerlessVolume(String),
+    /// This volume was made by itself, as for a claim, and was deleted with an instance.
+    LostVolume(String),
     /// This pod has all of these live instances.
     PodWithTwoInstances(String, BTreeSet<String>),
     /// This instance is the place of all of these unfinished pods.
@@ -45,6 +47,7 @@ impl fmt::Display for Finding {
             Self::OwnerlessInstance(id) => write!(f, "instance {id} has no pod, and no pool has room for it"),
             Self::OwnerlessInterface(id) => write!(f, "interface {id} has no instance and no pod"),
             Self::OwnerlessVolume(id) => write!(f, "volume {id} has no instance"),
+            Self::LostVolume(id) => write!(f, "volume {id} was deleted with an instance"),
             Self::PodWithTwoInstances(pod, ids) => write!(f, "pod {pod} has several instances: {}", list(ids)),
             Self::InstanceWithTwoPods(id, pods) => write!(f, "instance {id} has several pods: {}", list(pods)),
             Self::SharedVlan(place, vlan, ids) => write!(f, "VLAN {vlan} of {place} is shared by {}", list(ids)),
@@ -129,11 +132,14 @@ impl<'a> Audit<'a> {
         findings
     }
 
-    /// Counts the instance into `pooled`, unless it has held a pod.
+    /// Counts the instance into `pooled`, unless it has held a pod or has a claim's volume.
     fn fits_in_pool(&self, instance: &'a Instance, pooled: &mut BTreeMap<(&'a String, &'a String), usize>) -> bool {
         let [None, Some(class), Some(node)] = [POD_TAG, CLASS_TAG, NODE_TAG].map(|key| instance.tags.get(key)) else {
             return false;
         };
+        if instance.volumes.values().filter_map(|id| self.account.volumes.get(id)).any(|volume| volume.standalone) {
+            return false;
+        }
         let members = pooled.entry((class, node)).or_default();
         *members += 1;
         self.pools.get(class).is_some_and(|size| *members <= *size)
@@ -148,9 +154,11 @@ impl<'a> Audit<'a> {
         let interfaces =
             interfaces.filter(|it| it.tags.get("solopod.io/node-identity").is_none_or(|node| !nodes.insert(node)));
         let interfaces = interfaces.map(|it| &it.id).filter(|id| !foreign.contains(*id));
-        let volumes = volumes.values().filter(|it| it.instance_id.is_none() && !foreign.contains(&it.id));
+        let volumes =
+            volumes.values().filter(|it| it.instance_id.is_none() && !it.standalone && !foreign.contains(&it.id));
         let volumes = volumes.map(|it| Finding::OwnerlessVolume(it.id.clone()));
-        interfaces.cloned().map(Finding::OwnerlessInterface).chain(volumes).collect()
+        let lost = self.account.lost_volumes.iter().cloned().map(Finding::LostVolume);
+        interfaces.cloned().map(Finding::OwnerlessInterface).chain(volumes).chain(lost).collect()
     }
 
     /// As EC2 has them on each trunk, and as the pods of each node were told.

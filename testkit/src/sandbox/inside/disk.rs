@@ -100,9 +100,11 @@ impl Disk {
         self.mount_devices()?;
         // A user namespace gets no fresh sysfs where the host has covered parts of its own.
         match self.fresh("sysfs", "sys", c"") {
-            Ok(()) => self.bind(Path::new("/sys/fs/cgroup"), "sys/fs/cgroup"),
-            Err(_) => self.bind(Path::new("/sys"), "sys"),
+            Ok(()) => self.bind(Path::new("/sys/fs/cgroup"), "sys/fs/cgroup")?,
+            Err(_) => self.bind(Path::new("/sys"), "sys")?,
         }
+        // It lists the instance's own volumes, in place of the host's disks.
+        self.fresh("tmpfs", "sys/block", c"mode=755")
     }
 
     /// Makes this disk the root of `command`, which must be the first process of a new PID namespace.

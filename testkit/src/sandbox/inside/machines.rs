@@ -1,11 +1,13 @@
 //! Instances as sets of namespaces.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -13,9 +15,10 @@ use parking_lot::Mutex;
 use rustix::thread::UnshareFlags;
 use tokio::task::spawn_blocking;
 
+use super::block_devices::{LoopDevice, backing_file};
 use super::disk::{Disk, Programs};
 use super::network::{Network, VPC};
-use crate::ec2::{Hypervisor, Machine};
+use crate::ec2::{Hypervisor, Machine, Volume};
 use crate::sandbox::cgroups;
 use crate::sandbox::layout::{IMAGE_RELAY, METADATA, SandboxDir};
 use crate::tools::{self, Process};
@@ -32,6 +35,9 @@ while :; do sleep infinity & wait; done
 pub struct Machines {
     image: Image,
     running: Mutex<BTreeMap<String, (Process, Ipv4Addr)>>,
+    /// By instance and volume.
+    devices: Mutex<BTreeMap<String, BTreeMap<String, Arc<LoopDevice>>>>,
+    shutting_down: Mutex<BTreeSet<String>>,
 }
 
 /// What all instances have in common.
@@ -46,12 +52,16 @@ struct Image {
 impl Machines {
     pub fn new(dir: SandboxDir, network: Network, public_images: bool) -> Result<Self> {
         let image = Image { dir, network, programs: Programs::find()?, public_images };
-        Ok(Self { image, running: Mutex::default() })
+        Ok(Self { image, running: Mutex::default(), devices: Mutex::default(), shutting_down: Mutex::default() })
     }
 
     /// The id of a running instance's first process.
     pub fn init_of(&self, instance: &str) -> Option<u32> {
         self.running.lock().get(instance).and_then(|(init, _)| init.id())
+    }
+
+    fn device(&self, instance: &str, volume: &str) -> Option<Arc<LoopDevice>> {
+        self.devices.lock().get(instance)?.get(volume).cloned()
     }
 }
 
@@ -74,16 +84,59 @@ impl Hypervisor for Machines {
         tokio::fs::read(self.image.dir.console(instance)).await.unwrap_or_default()
     }
 
+    /// Nothing is asked to stop, but what was written is kept, as by a machine that unmounts on its way down.
+    async fn shut_down(&self, instance: &str) {
+        self.shutting_down.lock().insert(instance.into());
+    }
+
+    async fn attach_volume(&self, instance: &str, volume: &Volume) {
+        let Some(init) = self.init_of(instance) else { return };
+        let (dir, known, own) = (self.image.dir.clone(), self.device(instance, &volume.id), volume.clone());
+        let shown = spawn_blocking(move || {
+            let file = backing_file(&dir, &own)?;
+            let device = known.map_or_else(|| LoopDevice::new(&file).map(Arc::new), Ok)?;
+            device.show(init, &own.id).map(|()| device)
+        });
+        match shown.await.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(device) => {
+                drop(self.devices.lock().entry(instance.into()).or_default().insert(volume.id.clone(), device))
+            }
+            Err(error) => {
+                eprintln!("sandbox: {} gets no device, which takes root and loop devices: {error:#}", volume.id)
+            }
+        }
+    }
+
+    async fn detach_volume(&self, instance: &str, volume: &str) -> bool {
+        let Some((device, init)) = self.device(instance, volume).zip(self.init_of(instance)) else { return true };
+        if device.is_mounted() {
+            return false;
+        }
+        device.hide(init);
+        self.devices.lock().entry(instance.into()).or_default().remove(volume);
+        true
+    }
+
     async fn power_off(&self, instance: &str) {
         let Some((init, address)) = self.running.lock().remove(instance) else { return };
+        let devices = self.devices.lock().remove(instance).unwrap_or_default();
+        let (all, is_orderly) = (devices.clone(), self.shutting_down.lock().remove(instance));
         let (network, cgroup) = (self.image.network.clone(), self.image.dir.cgroup().join(instance));
         let cut = move || {
             // First, so that peers see silence, not the resets of closing sockets.
             network.unplug(address);
+            for (device, init) in all.values().filter(|_| !is_orderly).filter_map(|it| Some((it, init.id()?))) {
+                if let Err(error) = device.lose_power(init) {
+                    eprintln!("sandbox: a volume is unmounted cleanly in a power cut: {error}");
+                }
+            }
             drop(init);
             cgroups::remove(&cgroup);
         };
         let _ = spawn_blocking(cut).await;
+        while devices.values().any(|device| device.is_mounted()) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     async fn terminate(&self, instance: &str) {

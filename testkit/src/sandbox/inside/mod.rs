@@ -1,5 +1,6 @@
 //! The inner process: process 1 of the sandbox's namespaces, and the parent of everything in them.
 
+mod block_devices;
 mod class;
 mod commands;
 mod disk;
@@ -10,6 +11,7 @@ mod machines;
 mod network;
 mod no_op;
 mod objects;
+mod provisioner;
 mod replica;
 mod settings;
 mod teardown;
@@ -121,6 +123,7 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
 
     let client = plane.client().await?;
     objects::install(&plane, &settings.namespace, &manifests).await?;
+    services.spawn(provisioner::run(client.clone(), ec2.clone(), dir.clone()));
     class::create(&client, options.warm).await?;
     let kubeconfig = plane.service_account_kubeconfig(&settings.namespace, objects::SERVICE_ACCOUNT).await?;
     let start = |index| Replica::start(index, &dir, &network, &settings, kubeconfig.clone());

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use super::{dns, replica};
+use super::{dns, provisioner, replica};
 use crate::control_plane::ControlPlane;
 use crate::sandbox::layout::SandboxDir;
 use crate::tools;
@@ -30,11 +30,11 @@ pub fn node_agent_manifests(dir: &SandboxDir) -> Result<String> {
 
 pub async fn install(plane: &ControlPlane, namespace: &str, manifests: &str) -> Result<()> {
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}});
-    let [service, endpoints] = dns::manifests();
     // The API server takes half a minute to enforce an admission policy that is older than the kind that it reads.
     let (policies, rest): (Vec<_>, Vec<_>) =
         manifests.split("---\n").partition(|object| object.contains("\nkind: ValidatingAdmissionPolicy"));
-    let all = format!("---\n{namespace}\n---\n{service}\n---\n{endpoints}\n---\n{}", rest.join("---\n"));
+    let own = [namespace].into_iter().chain(dns::manifests()).chain(provisioner::manifests());
+    let all = format!("{}---\n{}", String::from_iter(own.map(|it| format!("---\n{it}\n"))), rest.join("---\n"));
     // The API server checks the fields; the client's own check would first download every schema.
     let apply = "apply --server-side --validate=false --filename=-";
     kubectl(plane, apply, &all).await?;

@@ -13,10 +13,7 @@ async fn an_unsupported_feature_is_named_in_an_event_and_the_status_and_gets_no_
     let mounted = main(json!({"volumeMounts": [mount("data", "/data")]}));
     let volume = |source| with(mounted.clone(), json!({"volumes": [with(json!({"name": "data"}), source)]}));
     let cases = [
-        (
-            volume(json!({"persistentVolumeClaim": {"claimName": "data"}})),
-            r#""data": persistentVolumeClaim is not supported"#,
-        ),
+        (volume(json!({"persistentVolumeClaim": {"claimName": "data"}})), "PersistentVolumeClaim data does not exist"),
         (volume(json!({"csi": {"driver": "example.com"}})), r#""data": csi is not supported"#),
         (volume(json!({"emptyDir": {"medium": "HugePages"}})), "emptyDir medium HugePages is not supported"),
         (json!({"hostUsers": false}), "spec.hostUsers false is not supported"),

@@ -4,6 +4,7 @@
 
 mod exhaustion;
 mod system;
+mod volumes;
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -167,4 +167,23 @@ impl Agent for Handle {
     async fn read_usage(&self) -> Result<v1::Usage, AgentError> {
         Ok(v1::Usage::default())
     }
+
+    async fn release_volumes(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError> {
+        loop {
+            let pod = pod.to_string();
+            let release = self.call(format!("ReleaseVolumes {pod}"), move |wire, machine| {
+                machine.check_owner(&pod)?;
+                judge::stopping(&wire.world, machine);
+                machine.stop(&wire.world, grace);
+                if machine.is_finished && !wire.world.suffers(Sabotage::AgentsSkipUnmounting) {
+                    machine.mounted.clear();
+                }
+                Ok(machine.is_finished)
+            });
+            if release.await? {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
 }

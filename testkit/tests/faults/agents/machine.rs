@@ -1,5 +1,6 @@
 //! One instance and its agent, as a state machine on tokio's clock. A pod has one container here.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use vm_agent_proto::v1::{self, RestartPolicy, container_state::State};
 
-use crate::judge;
 use crate::sabotage::Sabotage;
 use crate::workload::{CONTAINER, Program};
 use crate::world::World;
+use crate::{judge, volumes};
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
@@ -51,6 +52,9 @@ pub struct Machine {
     /// Which controller first claimed it, and when.
     pub claimed: Option<(usize, Instant)>,
     pub is_finished: bool,
+    /// The ids of the volumes whose devices it has, and of those that it has mounted.
+    pub devices: BTreeSet<String>,
+    pub mounted: BTreeSet<String>,
     /// What the open status streams are sent. A new channel takes its place when they break.
     pub statuses: watch::Sender<Result<v1::PodStatus, Break>>,
     /// When it was last set to be woken.
@@ -81,6 +85,8 @@ impl Machine {
             pod_uid: None,
             claimed: None,
             is_finished: false,
+            devices: BTreeSet::new(),
+            mounted: BTreeSet::new(),
             statuses: watch::Sender::new(Ok(v1::PodStatus::default())),
             alarm: None,
             spec: None,
@@ -147,6 +153,7 @@ impl Machine {
     pub fn power_off(&mut self, world: &World) {
         self.end_run(world, 137, "ContainerStatusUnknown");
         (self.is_on, self.spec) = (false, None);
+        (self.devices, self.mounted) = Default::default();
         if world.suffers(Sabotage::AgentsForgetStartMarkers) && !self.is_finished {
             self.latest = None;
         }
@@ -165,7 +172,7 @@ impl Machine {
             self.end_run(world, code, if code == 0 { "Completed" } else { "Error" });
         }
         if self.is_on && self.agent_back_at <= now {
-            if self.wants_run() && self.next_start <= now {
+            if self.wants_run() && self.mount_volumes(world) && self.next_start <= now {
                 self.start_run(world);
             }
             self.is_finished |= !self.is_live() && (self.is_stopping || (self.spec.is_some() && self.latest.is_some()));
@@ -186,6 +193,21 @@ impl Machine {
             (_, None, _) | (.., RestartPolicy::Never) | (_, Some(0), RestartPolicy::OnFailure) => false,
             _ => true,
         }
+    }
+
+    /// Returns whether all are mounted.
+    fn mount_volumes(&mut self, world: &World) -> bool {
+        let sources = self.spec.iter().flat_map(|spec| &spec.volumes).filter_map(|volume| volume.source.as_ref());
+        let mut are_mounted = true;
+        for source in sources {
+            let v1::volume::Source::Ebs(ebs) = source else { continue };
+            let is_due = ebs.waiting.is_none() && self.devices.contains(&ebs.id) && !self.mounted.contains(&ebs.id);
+            if is_due && volumes::mount(world, &self.id, ebs) {
+                self.mounted.insert(ebs.id.clone());
+            }
+            are_mounted &= self.mounted.contains(&ebs.id);
+        }
+        are_mounted
     }
 
     fn start_run(&mut self, world: &World) {
@@ -215,6 +237,12 @@ impl Machine {
             sandbox_ready: self.spec.is_some() && !self.is_finished,
             containers: self.container_status().into_iter().collect(),
             finished: self.is_finished,
+            problem: self.spec.iter().flat_map(|spec| &spec.volumes).find_map(|volume| match &volume.source {
+                Some(v1::volume::Source::Ebs(ebs)) if !self.mounted.contains(&ebs.id) && !self.is_finished => {
+                    ebs.waiting.clone()
+                }
+                _ => None,
+            }),
             interruption: self.is_interrupted.then(|| cause("SpotInterruption")),
             ..Default::default()
         };

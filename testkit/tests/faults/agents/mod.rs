@@ -14,6 +14,8 @@ use tokio::time::Instant;
 
 pub use self::calls::ModelAgents;
 pub use self::machine::{Break, Machine};
+use crate::journal::Invariant;
+use crate::sabotage::Sabotage;
 use crate::world::World;
 
 /// Every instance that has booted, terminated ones included.
@@ -86,6 +88,27 @@ impl Hypervisor for Power {
             machine.downtime += delay;
         });
         Ok(())
+    }
+
+    async fn attach_volume(&self, id: &str, volume: &ec2::Volume) {
+        change(&self.0, id, |machine| machine.devices.insert(volume.id.clone()));
+        if self.0.suffers(Sabotage::VolumesEndWithInstances) {
+            self.0.ec2.delete_on_termination(&volume.id).unwrap();
+        }
+    }
+
+    async fn detach_volume(&self, id: &str, volume: &str) -> bool {
+        let world = &self.0;
+        change(world, id, |machine| {
+            // EC2 may leave it attached, or may not.
+            if machine.mounted.contains(volume) {
+                world
+                    .journal
+                    .violate(Invariant::UnmountBeforeDetach, format_args!("{id} loses {volume} while mounted"));
+            }
+            machine.devices.remove(volume);
+        });
+        true
     }
 
     async fn power_off(&self, id: &str) {

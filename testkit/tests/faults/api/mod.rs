@@ -69,7 +69,7 @@ impl Call {
             ("GET", _) if self.key.name.is_empty() => return reading::list(world, self),
             ("GET", _) => world.api.get(&self.key)?,
             // Nothing reads these, so they are not kept.
-            (_, "events" | "leases") => Arc::new(self.body.clone()),
+            (_, "csinodes" | "events" | "leases") => Arc::new(self.body.clone()),
             ("POST", _) => create(world, &self.key.resource, &self.key.namespace, self.body.clone())?,
             ("PATCH", _) => writing::patch(world, self)?,
             ("DELETE", resource) => {

@@ -13,6 +13,7 @@ use super::{branches, is_on_virtual_node, is_ready, is_wanted, reason, summary};
 use crate::agents::Machine;
 use crate::controller::NODE;
 use crate::journal::{Invariant, Violation};
+use crate::volumes::{Content, claims_of};
 use crate::workers::group_of;
 use crate::workload::{CLASS_ANNOTATION, Program, Workload};
 use crate::world::World;
@@ -73,6 +74,10 @@ fn is_at_rest(world: &World, workload: &Workload, account: &Snapshot, pods: &[Po
     if !is_on_virtual_node(pod) {
         return branches::is_served(account, pod);
     }
+    if reason(pod) == "VolumeInUse" {
+        let shares_claim = |other: &&Pod| claims_of(other).any(|claim| claims_of(pod).any(|own| own == claim));
+        return pods.iter().filter(shares_claim).any(|other| is_wanted(other) && reason(other) != "VolumeInUse");
+    }
     let class = &pod.annotations()[CLASS_ANNOTATION];
     if reason(pod) == "InstanceCapReached" {
         return Some(running_in(world, pods, class))
@@ -84,6 +89,11 @@ fn is_at_rest(world: &World, workload: &Workload, account: &Snapshot, pods: &[Po
     if silent.iter().any(|id| recorded_placement(pod) == Some(id)) {
         let answering = world.machines.find(|machine| machine.pod_uid.is_some() && !hangs(machine)).len();
         return !is_ready(pod) && (answering == 0 || silent.len() >= answering.max(2));
+    }
+    let unreadable = |id: &String| world.contents.lock().get(id) == Some(&Content::Ciphertext);
+    let waits = |machine: &Machine| machine.devices.iter().any(unreadable) && machine.mounted.is_empty();
+    if recorded_placement(pod).and_then(|id| world.machines.read(id, waits)) == Some(true) {
+        return !is_ready(pod);
     }
     let program = Program::of(pod.spec.as_ref().unwrap().containers[0].args.as_deref().unwrap_or_default());
     let runs = |machine: &Machine| machine.is_running_its_pod() && machine.pod_uid == pod.uid();
@@ -107,6 +117,12 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
         let cap = workload.class_spec(&class)["maxInstances"].as_u64().map_or(usize::MAX, |cap| cap as usize);
         let instances = account.live_instances().filter(|instance| !instance.seeded);
         let instances = instances.filter(|instance| instance.tags.get(compute::tags::CLASS) == Some(&class));
-        (instances.count() < cap.min(size + of_class(pods, &class).count())).then_some(class)
+        (instances.count()
+            < cap.min(
+                size + of_class(pods, &class)
+                    .filter(|pod| reason(pod) != "VolumeInUse" || recorded_placement(pod).is_some())
+                    .count(),
+            ))
+        .then_some(class)
     })
 }

@@ -8,8 +8,8 @@ use std::{fs, io};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceType};
 
 use crate::privilege::{in_user_namespace, mapped_ids};
-use crate::runtime::api::Error;
-use crate::runtime::invocation::User;
+use crate::runtime::api::{Error, HostMount};
+use crate::runtime::invocation::{User, absolute};
 
 pub(super) struct HostAccess {
     pub user_namespace: bool,
@@ -68,6 +68,14 @@ pub(super) fn devices(dir: &Path) -> Vec<LinuxDevice> {
         }
     }
     found
+}
+
+pub(super) fn volume_devices(mounts: &[HostMount]) -> io::Result<Vec<(LinuxDevice, bool)>> {
+    let of = |HostMount { source, mount }: &HostMount| {
+        let found = device(Path::new(&absolute(&mount.path)), &fs::metadata(source)?);
+        Ok((found.ok_or_else(|| io::Error::other("it is no device"))?, mount.read_only))
+    };
+    mounts.iter().filter(|it| it.mount.device).map(of).collect()
 }
 
 /// The OCI device that shows a node of the instance's at `path`.

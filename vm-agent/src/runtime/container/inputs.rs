@@ -29,6 +29,8 @@ pub(super) struct Inputs<'a> {
     pub seccomp: seccomp::Profile,
     /// The instance's, for a privileged container.
     pub devices: Vec<LinuxDevice>,
+    /// Its raw block volumes, each with whether it is read-only.
+    pub volume_devices: Vec<(LinuxDevice, bool)>,
     pub gpus: cdi::Edits,
 }
 

@@ -135,6 +135,7 @@ impl Backend for Containers {
             image_volumes,
             seccomp: seccomp::profile(&security, &self.settings.seccomp_dir)?,
             devices: if security.privileged { host::devices(Path::new("/dev")) } else { Vec::new() },
+            volume_devices: host::volume_devices(&request.mounts).map_err(Error::io("find a volume's device"))?,
             gpus,
             capabilities: capabilities::resolve(&security, self.host.capabilities)?,
             security,

@@ -13,7 +13,7 @@ const TTY_GROUP: u32 = 5;
 
 /// Parents come before their children, and a volume replaces whatever else would be at its path.
 pub(super) fn list(inputs: &Inputs<'_>) -> Vec<Mount> {
-    let volumes: Vec<_> = inputs.request.mounts.iter().map(volume).collect();
+    let volumes: Vec<_> = inputs.request.mounts.iter().filter(|it| !it.mount.device).map(volume).collect();
     let is_taken = |path: &Path| volumes.iter().any(|volume| volume.destination() == path);
     let mut mounts = kernel_mounts(inputs);
     // A volume on `/dev` brings its own terminals and queues.

@@ -39,7 +39,8 @@ fn linux(inputs: &Inputs<'_>) -> Result<Linux, OciSpecError> {
     let Inputs { request, security, .. } = inputs;
     let is_confined = !security.privileged && !security.unmasked_proc;
     let paths = |list: &str| Some(list.split_whitespace().filter(|_| is_confined).map(String::from).collect());
-    let mut devices = [&inputs.gpus.devices[..], &inputs.devices].concat();
+    let volumes = Vec::from_iter(inputs.volume_devices.iter().map(|(device, _)| device.clone()));
+    let mut devices = [&volumes[..], &inputs.gpus.devices, &inputs.devices].concat();
     devices.sort_by(|a, b| a.path().cmp(b.path()));
     devices.dedup_by(|a, b| a.path() == b.path());
     let mut linux = Linux::default();
@@ -103,6 +104,9 @@ fn namespaces(inputs: &Inputs<'_>) -> Vec<LinuxNamespace> {
 fn device_rules(inputs: &Inputs<'_>) -> Vec<LinuxDeviceCgroup> {
     let mut all = LinuxDeviceCgroup::default();
     all.set_allow(inputs.security.privileged).set_access(Some("rwm".into()));
-    let gpus = inputs.gpus.devices.iter().filter(|_| !inputs.security.privileged).map(LinuxDeviceCgroup::from);
-    [all].into_iter().chain(gpus).collect()
+    let volumes = inputs.volume_devices.iter().map(|(device, read_only)| {
+        LinuxDeviceCgroup::from(device).set_access(Some(if *read_only { "r" } else { "rw" }.into())).clone()
+    });
+    let own = inputs.gpus.devices.iter().map(LinuxDeviceCgroup::from).chain(volumes);
+    [all].into_iter().chain(own.filter(|_| !inputs.security.privileged)).collect()
 }

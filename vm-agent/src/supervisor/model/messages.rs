@@ -66,6 +66,7 @@ pub(crate) enum Outcome {
     Notices(Notices),
     ShuttingDown,
     Inspected { disk_full: bool, over_limit: Option<String>, exhausted: Option<Resource> },
+    VolumesGrown(BTreeMap<String, Result<u64, String>>),
     Exhausted(Resource),
     Pulling { user: String, reference: String },
     ImageFound { user: String, request: v1::Image, result: Result<Image, Cause> },

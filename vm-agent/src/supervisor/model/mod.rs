@@ -36,6 +36,7 @@ impl PodModel {
             Outcome::NetworkSynced(state) => self.network_synced(state),
             Outcome::Notices(notices) => self.take_notices(notices),
             Outcome::ShuttingDown => self.shut_down(),
+            Outcome::VolumesGrown(sizes) => self.volumes_grown(sizes),
             Outcome::Inspected { disk_full, over_limit, exhausted } => self.inspected(disk_full, over_limit, exhausted),
             Outcome::Exhausted(resource) => self.exhausted(resource),
             Outcome::Pulling { user, reference } => self.pulling(&user, &reference),

@@ -19,6 +19,8 @@ pub(super) struct Sandbox {
     pub disk_full: bool,
     pub unfitting_image_bytes: u64,
     pub network: NetworkState,
+    /// By EBS volume: its size, or why it has not grown.
+    pub volume_sizes: BTreeMap<String, Result<u64, String>>,
     pub syncing: bool,
     /// The generation of the last try.
     pub tried: u64,

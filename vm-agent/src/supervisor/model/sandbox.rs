@@ -1,5 +1,7 @@
 //! What all containers need before any may start.
 
+use std::collections::BTreeMap;
+
 use super::messages::{Effect, NetworkState};
 use super::pod::PodModel;
 use super::progress::Sandbox;
@@ -56,9 +58,21 @@ impl PodModel {
         if let Some(problem) = sandbox.problem.clone() {
             sandbox.retry_after = (sandbox.retry_after * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
             sandbox.retry_at = self.now + sandbox.retry_after;
-            self.event(true, "", problem);
+            // With no message, a volume is only on its way.
+            if !problem.message.is_empty() {
+                self.event(true, "", problem);
+            }
         } else {
             (sandbox.ready, sandbox.retry_after) = (true, 0);
         }
+    }
+
+    pub(super) fn volumes_grown(&mut self, sizes: BTreeMap<String, Result<u64, String>>) {
+        for (name, size) in &sizes {
+            if let Some(why) = size.as_ref().err().filter(|_| self.sandbox.volume_sizes.get(name) != Some(size)) {
+                self.warn("", "FileSystemResizeFailed", format!("The volume {name:?} cannot be grown: {why}"));
+            }
+        }
+        self.sandbox.volume_sizes = sizes;
     }
 }

@@ -44,6 +44,9 @@ impl PodModel {
                 .as_ref()
                 .map_or(0, |it| it.image_bytes)
                 .max(self.sandbox.unfitting_image_bytes),
+            volume_sizes: (self.sandbox.volume_sizes.iter())
+                .filter_map(|(name, size)| Some(v1::VolumeSize { name: name.clone(), bytes: *size.as_ref().ok()? }))
+                .collect(),
             events: record.events.iter().map(event).collect(),
             problem: self.problem().filter(|_| !record.finished).map(Into::into),
         }

@@ -149,7 +149,9 @@ impl History {
         let pod_ref = PodReference { name: pod.name_any(), namespace: pod.namespace()?, uid: uid.to_string() };
         let start_time = pod.status.as_ref().and_then(|status| Some(status.start_time.as_ref()?.0));
         let (cpu, memory) = pod_use.at(read_at);
-        Some((PodStats { pod_ref, containers, start_time, cpu, memory, ..Default::default() }, pod_use))
+        let volumes: BTreeMap<_, _> = usage.iter().flat_map(|it| &it.volumes).map(|it| (&it.name, it)).collect();
+        let volumes = volumes.into_values().cloned().collect();
+        Some((PodStats { pod_ref, containers, volumes, start_time, cpu, memory, ..Default::default() }, pod_use))
     }
 }
 

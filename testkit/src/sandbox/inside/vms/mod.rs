@@ -19,8 +19,9 @@ use tokio::time::{sleep, timeout};
 
 pub use self::dhcp::serve as serve_dhcp;
 use self::qmp::GuestAgent;
+use super::block_devices::backing_file;
 use super::network::{self, Network};
-use crate::ec2::{Hypervisor, Machine};
+use crate::ec2::{Hypervisor, Machine, Volume};
 use crate::sandbox::layout::SandboxDir;
 use crate::tools::{self, Process};
 
@@ -59,6 +60,10 @@ impl VirtualMachines {
     pub fn guest_agent(&self, instance: &str) -> Option<GuestAgent> {
         self.running.lock().get(instance).map(|running| running.guest_agent.clone())
     }
+
+    fn monitor(&self, instance: &str) -> PathBuf {
+        self.image.dir.instance_disk(instance).join("monitor")
+    }
 }
 
 #[async_trait]
@@ -83,7 +88,7 @@ impl Hypervisor for VirtualMachines {
 
     async fn shut_down(&self, instance: &str) {
         let Some(ended) = self.running.lock().get(instance).map(|running| running.qemu.ended()) else { return };
-        let monitor = self.image.dir.instance_disk(instance).join("monitor");
+        let monitor = self.monitor(instance);
         let press = async {
             loop {
                 let _ = qmp::press_power_button(&monitor).await;
@@ -98,6 +103,21 @@ impl Hypervisor for VirtualMachines {
 
     async fn console_output(&self, instance: &str) -> Vec<u8> {
         tokio::fs::read(self.image.dir.console(instance)).await.unwrap_or_default()
+    }
+
+    async fn attach_volume(&self, instance: &str, volume: &Volume) {
+        let attach = async {
+            let (file, bytes) = (backing_file(&self.image.dir, volume)?, u64::from(volume.spec.size_gib) << 30);
+            qmp::attach_volume(&self.monitor(instance), &volume.id, &file, bytes).await
+        };
+        if let Err(error) = attach.await {
+            eprintln!("sandbox: {} gets no device: {error:#}", volume.id);
+        }
+    }
+
+    async fn detach_volume(&self, instance: &str, volume: &str) -> bool {
+        let is_running = self.running.lock().contains_key(instance);
+        !is_running || qmp::detach_volume(&self.monitor(instance), volume).await.unwrap_or(false)
     }
 
     async fn power_off(&self, instance: &str) {

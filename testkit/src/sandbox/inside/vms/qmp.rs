@@ -20,9 +20,42 @@ const ANSWER_LIMIT: Duration = Duration::from_mins(5);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 pub async fn press_power_button(monitor: &Path) -> Result<()> {
+    call(&mut open_monitor(monitor).await?, "system_powerdown", json!({})).await.map(drop)
+}
+
+/// Plugs in an NVMe controller with the serial that EBS would give it, or tells it of the file's new size.
+pub async fn attach_volume(monitor: &Path, id: &str, file: &Path, bytes: u64) -> Result<()> {
+    let connect = async {
+        loop {
+            // QEMU may have only just started.
+            match open_monitor(monitor).await {
+                Ok(stream) => return stream,
+                Err(_) => sleep(POLL_PERIOD).await,
+            }
+        }
+    };
+    let mut stream = timeout(ANSWER_LIMIT, connect).await?;
+    if call(&mut stream, "block_resize", json!({"node-name": id, "size": bytes})).await.is_ok() {
+        return Ok(());
+    }
+    let drive = json!({"driver": "raw", "node-name": id, "file": {"driver": "file", "filename": file}});
+    call(&mut stream, "blockdev-add", drive).await?;
+    let device = json!({"driver": "nvme", "id": format!("nvme-{id}"), "drive": id, "serial": id.replace('-', "")});
+    call(&mut stream, "device_add", device).await.map(drop)
+}
+
+/// Returns whether it is gone. The machine takes a while to let go.
+pub async fn detach_volume(monitor: &Path, id: &str) -> Result<bool> {
+    let mut stream = open_monitor(monitor).await?;
+    let _ = call(&mut stream, "device_del", json!({"id": format!("nvme-{id}")})).await;
+    let _ = call(&mut stream, "blockdev-del", json!({"node-name": id})).await;
+    let nodes = call(&mut stream, "query-named-block-nodes", json!({"flat": true})).await?;
+    Ok(nodes.as_array().into_iter().flatten().all(|node| node["node-name"] != id))
+}
+
+async fn open_monitor(monitor: &Path) -> Result<BufReader<UnixStream>> {
     let mut stream = BufReader::new(UnixStream::connect(monitor).await?);
-    call(&mut stream, "qmp_capabilities", json!({})).await?;
-    call(&mut stream, "system_powerdown", json!({})).await.map(drop)
+    call(&mut stream, "qmp_capabilities", json!({})).await.map(|_| stream)
 }
 
 /// Its socket serves one caller at a time.

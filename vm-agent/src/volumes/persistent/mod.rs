@@ -1,0 +1,156 @@
+//! EBS and NFS volumes, which outlive the instance.
+//!
+//! Below one directory in memory, `mounts/KEY` is where a file system is mounted, `devices/ID` links to a device that
+//! was put to use, `ready/KEY` holds the size that was last set up, and `released` ends all use.
+
+mod blank;
+mod device;
+mod file_system;
+mod nfs;
+mod ownership;
+mod programs;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use vm_agent_proto::v1::volume::Source;
+use vm_agent_proto::v1::{EbsVolume, NfsVolume, PodSpec, VolumeUsage};
+
+use super::access::{invalid, make_dirs};
+use super::mounting;
+use crate::dns_label::is_dns_label;
+
+pub(super) struct Persistent {
+    dir: PathBuf,
+    devices: device::Devices,
+}
+
+impl Persistent {
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, devices: device::Devices::of_instance() }
+    }
+
+    /// Its device, or else where it is mounted. Two volumes of a pod may share one claim.
+    pub fn ebs_path(&self, volume: &EbsVolume) -> io::Result<PathBuf> {
+        Ok(self.dir.join(if volume.raw { "devices" } else { "mounts" }).join(key(volume)?))
+    }
+
+    pub fn nfs_path(&self, name: &str) -> PathBuf {
+        self.dir.join("mounts").join(format!("nfs.{name}"))
+    }
+
+    pub fn is_set_up(&self, volume: &EbsVolume) -> bool {
+        self.ready_file(volume).is_ok_and(|file| file.exists())
+    }
+
+    pub fn set_up_ebs(&self, volume: &EbsVolume, spec: &PodSpec) -> io::Result<()> {
+        self.prepare()?;
+        if self.is_set_up(volume) {
+            return Ok(());
+        }
+        let (device, link) = (self.devices.find(&volume.id, volume.partition)?, self.device_link(volume)?);
+        if fs::read_link(&link).ok().as_ref() != Some(&device) {
+            let _ = fs::remove_file(&link);
+            symlink(&device, &link)?;
+        }
+        if !volume.raw {
+            let (target, read_only) = (self.ebs_path(volume)?, is_only_read(volume, spec));
+            make_dirs(&target)?;
+            if !mounting::is_mounted(&target)? {
+                file_system::mount(&device, &target, volume, read_only)?;
+            }
+            if let Some(group) = spec.fs_group.filter(|_| !read_only) {
+                ownership::give_to_group(&target, group, volume.chown_on_root_mismatch)?;
+            }
+        }
+        fs::write(self.ready_file(volume)?, "")?;
+        // One from a smaller snapshot has its room from the start. A failure is reported by the next inspection.
+        let _ = self.grow(volume, spec);
+        Ok(())
+    }
+
+    pub fn set_up_nfs(&self, name: &str, volume: &NfsVolume) -> io::Result<()> {
+        self.prepare()?;
+        let target = self.nfs_path(name);
+        make_dirs(&target)?;
+        if mounting::is_mounted(&target)? { Ok(()) } else { nfs::mount(volume, &target) }
+    }
+
+    /// Has the file system fill its device, and returns the size of that. `None` if the volume cannot be grown now.
+    pub fn grow(&self, volume: &EbsVolume, spec: &PodSpec) -> io::Result<Option<u64>> {
+        if !self.is_set_up(volume) || self.is_released() || is_only_read(volume, spec) && !volume.raw {
+            return Ok(None);
+        }
+        let (device, ready) = (fs::read_link(self.device_link(volume)?)?, self.ready_file(volume)?);
+        let size = device::size(&File::open(&device)?)?;
+        if !volume.raw && fs::read_to_string(&ready)? != size.to_string() {
+            file_system::grow(&device, &self.ebs_path(volume)?)?;
+            fs::write(ready, size.to_string())?;
+        }
+        Ok(Some(size))
+    }
+
+    /// Succeeds only if all that was written has reached the volumes, and nothing has one mounted any more.
+    pub fn release(&self) -> io::Result<()> {
+        make_dirs(&self.dir)?;
+        fs::write(self.dir.join("released"), "")?;
+        entries(&self.dir.join("mounts"))?.iter().try_for_each(|target| mounting::unmount_all(target))?;
+        entries(&self.dir.join("devices"))?.iter().try_for_each(|device| device::flush_unused(device))
+    }
+
+    fn prepare(&self) -> io::Result<()> {
+        if self.is_released() {
+            return Err(invalid("the pod's volumes have been released"));
+        }
+        ["devices", "ready"].iter().try_for_each(|name| make_dirs(&self.dir.join(name)))
+    }
+
+    fn is_released(&self) -> bool {
+        self.dir.join("released").exists()
+    }
+
+    fn device_link(&self, volume: &EbsVolume) -> io::Result<PathBuf> {
+        Ok(self.dir.join("devices").join(key(volume)?))
+    }
+
+    fn ready_file(&self, volume: &EbsVolume) -> io::Result<PathBuf> {
+        Ok(self.dir.join("ready").join(key(volume)?))
+    }
+}
+
+/// `None` unless a file system is mounted at `path`.
+pub(super) fn usage(name: &str, path: &Path) -> Option<VolumeUsage> {
+    let disk = rustix::fs::statvfs(path).ok().filter(|_| mounting::is_mounted(path).unwrap_or(false))?;
+    let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
+    Some(VolumeUsage {
+        name: name.to_owned(),
+        capacity_bytes: bytes(disk.f_blocks),
+        used_bytes: bytes(disk.f_blocks.saturating_sub(disk.f_bfree)),
+        available_bytes: bytes(disk.f_bavail),
+        inodes: disk.f_files,
+        inodes_free: disk.f_ffree,
+    })
+}
+
+pub(super) fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listed => listed?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+fn key(volume: &EbsVolume) -> io::Result<String> {
+    if !is_dns_label(&volume.id) {
+        return Err(invalid("its id is not that of a volume"));
+    }
+    Ok(format!("{}.{}", volume.id, volume.partition))
+}
+
+fn is_only_read(volume: &EbsVolume, spec: &PodSpec) -> bool {
+    let writes = |source: &Source| matches!(source, Source::Ebs(other) if other.id == volume.id && !other.read_only);
+    !spec.volumes.iter().filter_map(|it| it.source.as_ref()).any(writes)
+}
