@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::selection::names_zone;
 use provider_core::pod::{Cause, node_name};
-use provider_core::{SubnetId, zone_in_name};
+use provider_core::{OperatingSystem, SubnetId, zone_in_name};
 
 use super::annotations::{self, Overrides};
 use super::launch_spec::LaunchSpec;
@@ -29,6 +29,11 @@ impl ResolvedClass {
         if !matches_any(&self.spec.namespaces, namespace) {
             let message = format!("namespace {namespace} may not use InstanceClass {class}; add it to spec.namespaces");
             return Err(Cause::new("ClassNotAllowed", message));
+        }
+        let persistent = pod.spec.iter().flat_map(crate::volumes::used_by).next();
+        if let Some(volume) = persistent.filter(|_| self.node.os != OperatingSystem::Linux) {
+            let message = format!("volume {:?}: a persistent volume is not supported on a Mac", volume.name);
+            return Err(Cause::new("Unsupported", message));
         }
         let asked = Overrides::of(pod)?;
         self.spec.annotated_tags(pod)?;
@@ -154,7 +159,8 @@ impl ResolvedClass {
             Some(zone) => {
                 let whose = if of_volumes.is_some() { "volumes'" } else { "Node's" };
                 let message = format!(
-                    "the pod depends on its {whose} zone, {zone}, and none of the subnets that it may use is known to be there"
+                    "the pod depends on its {whose} zone, {zone}, and none of the subnets that it may use is known to be \
+                     there; a pod that names a subnet must select its zone too, before its claims are bound"
                 );
                 Err(Cause::new("NoSubnetInZone", message))
             }

@@ -17,7 +17,7 @@ use super::entry::{DesiredState, PodEntry, Source};
 use super::resize::Allocation;
 use super::{ecr, network, placement, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
-use crate::class::annotations;
+use crate::class::{Requests, annotations};
 use crate::untrusted::{clip, nanos};
 
 const FIRST_STATUS_LIMIT: Duration = Duration::from_secs(20);
@@ -298,6 +298,9 @@ impl SyncSession {
     /// Takes up the pod's requests and limits, if the instance has room for them.
     async fn allocate(&mut self, pod: &Arc<Pod>) {
         self.sent.resend_at = None;
+        let peak =
+            |pod: &Pod| pod.spec.as_ref().and_then(|it| Requests::of(it).ok()).map_or(0, |it| it.peak_memory_mib);
+        let earlier = self.allocation.pod().clone();
         if !self.allocation.update(pod) {
             match self.entry.context.parts.compute.allocatable(pod.clone(), &self.instance.id).await {
                 Ok(room) => {
@@ -313,6 +316,15 @@ impl SyncSession {
         self.entry.edit_report(|report| {
             report.resize = self.allocation.describe(pod, &self.observed.containers, &mut report.containers);
         });
+        let wanted = peak(self.allocation.pod());
+        if wanted > peak(&earlier)
+            && let Ok(Some(room)) = self.entry.context.parts.compute.allocatable(pod.clone(), &self.instance.id).await
+            && wanted > room.memory_mib
+        {
+            let message =
+                format!("The pod may use {wanted}Mi of memory, and its instance gives it {}Mi", room.memory_mib);
+            self.entry.event(PodEvent::warning(Cause::new("LimitExceedsInstance", message)));
+        }
     }
 
     /// Adds the images in ECR that the agent may need, and returns whether there is one.

@@ -58,13 +58,23 @@ impl<'a> PodVolumes<'a> {
                 entry.event(PodEvent::warning(cause.clone()));
                 entry.edit_report(|report| placement::wait(report, cause));
             }
-            let is_held_by_another = state.hold.lock().is_none() && state.known().is_some();
+            // Another pod may be able to use some of them meanwhile.
+            let is_held_by_another = state.hold.lock().take().is_none() && state.known().is_some();
             tokio::select! {
                 biased;
                 () = hold_dropped, if is_held_by_another => backoff = POLL,
                 () = backoff.wait() => {}
             }
         }
+    }
+
+    /// A pod that waits for something other than its turn keeps nobody from them. Returns false if it needs them again,
+    /// and another has them.
+    pub fn hold_while_queued(&self, is_queued: bool) -> bool {
+        let (mut hold, known) = (self.state.hold.lock(), self.state.known().unwrap_or_default());
+        let take = || self.state.volumes.hold(&self.entry.pod(), &self.entry.uid, &known, false).ok();
+        *hold = hold.take().filter(|_| is_queued).or_else(|| is_queued.then(take).flatten());
+        hold.is_some() || !is_queued
     }
 
     async fn hold(&self, is_placed: bool) -> Result<Vec<PodVolume>, Cause> {

@@ -10,6 +10,7 @@ use kube::ResourceExt;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
 use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
@@ -314,20 +315,26 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
         // None of the fields that are refused can be edited.
         return std::future::pending().await;
     }
-    let of_volumes = match PodVolumes::of(entry) {
-        Some(volumes) => volumes.acquire().await,
-        None => Default::default(),
-    };
-    let (for_waiting, for_events) = (Arc::downgrade(entry), Arc::downgrade(entry));
+    let (for_waiting, for_events, volumes_lost) =
+        (Arc::downgrade(entry), Arc::downgrade(entry), Arc::new(Notify::new()));
+    let tell_lost = volumes_lost.clone();
     let progress = Progress::new(
         move |cause| {
-            for_waiting.upgrade().map_or((), |entry| entry.edit_report(|report| placement::wait(report, cause)))
+            let Some(entry) = for_waiting.upgrade() else { return };
+            entry.edit_report(|report| placement::wait(report, cause));
+            if PodVolumes::of(&entry).is_some_and(|volumes| !volumes.hold_while_queued(entry.report().is_queued)) {
+                tell_lost.notify_one();
+            }
         },
         move |event| for_events.upgrade().map_or((), |entry| entry.event(event)),
     );
     let requests = |pod: &Pod| pod.spec.as_ref().and_then(|spec| Requests::of(spec).ok());
     let mut backoff = CLOUD_RETRY;
     loop {
+        let of_volumes = match PodVolumes::of(entry) {
+            Some(volumes) => volumes.acquire().await,
+            None => Default::default(),
+        };
         let pod = entry.pod();
         let edited = entry.until(|desired| {
             let (now, before) = (&desired.spec.pod.metadata, &pod.metadata);
@@ -337,7 +344,7 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
         });
         let mut annotated = entry.context.image_sizes.annotate(&pod);
         if !of_volumes.is_empty() {
-            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes.clone());
+            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes);
         }
         let obtaining = parts.compute.obtain(annotated.clone(), progress.clone());
         tokio::select! {
@@ -354,6 +361,7 @@ async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
                 }
             },
             () = edited => {}
+            () = volumes_lost.notified() => {}
         }
     }
 }

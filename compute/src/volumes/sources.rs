@@ -103,8 +103,10 @@ pub(super) fn claimed(
         let why = if raw { "is a block device, for volumeDevices" } else { "is a file system, for volumeMounts" };
         return Err(unusable(&name, why));
     }
-    let read_only = volume.persistent_volume_claim.as_ref().is_some_and(|source| source.read_only == Some(true));
     let options = spec.mount_options.clone().unwrap_or_default();
+    let read_only = volume.persistent_volume_claim.as_ref().is_some_and(|source| source.read_only == Some(true))
+        || options.iter().flat_map(|option| option.split(',')).any(|option| option.trim() == "ro");
+    let format_options = spec.csi.as_ref().map(format_options).transpose().map_err(|why| unusable(&name, why))?;
     let policy = pod.spec.as_ref().and_then(|it| it.security_context.as_ref()?.fs_group_change_policy.as_deref());
     let mut ebs_id = None;
     let mut ebs = |id: &str, fs_type: &Option<String>, partition: Option<u32>, is_read_only: Option<bool>| {
@@ -116,6 +118,7 @@ pub(super) fn claimed(
             mount_options: options.clone(),
             read_only: read_only || is_read_only == Some(true),
             partition: partition.ok_or_else(|| unusable(&name, "has a partition that is no number"))?,
+            format_options: format_options.clone().unwrap_or_default(),
             chown_on_root_mismatch: policy == Some("OnRootMismatch"),
             ..Default::default()
         }))
@@ -148,6 +151,36 @@ pub(super) fn claimed(
         _ => return Err(unsupported(format!("the kind of the volume {}", bound.name_any()))),
     };
     Ok(PodVolume { name: volume.name.clone(), claim: Some(name), ebs_id, source })
+}
+
+/// What the EBS driver would pass to mkfs for its StorageClass's parameters.
+fn format_options(csi: &CSIPersistentVolumeSource) -> Result<Vec<String>, String> {
+    let is_xfs = csi.fs_type.as_deref().is_some_and(|kind| kind.eq_ignore_ascii_case("xfs"));
+    let sized: &[_] = match is_xfs {
+        true => &[("blockSize", "-b", "size="), ("inodeSize", "-i", "size=")],
+        false => &[
+            ("blockSize", "-b", ""),
+            ("inodeSize", "-I", ""),
+            ("bytesPerInode", "-i", ""),
+            ("numberOfInodes", "-N", ""),
+            ("ext4ClusterSize", "-C", ""),
+        ],
+    };
+    let mut options = Vec::new();
+    for (name, flag, prefix) in sized {
+        if let Some(value) = attribute(csi, name) {
+            if value.is_empty() || !value.bytes().all(|it| it.is_ascii_alphanumeric()) {
+                return Err(format!("has a {name} that is no size"));
+            }
+            options.extend([(*flag).to_owned(), format!("{prefix}{value}")]);
+        }
+    }
+    for (name, feature) in [("ext4BigAlloc", "bigalloc"), ("ext4EncryptionSupport", "encrypt")] {
+        if !is_xfs && attribute(csi, name) == Some("true") {
+            options.extend(["-O".to_owned(), feature.to_owned()]);
+        }
+    }
+    Ok(options)
 }
 
 fn nfs_source(server: &str, path: &str, options: Vec<String>, read_only: bool) -> Source {

@@ -114,3 +114,14 @@ fn a_pod_holds_all_of_its_volumes_or_none() {
     drop(first);
     assert!(take("b", &["vol-1", "vol-2"], false).is_ok());
 }
+
+#[test]
+fn a_storage_classs_parameters_reach_mkfs_and_the_option_ro_counts() {
+    let ebs = |attributes| {
+        let csi = json!({"driver": "ebs.csi.aws.com", "volumeHandle": "vol-1", "volumeAttributes": attributes});
+        source(json!({"csi": csi, "mountOptions": ["noatime,ro"]}))
+    };
+    let Ok(Source::Ebs(found)) = ebs(json!({"bytesperinode": "1024", "ext4bigalloc": "true"})) else { panic!() };
+    assert_eq!((found.format_options.join(" ").as_str(), found.read_only), ("-i 1024 -O bigalloc", true));
+    assert!(ebs(json!({"blocksize": "-F"})).unwrap_err().contains("blockSize"));
+}

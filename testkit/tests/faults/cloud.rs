@@ -13,7 +13,7 @@ use aws_smithy_types::body::SdkBody;
 
 use crate::sabotage::Sabotage;
 use crate::wire::{Traffic, Wire};
-use crate::{judge, volumes};
+use crate::judge;
 
 /// Each controller lists the types when it starts, and parsing all of them would take most of a run's time.
 const OFFERED_TYPES: &str =
@@ -78,11 +78,6 @@ impl Connector {
                 let association =
                     "<interfaceAssociation><associationId>trunk-assoc-0</associationId></interfaceAssociation>";
                 return Ok(made_up(&format!("<{action}Response>{association}</{action}Response>")));
-            }
-            "DescribeVolumes" if world.suffers(Sabotage::DetachesAreForced) => {
-                for id in values("Filter").filter(|value| value.starts_with("vol-")) {
-                    volumes::force_off_ending_instance(world, id).await;
-                }
             }
             "TerminateInstances" | "StopInstances" => values("InstanceId").for_each(|id| judge::ending(wire, id)),
             _ => {}

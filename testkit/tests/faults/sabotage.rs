@@ -29,7 +29,8 @@ pub enum Sabotage {
     TerminationsDoNothing,
     AnotherClusterHasOurName,
     TrunksTakeAnyVlan,
-    DetachesAreForced,
+    /// Nothing is unmounted or terminated, so a detach takes a volume from a machine that goes on writing.
+    VolumesMoveWhileMounted,
     AgentsSkipUnmounting,
     AgentsFormatAnything,
     SnapshotsAreHidden,
@@ -101,8 +102,8 @@ fn trunks_that_take_a_vlan_twice_are_caught() {
 }
 
 #[test]
-fn forcing_a_detach_is_caught() {
-    assert_caught(Sabotage::DetachesAreForced, &[PodBurst, InstanceKilled], Invariant::OneWriterPerVolume);
+fn moving_a_volume_that_is_in_use_is_caught() {
+    assert_caught(Sabotage::VolumesMoveWhileMounted, &[PodBurst], Invariant::OneWriterPerVolume);
 }
 
 #[test]

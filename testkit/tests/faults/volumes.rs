@@ -92,11 +92,3 @@ pub async fn judge_deletions(world: Arc<World>) {
     world.ec2.wait_until(lacks_one).await;
     world.journal.violate(Invariant::ClaimKeepsVolume, format_args!("{} is gone", gone.unwrap()));
 }
-
-/// As a controller would that did not wait for an instance's end.
-pub async fn force_off_ending_instance(world: &World, id: &str) {
-    let account = world.ec2.snapshot();
-    if account.volumes[id].instance_id.as_ref().is_some_and(|it| !account.instances[it].state.is_live()) {
-        let _ = world.ec2.client().detach_volume().volume_id(id).force(true).send().await;
-    }
-}

@@ -82,7 +82,8 @@ impl World {
     }
 
     pub fn suffers(&self, sabotage: Sabotage) -> bool {
-        self.sabotage == Some(sabotage)
+        let is_part = matches!(sabotage, Sabotage::AgentsSkipUnmounting | Sabotage::TerminationsDoNothing);
+        self.sabotage == Some(sabotage) || is_part && self.sabotage == Some(Sabotage::VolumesMoveWhileMounted)
     }
 
     pub fn after(self: &Arc<Self>, delay: Duration, act: impl FnOnce(&Arc<Self>) + Send + 'static) {

@@ -41,3 +41,7 @@ pub(super) fn give_address(_: &Path, _: Ipv4Addr) -> io::Result<()> {
 pub(super) fn in_namespace<T>(_: &Path, _: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     unsupported()
 }
+
+pub(super) fn set_mark<S>(_: &S, _: u32) -> io::Result<()> {
+    Ok(())
+}

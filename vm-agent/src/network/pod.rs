@@ -1,10 +1,12 @@
 //! The rules that depend on the pod's spec.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use vm_agent_proto::v1::PodSpec;
 
+use super::dialer::DIALER_MARK;
 use super::error::NetworkError;
 use super::nft::{TABLE, chain};
 use super::port::{Transport, parse_port};
@@ -15,6 +17,8 @@ pub(super) struct PodRules {
     pub(super) allow_metadata: bool,
     pub(super) host_network: bool,
     ports: BTreeSet<Mapping>,
+    /// A container can write rules in the pod's namespace.
+    has_net_admin: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,7 +38,11 @@ impl PodRules {
                 ports.insert(Mapping { protocol, host, container });
             }
         }
-        Ok(Self { allow_metadata: spec.allow_metadata, host_network: spec.host_network, ports })
+        let grants =
+            |name: &String| ["NET_ADMIN", "CAP_NET_ADMIN", "ALL"].iter().any(|it| name.eq_ignore_ascii_case(it));
+        let mut security = spec.containers.iter().filter_map(|container| container.security.as_ref());
+        let has_net_admin = security.any(|it| it.privileged || it.add_capabilities.iter().any(grants));
+        Ok(Self { allow_metadata: spec.allow_metadata, host_network: spec.host_network, ports, has_net_admin })
     }
 
     /// For the instance's namespace.
@@ -44,8 +52,14 @@ impl PodRules {
     }
 
     /// For the pod's namespace, which its connections to its own host ports never leave. Most pods need none.
-    pub(super) fn script_for_pod(&self) -> String {
-        if self.ports.is_empty() { String::new() } else { format!("add table {TABLE}\n{}", self.own_connections()) }
+    pub(super) fn script_for_pod(&self, address: Ipv4Addr) -> String {
+        if self.ports.is_empty() && !self.has_net_admin {
+            return String::new();
+        }
+        // A kubelet's probes meet no rule for outgoing connections. The first translation counts, and this changes nothing.
+        let unchanged = [format!("meta mark {DIALER_MARK} ip daddr {address} dnat ip to {address}")];
+        let probes = chain(TABLE, "probes", "type nat hook output priority -150", unchanged);
+        format!("add table {TABLE}\n{probes}{}", self.own_connections())
     }
 
     fn own_connections(&self) -> String {

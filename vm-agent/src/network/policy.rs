@@ -34,23 +34,26 @@ impl Policy {
         Ok(Self { ingress: parse(&policy.ingress)?, egress: parse(&policy.egress)? })
     }
 
-    /// Every packet towards a connection's destination is judged, so a change holds for open connections too.
+    /// Every packet is judged, replies too, so a change holds for open connections.
     pub(super) fn script(&self) -> String {
-        let judge = |name, peer, list: &Option<Vec<Rule>>| {
-            let allowed = list.iter().flatten().map(|rule| rule.render(peer));
+        let judge = |name, peer, port, list: &Option<Vec<Rule>>| {
+            let allowed = list.iter().flatten().map(|rule| rule.render(peer, port));
             chain(TABLE, name, "", allowed.chain(list.as_ref().map(|_| "drop".to_owned())))
         };
         let dispatch = [
-            "ct direction reply accept".to_owned(),
             "ct state related accept".to_owned(),
             // No policy keeps a pod from itself.
             format!(r#"iifname "{LINK}" oifname "{LINK}" accept"#),
+            format!(r#"ct direction reply iifname "{LINK}" goto pod_ingress_replies"#),
+            format!(r#"ct direction reply oifname "{LINK}" goto pod_egress_replies"#),
             format!(r#"iifname "{LINK}" goto pod_egress"#),
             format!(r#"oifname "{LINK}" goto pod_ingress"#),
         ];
         [
-            judge("pod_ingress", "saddr", &self.ingress),
-            judge("pod_egress", "daddr", &self.egress),
+            judge("pod_ingress", "saddr", "dport", &self.ingress),
+            judge("pod_ingress_replies", "daddr", "sport", &self.ingress),
+            judge("pod_egress", "daddr", "dport", &self.egress),
+            judge("pod_egress_replies", "saddr", "sport", &self.egress),
             chain(TABLE, "pod_policy", "type filter hook forward priority 0", dispatch),
         ]
         .concat()
@@ -76,10 +79,10 @@ impl Rule {
         }
     }
 
-    fn render(&self, peer: &str) -> String {
+    fn render(&self, peer: &str, port: &str) -> String {
         let peers = set(&self.peers, |address| Ipv4Addr::from_bits(address).to_string());
         let ports = self.ports.as_ref().map(|(transport, ranges)| {
-            format!(" meta l4proto {} th dport {}", *transport as u8, set(ranges, |port| port.to_string()))
+            format!(" meta l4proto {} th {port} {}", *transport as u8, set(ranges, |number| number.to_string()))
         });
         format!("ip {peer} {peers}{} accept", ports.unwrap_or_default())
     }

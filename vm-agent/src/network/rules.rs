@@ -119,7 +119,7 @@ impl Network {
                 || format!("{:?} is no IPv4 address, so the pod needs hostNetwork", format!("{:.64}", spec.ip));
             let address: Ipv4Addr = spec.ip.parse().map_err(|_| NetworkError::BadInput(no_address()))?;
             kernel::give_address(namespace, address).map_err(NetworkError::Namespace)?;
-            nft::run_in(Some(namespace), &state.saved.pod.script_for_pod()).await?;
+            nft::run_in(Some(namespace), &state.saved.pod.script_for_pod(address)).await?;
             (state.saved.has_address, state.is_stored) = (true, false);
         }
         self.store(&mut state)

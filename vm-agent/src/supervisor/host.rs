@@ -140,6 +140,11 @@ impl Host {
         if exit.lost {
             return End::lost(exit.finished_at);
         }
+        // Whoever sees the pod gone may take a snapshot, and a finished job's instance may be lost.
+        let has_ebs = spec.volumes.iter().any(|it| matches!(it.source, Some(v1::volume::Source::Ebs(_))));
+        if has_ebs && let Err(error) = blocking(self.volumes.flush()).await {
+            tracing::warn!(%error, "a volume was not written out");
+        }
         let mut message = run.termination_message().await;
         let from_log = container(spec, &id.container).is_some_and(|container| container.termination_message_from_log);
         if from_log && message.is_empty() && exit.code != 0 {

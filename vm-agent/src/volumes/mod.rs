@@ -197,6 +197,12 @@ impl Volumes {
         measured.filter_map(|volume| persistent::usage(&volume.name, &self.path(volume).ok()?)).collect()
     }
 
+    /// The work of writing out what is cached for the EBS volumes.
+    pub(crate) fn flush(&self) -> impl FnOnce() -> io::Result<()> + Send + use<> {
+        let persistent = Persistent::new(self.memory.join("persistent"));
+        move || persistent.flush()
+    }
+
     /// Unmounts the persistent volumes for good. No container may run.
     pub(crate) fn release(&self) -> io::Result<()> {
         let _guard = self.writing.lock();

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::{fs, io};
 
 #[cfg(not(target_os = "linux"))]
-pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin, unmount_all};
+pub(super) use elsewhere::{ensure_overlay, ensure_tmpfs, pin, sync_file_system, unmount_all};
 #[cfg(target_os = "linux")]
-pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin, unmount_all};
+pub(super) use linux::{ensure_overlay, ensure_tmpfs, pin, sync_file_system, unmount_all};
 
 /// How volumes are kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +63,10 @@ mod linux {
         }
     }
 
+    pub(crate) fn sync_file_system(place: &Path) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(File::open(place)?)?)
+    }
+
     /// Makes `place` show the very file or directory that is open, whatever becomes of the path that led to it.
     pub(crate) fn pin(file: &File, place: &Path) -> io::Result<()> {
         while unmount(place, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
@@ -96,6 +100,10 @@ mod elsewhere {
     }
 
     pub(crate) fn unmount_all(_: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn sync_file_system(_: &Path) -> io::Result<()> {
         Ok(())
     }
 

@@ -135,9 +135,12 @@ fn security(container: &Container, pod: &PodSecurityContext) -> v1::Security {
     }
 }
 
-pub(super) fn port_mappings(container: &Container) -> impl Iterator<Item = v1::PortMapping> {
-    container.ports.iter().flatten().filter_map(|port| {
-        let host_port = port.host_port.filter(|&host_port| host_port != 0 && host_port != port.container_port)?;
+/// The pod and its host have one address. Where a number is both kinds of port, the container port counts.
+pub(super) fn port_mappings(containers: &[&Container]) -> Vec<v1::PortMapping> {
+    let ports = || containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let mappings = ports().filter_map(|port| {
+        let is_declared = |number| ports().any(|it| it.container_port == number && it.protocol == port.protocol);
+        let host_port = port.host_port.filter(|&host_port| host_port != 0 && !is_declared(host_port))?;
         let protocol = match port.protocol.as_deref() {
             Some("UDP") => v1::Protocol::Udp,
             Some("SCTP") => v1::Protocol::Sctp,
@@ -148,5 +151,6 @@ pub(super) fn port_mappings(container: &Container) -> impl Iterator<Item = v1::P
             host_port: unsigned(host_port),
             container_port: unsigned(port.container_port),
         })
-    })
+    });
+    mappings.collect()
 }

@@ -73,7 +73,7 @@ pub(super) fn build(
         allow_metadata: instance.has_profile,
         ip: instance.ip.to_string(),
         resources: Some(resources::of_pod(allocated)),
-        port_mappings: long_lived.flat_map(|resolved| container::port_mappings(&resolved.spec)).collect(),
+        port_mappings: container::port_mappings(&Vec::from_iter(long_lived.map(|resolved| &resolved.spec))),
     }
 }
 

@@ -65,10 +65,10 @@ impl ServiceEnv {
 }
 
 /// A Service's namespace and name, and its variables if it has any.
-type ServiceLink = ((String, String), Option<Arc<Variables>>);
+type ServiceVariablesByName = ((String, String), Option<Arc<Variables>>);
 
 impl ServiceCache {
-    fn apply(&mut self, change: Change<ServiceLink>) {
+    fn apply(&mut self, change: Change<ServiceVariablesByName>) {
         let mut only = None;
         match (change, &mut self.services) {
             (Change::Listed(all), services) => {

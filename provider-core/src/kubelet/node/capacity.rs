@@ -79,7 +79,8 @@ fn share_caps(situation: &Situation, members: &[Member], queues: &[&Queue]) -> V
         total == *cap && members.iter().all(|it| amount(&it.usage.requests, name) <= amount(&it.allocatable, name))
     };
     // A share that moves while the scheduler fills it could be used twice, so none moves without need.
-    let is_needed = queues.iter().any(|queue| fits(&queue.needs, &left)) || !caps.iter().all(is_whole);
+    let has_new_zone = members.iter().any(|it| !it.is_extra && it.is_open() && it.allocatable.is_empty());
+    let is_needed = has_new_zone || queues.iter().any(|queue| fits(&queue.needs, &left)) || !caps.iter().all(is_whole);
     if caps.is_empty() || !is_needed || situation.demand.is_none() {
         return members.iter().map(|member| capped(&member.allocatable)).collect();
     }

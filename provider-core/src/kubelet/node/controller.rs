@@ -1,6 +1,6 @@
 //! Keeps the Nodes of all groups as their plans say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,10 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::demand::{Demand, Summary};
+use super::demand::{Demand, Queue, Summary};
 use super::group::{self, Answer, GroupPlan, Situation};
 use super::ownership::{is_cordoned, other_owner};
+use super::passed_over::PassedOver;
 use super::plan::{HEARTBEAT, Wanted};
 use super::registration::{apply_csi_node, delete_if_empty, register, tolerate_mac};
 use super::state::{REQUEST_TIMEOUT, Registered};
@@ -63,6 +64,7 @@ struct State {
     /// By group.
     short_at: BTreeMap<String, Instant>,
     shrunk_at: Option<Instant>,
+    passed_over: PassedOver,
     /// By the pod's UID.
     told: BTreeMap<Option<String>, Cause>,
 }
@@ -119,6 +121,8 @@ impl NodeController {
         let may_shrink = demand.is_some() && state.shrunk_at.is_none_or(|at| at.elapsed() >= SURPLUS_FOR);
         state.shrunk_at = may_shrink.then(Instant::now).or(state.shrunk_at);
         let (mut registered, mut answers) = (Registered::default(), Vec::new());
+        let queues = demand.as_ref().map_or(&[][..], |demand| &demand.queues);
+        let (passed_over, mut kept) = (state.passed_over.paused(Instant::now()), vec![BTreeSet::new(); queues.len()]);
         for group in &self.groups {
             let owner =
                 |state: &State| state.found.get(&group.name).and_then(|it| other_owner(it, self.release.as_deref()));
@@ -129,6 +133,7 @@ impl NodeController {
                     topology: state.topologies.get(&group.name),
                     found: &state.found,
                     demand: demand.as_ref(),
+                    passed_over: &passed_over,
                     max_nodes: self.max_nodes,
                     may_add: state.short_at.get(&group.name).is_none_or(|at| at.elapsed() >= SETTLING),
                     may_shrink,
@@ -136,6 +141,11 @@ impl NodeController {
                 });
                 state.short_at.extend(plan.is_short.then(|| (group.name.clone(), Instant::now())));
                 has_failed |= self.apply(state, group, &plan, demand.is_some()).await;
+                for (Queue { needs, .. }, kept) in queues.iter().zip(&mut kept) {
+                    let empty =
+                        plan.members.iter().map(|(it, _)| it).filter(|it| it.is_reserved && it.usage.unfinished == 0);
+                    kept.extend(empty.filter(|it| it.suits(needs) && it.has_room_for(needs)).map(|it| it.name.clone()));
+                }
                 answers.push(plan.answers);
             }
             let is_ours = |(name, node): &(&String, &Node)| {
@@ -154,6 +164,14 @@ impl NodeController {
             if owner(state).is_some() || group.is_draining && !state.found.contains_key(&group.name) {
                 registered.absent_groups.insert(group.name.clone());
             }
+        }
+        let pods = || queues.iter().zip(&kept).flat_map(|(queue, kept)| queue.pods.iter().map(move |pod| (pod, kept)));
+        state.passed_over.observe(pods().filter_map(|(pod, kept)| Some((pod.uid.as_deref()?, kept))), Instant::now());
+        let newly = &state.passed_over.paused(Instant::now()) - &passed_over;
+        for (pod, _) in pods().filter(|(pod, _)| pod.uid.as_ref().is_some_and(|uid| newly.contains(uid))) {
+            let message =
+                "The scheduler has not put the pod on an empty Node either, so more would not help; see its events";
+            self.recorder.record(pod.clone(), EventKind::Warning, Cause::new("NoVirtualNodeFits", message));
         }
         self.registered.send_if_modified(|old| std::mem::replace(old, registered.clone()) != registered);
         self.keep_csi_nodes(state, &registered).await;

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Node;
 
 use super::capacity;
 use super::demand::{Needs, Queue, Summary};
-use super::member::{HOSTNAME_LABEL, Member, OS_LABEL, fixed_labels, mac_taint};
+use super::member::{HOSTNAME_LABEL, Labels, Member, OS_LABEL, fixed_labels, mac_taint};
 use crate::kubelet::resources::{Amounts, IDLE_CPUS, amount, amounts, least};
 use crate::pod::Cause;
 use crate::types::node_name::numbered;
@@ -24,6 +24,8 @@ pub(super) struct Situation<'a> {
     pub topology: Option<&'a NodeTopology>,
     pub found: &'a BTreeMap<String, Node>,
     pub demand: Option<&'a Summary>,
+    /// The UIDs of pods that an empty Node has not helped.
+    pub passed_over: &'a BTreeSet<String>,
     pub max_nodes: usize,
     /// False for a moment after Nodes have grown, since that may be all that the pods wait for.
     pub may_add: bool,
@@ -66,6 +68,7 @@ pub(super) fn plan(situation: &Situation) -> GroupPlan {
         };
         plan.answers.push(answer);
     }
+    situation.keep_selected_labels_in_every_zone(&mut members);
     let may_shrink = situation.may_shrink && situation.demand.is_some();
     let sizes = capacity::allocatable(situation, &members, &served, may_shrink);
     plan.members = members.into_iter().zip(sizes).collect();
@@ -172,8 +175,40 @@ impl Situation<'_> {
         !needs.is_for_linux && !linux.chain([&plain]).any(would_do)
     }
 
+    /// A spread constraint counts only the zones in which a Node matches the pod's selector.
+    fn keep_selected_labels_in_every_zone(&self, members: &mut Vec<Member>) {
+        let keys = || self.topology.iter().flat_map(|topology| topology.selectable_labels.keys());
+        let selected =
+            |it: &Member| Labels::from_iter(keys().filter_map(|key| Some((key.clone(), it.labels.get(key)?.clone()))));
+        let used = members.iter().filter(|member| member.is_extra && member.usage.unfinished > 0).map(selected);
+        for labels in BTreeSet::from_iter(used.filter(|labels| !labels.is_empty() && !self.group.is_draining)) {
+            for zone in self.zones() {
+                let alike = members.iter_mut().filter(|it| it.zone.as_deref() == zone && selected(it) == labels);
+                match alike.max_by_key(|member| (member.usage.all, member.is_open())) {
+                    Some(member) => member.is_reserved = true,
+                    None => {
+                        let fresh = Member::new(self.group, self.topology, numbered(&self.group.name, zone, u32::MAX));
+                        self.add(&Member { labels: labels.clone(), is_extra: true, ..fresh }, 1, members);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds Nodes like `fresh`, as far as there is room.
+    fn add(&self, fresh: &Member, count: usize, members: &mut Vec<Member>) {
+        let names = (1..).map(|number| numbered(&self.group.name, fresh.zone.as_deref(), number));
+        let names = names.filter(|name| members.iter().all(|member| member.name != *name));
+        for name in names.take(count.min(self.max_nodes.saturating_sub(members.len()))).collect::<Vec<_>>() {
+            let mut labels = fresh.labels.clone();
+            labels.extend(Member::new(self.group, self.topology, name.clone()).labels);
+            members.push(Member { name, labels, is_reserved: true, ..fresh.clone() });
+        }
+    }
+
     fn keep_empty_nodes(&self, queue: &Queue, fresh: Vec<Member>, members: &mut Vec<Member>, may_add: bool) -> Answer {
-        let (needs, share, mut is_at_limit) = (&queue.needs, queue.pods.len().div_ceil(fresh.len().max(1)), false);
+        let pods = queue.pods.iter().filter(|pod| !pod.uid.as_ref().is_some_and(|uid| self.passed_over.contains(uid)));
+        let (needs, share, mut is_at_limit) = (&queue.needs, pods.count().div_ceil(fresh.len().max(1)), false);
         for fresh in fresh.into_iter().filter(|_| self.topology.is_some()) {
             // If something taints each new Node, more would not help.
             let counts = |it: &Member| it.suits(needs) || it.is_extra && it.is_selected_by(needs);
@@ -181,15 +216,8 @@ impl Situation<'_> {
             let (empty, used): (Vec<_>, Vec<_>) = in_zone.partition(|member| member.usage.unfinished == 0);
             let count = if empty.is_empty() && may_add { share.min(1 + GROWTH * used.len()) } else { 0 };
             empty.into_iter().filter(|it| it.suits(needs)).take(share).for_each(|member| member.is_reserved = true);
-            let room = self.max_nodes.saturating_sub(members.len());
-            is_at_limit |= count > 0 && room == 0;
-            let names = (1..).map(|number| numbered(&self.group.name, fresh.zone.as_deref(), number));
-            let names = names.filter(|name| members.iter().all(|member| member.name != *name));
-            for name in names.take(count.min(room)).collect::<Vec<_>>() {
-                let mut labels = fresh.labels.clone();
-                labels.extend(Member::new(self.group, self.topology, name.clone()).labels);
-                members.push(Member { name, labels, is_reserved: true, ..fresh.clone() });
-            }
+            is_at_limit |= count > 0 && members.len() >= self.max_nodes;
+            self.add(&fresh, count, members);
         }
         if !is_at_limit {
             return Answer::Served;

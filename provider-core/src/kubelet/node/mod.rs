@@ -10,6 +10,7 @@ mod group;
 mod lease;
 mod member;
 mod ownership;
+mod passed_over;
 mod plan;
 mod registration;
 mod release;

@@ -70,8 +70,19 @@ impl Cluster {
         let (topology, max_nodes, turn) = (self.topology.as_ref(), self.max_nodes, self.turn);
         let (demand, found) = (demand.summary(), &self.nodes);
         let (demand, may_add, may_shrink) = (demand.as_ref(), true, true);
-        let plan =
-            plan(&Situation { group, all_groups: &[], topology, found, demand, max_nodes, may_add, may_shrink, turn });
+        let passed_over = &["passed over".to_owned()].into();
+        let plan = plan(&Situation {
+            group,
+            all_groups: &[],
+            topology,
+            found,
+            demand,
+            passed_over,
+            max_nodes,
+            may_add,
+            may_shrink,
+            turn,
+        });
         (self.turn, self.writes) = (turn + 1, 0);
         for (member, allocatable) in &plan.members {
             let (release, address, api_version, now) = (None, None, Some("v1.35.2-eks-1"), self.now);
@@ -253,4 +264,33 @@ fn only_a_pod_that_asks_for_the_mac_gets_to_tolerate_it() {
             matches!(answer(json!({"nodeSelector": selector})), Answer::Refused(it) if it.message.contains("Macs"))
         );
     }
+}
+
+#[test]
+fn a_pod_that_was_passed_over_gets_no_node() {
+    let mut cluster = Cluster::new(json!({}));
+    cluster.add(1, json!({}), json!({"nodeName": "g"}));
+    cluster.add(1, json!({}), json!({}));
+    cluster.pods[1]["metadata"] = json!({"uid": "passed over"});
+    cluster.pass();
+    assert_eq!(cluster.names(), ["g", "g.b.0"]);
+}
+
+#[test]
+fn a_selected_type_that_is_in_use_has_a_node_in_every_zone() {
+    let mut cluster = Cluster::new(json!({}));
+    cluster.add(1, json!({}), json!({"nodeSelector": {ZONE_LABELS[0]: "a", TYPE: "small"}}));
+    cluster.pass();
+    cluster.pods[0]["spec"]["nodeName"] = "g.a.1".into();
+    cluster.pass();
+    assert!(cluster.pass().members.iter().all(|(member, _)| !member.is_surplus()));
+    assert_eq!((cluster.nodes.len(), &*cluster.nodes["g.b.1"].labels()[TYPE]), (4, "small"));
+}
+
+#[test]
+fn a_configured_capacity_is_shared_with_a_zone_that_comes_later() {
+    let mut cluster = Cluster::new(json!({"capacity": {"cpu": "12"}}));
+    cluster.topology.iter_mut().for_each(|topology| topology.zones.push("c".into()));
+    cluster.pass();
+    assert_eq!(cluster.allocatable("cpu"), [4, 4, 4]);
 }

@@ -79,6 +79,11 @@ fn is_at_rest(world: &World, workload: &Workload, account: &Snapshot, pods: &[Po
         return pods.iter().filter(shares_claim).any(|other| is_wanted(other) && reason(other) != "VolumeInUse");
     }
     let class = &pod.annotations()[CLASS_ANNOTATION];
+    // All the hosts that the class may have are in use, in another zone than the pod's volumes.
+    if reason(pod) == "NoFreeHost" && claims_of(pod).next().is_some() {
+        let in_use = account.hosts.values().filter(|host| !host.instances.is_empty()).count() as u64;
+        return Some(in_use) >= workload.class_spec(class)["dedicatedHosts"]["maxAllocated"].as_u64();
+    }
     if reason(pod) == "InstanceCapReached" {
         return Some(running_in(world, pods, class))
             >= workload.class_spec(class)["maxInstances"].as_u64().or(Some(u64::MAX));
@@ -120,7 +125,7 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
         (instances.count()
             < cap.min(
                 size + of_class(pods, &class)
-                    .filter(|pod| reason(pod) != "VolumeInUse" || recorded_placement(pod).is_some())
+                    .filter(|pod| !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") || recorded_placement(pod).is_some())
                     .count(),
             ))
         .then_some(class)

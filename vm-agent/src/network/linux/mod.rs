@@ -7,4 +7,4 @@ mod netlink;
 
 pub(super) use conntrack::delete_stale_udp;
 pub(super) use generation::{RuleChanges, generation};
-pub(super) use namespace::{create_namespace, give_address, in_namespace};
+pub(super) use namespace::{create_namespace, give_address, in_namespace, set_mark};

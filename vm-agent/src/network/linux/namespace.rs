@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use libc::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
@@ -37,6 +37,10 @@ const INET: u8 = libc::AF_INET as u8;
 
 pub(crate) fn in_namespace<T: Send>(file: &Path, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     on_own_thread(|| enter_network(file).and_then(|()| work()))?
+}
+
+pub(crate) fn set_mark(socket: &impl AsFd, mark: u32) -> io::Result<()> {
+    Ok(nix::sys::socket::setsockopt(socket, nix::sys::socket::sockopt::Mark, &mark)?)
 }
 
 /// Makes all that does not depend on the pod. No packet takes the new way yet. Repeatable.

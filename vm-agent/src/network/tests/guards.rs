@@ -145,3 +145,33 @@ fn the_pod_can_make_no_device_on_the_instances() {
         assert!(pod.shell(&make).starts_with("RTNETLINK answers"));
     });
 }
+
+#[test]
+fn a_new_policy_stops_the_replies_of_an_open_flow() {
+    with_pod(spec(), async |World { network, pod, vpc, .. }| {
+        let (server, client) = (pod.udp("0.0.0.0:80"), vpc.udp("10.0.0.2:5000"));
+        client.send_to(b"?", "10.0.0.1:80").await.unwrap();
+        let (_, peer) = server.recv_from(&mut [0]).await.unwrap();
+        let reply = async || (server.send_to(b"!", peer).await.unwrap(), client.recv(&mut [0]).await.unwrap());
+        network.apply_changes(&policy(allow(2, &[(Protocol::Udp, 80, 80)]), Some(AllowList::default()))).await.unwrap();
+        assert_eq!(reply().await, (1, 1));
+        network.apply_changes(&policy(allow(3, &[]), None)).await.unwrap();
+        assert!(is_silent(reply()).await);
+    });
+}
+
+#[test]
+fn a_probe_passes_the_rules_by_which_a_pod_captures_its_outgoing_connections() {
+    let security =
+        Some(vm_agent_proto::v1::Security { add_capabilities: vec!["NET_ADMIN".into()], ..Default::default() });
+    let containers = vec![vm_agent_proto::v1::Container { security, ..Default::default() }];
+    with_pod(PodSpec { containers, ..spec() }, async |World { pod, .. }| {
+        pod.serve("0.0.0.0:80", 7);
+        pod.shell(
+            "nft 'add table ip mesh; add chain ip mesh out { type nat hook output priority -100; };
+                  add rule ip mesh out meta l4proto tcp redirect to 15001'",
+        );
+        assert_eq!(pod.ask("10.0.0.1:80").await, Ok(7));
+        assert!(pod.within(|| Ok(std::net::TcpStream::connect("10.0.0.1:80"))).is_err());
+    });
+}

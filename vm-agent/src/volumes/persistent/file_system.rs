@@ -17,6 +17,8 @@ const KNOWN: [&str; 4] = ["ext2", "ext3", DEFAULT, XFS];
 const NOTHING_FOUND: i32 = 2;
 /// `e2fsck` ends with this if it has repaired all that was wrong.
 const REPAIRED: i32 = 1;
+/// And with this if the file system has a feature that it does not know. Then the kernel decides, as on a node.
+const TOO_NEW: i32 = 12;
 
 /// Formats the device first if it is blank, and in no other case.
 pub(super) fn mount(device: &Path, target: &Path, volume: &EbsVolume, read_only: bool) -> io::Result<()> {
@@ -32,7 +34,7 @@ pub(super) fn mount(device: &Path, target: &Path, volume: &EbsVolume, read_only:
         }
         Some(found) => {
             if found != XFS && !read_only {
-                let checked = Program::new("e2fsck").arg("-p").arg(device).allowing(REPAIRED).run();
+                let checked = Program::new("e2fsck").arg("-p").arg(device).allowing(&[REPAIRED, TOO_NEW]).run();
                 checked.map_err(|error| left_alone(&format!("its file system is damaged ({error})")))?;
             }
             found
@@ -67,13 +69,14 @@ fn format(device: &Path, kind: &str, volume: &EbsVolume, read_only: bool) -> io:
     }
     let program = Program::new(&format!("mkfs.{kind}")).arg("-q");
     // As on a node, no blocks are set aside for root.
-    if kind == XFS { program } else { program.arg("-m0") }.arg(device).run()?;
+    let program = if kind == XFS { program } else { program.arg("-m0") };
+    volume.format_options.iter().fold(program, Program::arg).arg(device).run()?;
     Ok(kind.to_owned())
 }
 
 /// The kind of file system, or in words whatever else is there.
 fn signature(device: &Path) -> io::Result<Option<String>> {
-    let probe = Program::new("blkid").arg("-p").arg("-o").arg("export").arg(device).allowing(NOTHING_FOUND);
+    let probe = Program::new("blkid").arg("-p").arg("-o").arg("export").arg(device).allowing(&[NOTHING_FOUND]);
     let found = probe.run().map_err(|error| left_alone(&format!("what it holds cannot be told ({error})")))?;
     let value = |key: &str| found.lines().find_map(|line| line.strip_prefix(key));
     Ok(value("TYPE=").or(value("PTTYPE=").map(|_| "a partition table")).map(str::to_owned))

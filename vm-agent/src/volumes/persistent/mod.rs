@@ -24,6 +24,8 @@ use super::access::{invalid, make_dirs};
 use super::mounting;
 use crate::dns_label::is_dns_label;
 
+const NFS_PREFIX: &str = "nfs.";
+
 pub(super) struct Persistent {
     dir: PathBuf,
     devices: device::Devices,
@@ -40,7 +42,7 @@ impl Persistent {
     }
 
     pub fn nfs_path(&self, name: &str) -> PathBuf {
-        self.dir.join("mounts").join(format!("nfs.{name}"))
+        self.dir.join("mounts").join(format!("{NFS_PREFIX}{name}"))
     }
 
     pub fn is_set_up(&self, volume: &EbsVolume) -> bool {
@@ -75,9 +77,16 @@ impl Persistent {
 
     pub fn set_up_nfs(&self, name: &str, volume: &NfsVolume) -> io::Result<()> {
         self.prepare()?;
-        let target = self.nfs_path(name);
+        // A look at the mount would hang for as long as its server is away.
+        let (target, ready) = (self.nfs_path(name), self.dir.join("ready").join(format!("{NFS_PREFIX}{name}")));
+        if ready.exists() {
+            return Ok(());
+        }
         make_dirs(&target)?;
-        if mounting::is_mounted(&target)? { Ok(()) } else { nfs::mount(volume, &target) }
+        if !mounting::is_mounted(&target)? {
+            nfs::mount(volume, &target)?;
+        }
+        fs::write(ready, "")
     }
 
     /// Has the file system fill its device, and returns the size of that. `None` if the volume cannot be grown now.
@@ -98,8 +107,23 @@ impl Persistent {
     pub fn release(&self) -> io::Result<()> {
         make_dirs(&self.dir)?;
         fs::write(self.dir.join("released"), "")?;
-        entries(&self.dir.join("mounts"))?.iter().try_for_each(|target| mounting::unmount_all(target))?;
-        entries(&self.dir.join("devices"))?.iter().try_for_each(|device| device::flush_unused(device))
+        // EBS first, since an NFS server may be away.
+        let (nfs, ebs) = self.mounts()?;
+        ebs.iter().try_for_each(|target| mounting::unmount_all(target))?;
+        entries(&self.dir.join("devices"))?.iter().try_for_each(|device| device::flush_unused(device))?;
+        nfs.iter().try_for_each(|target| mounting::unmount_all(target))
+    }
+
+    /// NFS needs none of this: it writes a file out when that is closed.
+    pub fn flush(&self) -> io::Result<()> {
+        self.mounts()?.1.iter().try_for_each(|target| mounting::sync_file_system(target))?;
+        entries(&self.dir.join("devices"))?.iter().try_for_each(|device| File::open(device)?.sync_all())
+    }
+
+    /// Those of NFS, and those of EBS.
+    fn mounts(&self) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        let is_nfs = |path: &PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(NFS_PREFIX));
+        Ok(entries(&self.dir.join("mounts"))?.into_iter().partition(is_nfs))
     }
 
     fn prepare(&self) -> io::Result<()> {

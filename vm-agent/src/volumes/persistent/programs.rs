@@ -12,14 +12,14 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 pub(super) struct Program {
     command: Command,
-    allowed_code: i32,
+    allowed_codes: &'static [i32],
 }
 
 impl Program {
     pub fn new(name: &str) -> Self {
         let mut command = Command::new(name);
         command.env("PATH", PATH).env("LC_ALL", "C");
-        Self { command, allowed_code: 0 }
+        Self { command, allowed_codes: &[] }
     }
 
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
@@ -27,9 +27,9 @@ impl Program {
         self
     }
 
-    /// An exit code besides 0 that is no failure.
-    pub fn allowing(self, allowed_code: i32) -> Self {
-        Self { allowed_code, ..self }
+    /// Exit codes besides 0 that are no failure.
+    pub fn allowing(self, allowed_codes: &'static [i32]) -> Self {
+        Self { allowed_codes, ..self }
     }
 
     /// Returns its standard output. A failure carries all that it wrote.
@@ -40,7 +40,7 @@ impl Program {
             _ => error,
         })?;
         let [out, complaint] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-        if output.status.code().is_some_and(|code| code == 0 || code == self.allowed_code) {
+        if output.status.code().is_some_and(|code| code == 0 || self.allowed_codes.contains(&code)) {
             return Ok(out.into_owned());
         }
         let words: Vec<_> = complaint.split_whitespace().chain(out.split_whitespace()).collect();
