@@ -8,6 +8,7 @@
 //! | [`agent`] | Talks to the agent on each instance |
 //! | [`boot_script`] | Starts that agent on a new machine |
 //! | [`archive`] | Keeps the logs of finished pods |
+//! | [`cost`] | Knows prices, and what each pod has cost |
 //! | [`ec2`] | The EC2 calls, as a trait |
 //! | [`timings`] | Times the start of ordinary EC2 nodes; it needs none of the above but [`ec2`] |
 //!
@@ -37,7 +38,7 @@
 //!     let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2)), agents.clone(), cluster, ca);
 //!     let fleet = Fleet::new(FleetSettings::new("my-cluster", vec![node.clone()]), parts)?;
 //!     let archive = LogArchive::in_memory();
-//!     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive.clone()).build();
+//!     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive.clone()).meter(fleet.meter()).build();
 //!     let kubelet = Kubelet::new(kube, Arc::new(pods), KubeletSettings::default());
 //!     let kubelet = kubelet.topology(&node.name, fleet.topology(&node)).node(node.clone());
 //!     tokio::join!(archive.keep_pruning(kubelet.handle(), vec![node]), fleet.run(), kubelet.run());
@@ -57,6 +58,7 @@ pub mod archive;
 pub mod boot_script;
 pub mod class;
 mod client_token;
+pub mod cost;
 pub mod ec2;
 pub mod fleet;
 mod ownership;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::output::print;
-use crate::commands::{cleanup, doctor, iam_policy, import, manifests, status};
+use crate::commands::{cleanup, cost, doctor, history, iam_policy, import, manifests, status};
 use crate::connect::ConfigArgs;
 use crate::run;
 use crate::settings::Settings;
@@ -36,6 +36,10 @@ enum Command {
     Run(run::RunArgs),
     /// Shows nodes, classes, pools and pods, with the reason for any wait.
     Status(status::StatusArgs),
+    /// Shows what pods, pools and idle hosts cost now and have cost, at list prices.
+    Cost(cost::CostArgs),
+    /// Lists the pods that have ended: where each ran, what it cost and why it ended.
+    History(history::HistoryArgs),
     /// Checks the settings, the cluster and the AWS account, and says how to fix what is wrong.
     Doctor(doctor::DoctorArgs),
     /// Lists what an installation owns in EC2 and removes it, for uninstalling. It refuses while a leader is active.
@@ -85,6 +89,8 @@ impl Cli {
         match self.command {
             Command::Run(args) => Box::pin(run::run(args)).await?,
             Command::Status(args) => status::run(args).await?,
+            Command::Cost(args) => cost::run(args).await?,
+            Command::History(args) => history::run(args).await?,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Cleanup(args) => cleanup::run(args).await?,
             Command::IamPolicy(args) => iam_policy::run(args).await?,

@@ -32,6 +32,9 @@ pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 /// The largest message that the controller accepts from an agent.
 pub const MAX_REPLY_BYTES: usize = 1 << 20;
 
+/// The most containers of a pod, of all kinds.
+pub const MAX_CONTAINERS: usize = 128;
+
 /// The most events in one status.
 pub const MAX_EVENTS: usize = 64;
 
@@ -45,3 +48,6 @@ pub fn agent_name(instance_id: &str) -> String {
 
 /// The reason for the failure of a pod that has never run, because an image did not fit on the disk.
 pub const IMAGE_TOO_LARGE: &str = "ImageTooLarge";
+
+/// The reason for the failure of a pod that has never run, because errors kept it from that for too long.
+pub const START_TIMEOUT: &str = "StartTimeout";

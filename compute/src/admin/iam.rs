@@ -7,6 +7,7 @@ use provider_core::cloud::iam::{Arns, Statement};
 use crate::agent::EcrRepository;
 use crate::archive::{ArchiveError, ArchiveSettings};
 use crate::class::{InstanceClassSpec, MarketPolicy};
+use crate::cost::{DESCRIBE_SPOT_PRICES, GET_PRODUCTS};
 use crate::ec2::action;
 use crate::settings::{AgentSettings, FleetSettings};
 use crate::tags;
@@ -59,7 +60,7 @@ impl<'a> Permissions<'a> {
             |name, actions: &[&str], kinds: &[&str]| ec2(name, actions, kinds).when_tagged(tags::CLUSTER, cluster);
         let creating = |name, actions: &[&str], kinds| ec2(name, actions, kinds).when_tagging(tags::CLUSTER, cluster);
 
-        let reads = [
+        let mut reads = vec![
             DESCRIBE_HOSTS,
             DESCRIBE_IMAGES,
             DESCRIBE_INSTANCE_TYPES,
@@ -67,8 +68,13 @@ impl<'a> Permissions<'a> {
             DESCRIBE_SUBNETS,
             DESCRIBE_GROUPS,
             DESCRIBE_VOLUMES,
+            DESCRIBE_SPOT_PRICES,
         ];
-        let mut all = vec![Statement::allow("Describe", "ec2", &reads, ["*"])];
+        reads.extend(self.any(|class| !class.capacity_reservations.is_empty()).then_some(DESCRIBE_RESERVATIONS));
+        let mut all = vec![
+            Statement::allow("Describe", "ec2", &reads, ["*"]),
+            Statement::allow("DescribePrices", "pricing", &[GET_PRODUCTS], ["*"]),
+        ];
         let launched = ["instance", "volume", "network-interface"];
         let (mut created, mut creators) = (launched.to_vec(), vec![RUN_INSTANCES]);
         let mut changes = vec![TERMINATE_INSTANCES];
@@ -144,6 +150,7 @@ impl<'a> Permissions<'a> {
             let images = self.settings.nodes.iter().filter_map(|node| class.images.get(node.architecture));
             named.extend(images.map(|id| ("image", id.as_str())));
             named.extend(class.key_pair.as_deref().map(|name| ("key-pair", name)));
+            named.extend(class.capacity_reservations.iter().map(|id| ("capacity-reservation", id.as_str())));
             for rule in &class.overrides {
                 for (kind, ids) in [("image", &rule.images), ("subnet", &rule.subnets), ("key-pair", &rule.key_pairs)] {
                     named.extend(ids.iter().map(|id| (kind, id.as_str())));
@@ -229,6 +236,7 @@ mod tests {
 
     fn everything() -> Value {
         json!({"warmPool": {"stopped": 1}, "dedicatedHosts": {"maxAllocated": 1}, "market": "Spot",
+            "capacityReservations": ["cr-1"],
             "instanceProfile": "arn:aws:iam::1:instance-profile/team/web", "rootVolume": {"kmsKeyId": "k"},
             "overrides": [{"namespaces": ["a"], "instanceProfiles": ["batch-*"]}]})
     }
@@ -240,7 +248,7 @@ mod tests {
             assert!(actions(&full).contains(format!("ec2:{action}").as_str()), "{action}");
         }
         let added: Vec<_> = actions(&full).difference(&actions(&plain)).copied().collect();
-        let expected = "ec2:AllocateHosts ec2:ReleaseHosts ec2:StartInstances ec2:StopInstances \
+        let expected = "ec2:AllocateHosts ec2:DescribeCapacityReservations ec2:ReleaseHosts ec2:StartInstances ec2:StopInstances \
             iam:CreateServiceLinkedRole iam:PassRole kms:CreateGrant kms:Decrypt kms:DescribeKey \
             kms:GenerateDataKeyWithoutPlaintext kms:ReEncrypt*";
         assert_eq!(added.join(" "), expected);
@@ -260,7 +268,10 @@ mod tests {
             let is_for_claims = statement["Action"] == json!(["ec2:AttachVolume", "ec2:DetachVolume"])
                 && statement["Resource"] == json!(["arn:aws:ec2:eu-west-1:*:volume/*"])
                 && statement["Condition"].is_object();
-            if statement["Sid"] != "Describe" && !is_for_claims && kinds.iter().any(|kind| resources.contains(kind)) {
+            if !statement["Sid"].as_str().unwrap().starts_with("Describe")
+                && !is_for_claims
+                && kinds.iter().any(|kind| resources.contains(kind))
+            {
                 let equal = &statement["Condition"]["StringEquals"];
                 let tags = ["RequestTag", "ResourceTag"].map(|it| &equal[format!("aws:{it}/solopod.io/cluster")]);
                 assert!(tags.contains(&&json!(["prod"])), "{statement:#}");

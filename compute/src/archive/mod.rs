@@ -2,6 +2,7 @@
 
 mod entry;
 mod format;
+mod records;
 mod spool;
 #[cfg(test)]
 mod tests;
@@ -19,15 +20,16 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use provider_core::cloud::iam::Arns;
 use provider_core::kubelet::KubeletHandle;
-use provider_core::{BoxError, PodUid, VirtualNode, error_chain};
+use provider_core::{BoxError, HumanDuration, PodUid, VirtualNode, error_chain};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::entry::{ArchivedPod, Place, WriteError};
+pub(crate) use self::records::Journal;
 
 const FORMAT: &str = "v1";
 
-/// Where the logs of finished pods go. Replicas must share it.
+/// Where the logs and records of finished pods go. Replicas must share it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 #[non_exhaustive]
@@ -36,11 +38,17 @@ pub struct ArchiveSettings {
     pub folder: PathBuf,
     /// A bucket and an optional prefix, as `s3://bucket/prefix`.
     pub s3: Option<String>,
+    /// How long the record of a pod and its cost is kept after its end.
+    pub keep_records_for: HumanDuration,
 }
 
 impl Default for ArchiveSettings {
     fn default() -> Self {
-        Self { folder: "/var/lib/solopod/logs".into(), s3: None }
+        Self {
+            folder: "/var/lib/solopod/logs".into(),
+            s3: None,
+            keep_records_for: HumanDuration::from_secs(90 * 24 * 3600),
+        }
     }
 }
 
@@ -74,6 +82,9 @@ pub enum ArchiveError {
     /// The log was too long or too slow, and its start was dropped.
     #[error("only the last {0} lines of the log were kept, as {1}")]
     Shortened(u64, &'static str),
+    /// A file of records is damaged, or a later release wrote it.
+    #[error("cannot read {0} in the archive: {1}")]
+    Records(String, String),
     /// The agent did not hand over the whole log.
     #[error("only a part of the log could be read from the instance")]
     Partial(#[source] BoxError),

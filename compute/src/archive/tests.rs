@@ -40,7 +40,8 @@ async fn version_1_opens() {
     let container = dir.path().join("v1/node/u/main");
     std::fs::create_dir_all(&container).unwrap();
     std::fs::write(container.join("latest"), b"\0\0\0\0\0\0\0\x07\0\0\0\x03hi\n").unwrap();
-    let archive = LogArchive::open(&ArchiveSettings { folder: dir.path().into(), s3: None }, None).unwrap();
+    let archive =
+        LogArchive::open(&ArchiveSettings { folder: dir.path().into(), ..ArchiveSettings::default() }, None).unwrap();
 
     let log = archive.entry("node", &uid("u")).read("main", &LogOptions::default()).await.unwrap().unwrap();
 

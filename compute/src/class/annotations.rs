@@ -34,6 +34,11 @@ pub const TAGS: &str = "compute.amazonaws.com/tags";
 /// The id of the pod's instance. Solopod writes it, for people to read.
 pub const INSTANCE_ID: &str = "compute.amazonaws.com/instance-id";
 
+/// The dollars that the pod's instance and its disk cost in an hour, at list prices. Solopod writes it.
+pub const HOURLY_PRICE: &str = "solopod.io/hourly-price";
+/// The type, market and zone of the pod's instance. Solopod writes it, for people to read.
+pub const OFFERING: &str = "solopod.io/offering";
+
 const PREFIX: &str = "compute.amazonaws.com/";
 const KNOWN: [&str; 8] =
     [INSTANCE_TYPE, IMAGE_ID, SUBNET_ID, SECURITY_GROUPS, INSTANCE_PROFILE, KEY_PAIR, TAGS, INSTANCE_ID];

@@ -9,7 +9,7 @@ use provider_core::{OperatingSystem, SubnetId, zone_in_name};
 
 use super::annotations::{self, Overrides};
 use super::launch_spec::LaunchSpec;
-use super::resolved::{Requirements, ResolvedClass, family, matches_any, suits};
+use super::resolved::{NamespaceBudget, Requirements, ResolvedClass, family, matches_any, suits};
 use super::selectors::{Selectors, zones_of};
 use super::sizing::{Requests, allocatable, size};
 use super::spec::{InstanceClassSpec, MarketPolicy, OverrideRule};
@@ -83,7 +83,10 @@ impl ResolvedClass {
             Cause::new("NoInstanceTypeFits", message)
         })?;
         let (subnets, preferred_subnets) = self.subnets_for(pod, asked.subnet)?;
-        Ok(Requirements { markets, subnets, preferred_subnets, shortfall, ..requirements })
+        let budgets = self.spec.budgets.iter().filter(|budget| matches_any(&budget.namespaces, namespace));
+        let budget = budgets.map(|budget| budget.max_hourly).min();
+        let budget = budget.map(|max_hourly| NamespaceBudget { namespace: namespace.into(), max_hourly });
+        Ok(Requirements { markets, subnets, preferred_subnets, shortfall, budget, ..requirements })
     }
 
     /// A pod may always choose Spot, which costs less.

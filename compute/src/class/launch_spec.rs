@@ -7,6 +7,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use provider_core::ImageId;
 
 use super::spec::DedicatedHosts;
+use crate::cost::Disk;
 use crate::ec2::{RootVolume, Tags};
 use crate::tags::OwnerTags;
 
@@ -59,6 +60,13 @@ impl LaunchSpec {
         let volume = self.root_volume.clone().unwrap_or_default();
         let least = i32::try_from(image_gib.saturating_add(self.extra_disk_gib)).ok();
         Some(RootVolume { size_gib: volume.size_gib.max(least), ..volume })
+    }
+
+    /// The root volume, for its price.
+    pub fn disk(&self, image_gib: u32) -> Disk {
+        let RootVolume { size_gib, volume_type, .. } = self.root_volume(image_gib).unwrap_or_default();
+        let size_gib = size_gib.and_then(|size| size.try_into().ok()).unwrap_or(image_gib);
+        Disk { size_gib, volume_type: volume_type.unwrap_or_else(|| "gp3".into()) }
     }
 
     pub fn spec_hash(&self) -> &str {

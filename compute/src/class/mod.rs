@@ -12,12 +12,12 @@ pub(crate) mod tests;
 
 pub(crate) use for_pod::USUAL_ROOT_GIB;
 pub(crate) use launch_spec::LaunchSpec;
-pub(crate) use resolved::{ClassError, Environment, Pool, Requirements, ResolvedClass};
+pub(crate) use resolved::{ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass};
 pub(crate) use selectors::topology;
 pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
-    ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,
-    OverrideRule, WarmPool,
+    Budget, ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy,
+    Overhead, OverrideRule, WarmPool,
 };
 
 pub use crate::boot_script::Runtime;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use provider_core::pod::Cause;
-use provider_core::{OperatingSystem, SubnetId, VirtualNode};
+use provider_core::{CapacityReservationId, OperatingSystem, SubnetId, VirtualNode};
 use wildmatch::WildMatch;
 
 use super::annotations::MAX_GROUPS;
@@ -13,12 +13,13 @@ use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
 use super::spec::{InstanceClassSpec, MarketPolicy, WarmPool};
 use crate::boot_script::{self, Runtime};
+use crate::cost::Dollars;
 use crate::ec2::{CapacityType, InstanceType};
 use crate::settings::FleetSettings;
 use crate::tags::{self, OwnerTags};
 
 /// Insufficient capacity moves a pod on to at most this many types, of at most this many times the size of the first.
-const MAX_TYPES: usize = 8;
+pub(crate) const MAX_TYPES: usize = 8;
 const MAX_GROWTH: u64 = 4;
 
 /// What is the same for all classes.
@@ -34,8 +35,10 @@ pub(crate) struct Environment<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Requirements {
     pub launch_spec: Arc<LaunchSpec>,
-    /// What may be launched, best first.
+    /// The smallest that may be launched, in order.
     pub types: Vec<InstanceType>,
+    /// The others that may, and that are launched if they are cheaper.
+    pub(super) more_types: TypeSubset,
     /// The smallest of each other family that fits, for when EC2 refuses all of those.
     pub other_families: Vec<InstanceType>,
     /// The pool's types that fit as well.
@@ -46,9 +49,29 @@ pub(crate) struct Requirements {
     pub preferred_subnets: Vec<SubnetId>,
     /// What the pod asks for and will not get.
     pub shortfall: Option<Cause>,
+    pub budget: Option<NamespaceBudget>,
+    pub reservations: Vec<CapacityReservationId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NamespaceBudget {
+    pub namespace: String,
+    pub max_hourly: Dollars,
+}
+
+/// Some of a class's types. They can be hundreds, for each of thousands of pods.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct TypeSubset {
+    all: Arc<Vec<InstanceType>>,
+    indexes: Vec<usize>,
 }
 
 impl Requirements {
+    /// Smallest first.
+    pub fn all_types(&self) -> impl Iterator<Item = &InstanceType> {
+        self.types.iter().chain(self.more_types.indexes.iter().filter_map(|index| self.more_types.all.get(*index)))
+    }
+
     pub fn class(&self) -> &str {
         &self.launch_spec.owner.class
     }
@@ -77,7 +100,7 @@ pub(crate) struct ResolvedClass {
     pub(super) node: VirtualNode,
     pub(super) launch_spec: Arc<LaunchSpec>,
     /// The allowed types, smallest first.
-    pub(super) types: Vec<InstanceType>,
+    pub(super) types: Arc<Vec<InstanceType>>,
     pub(super) zones: BTreeMap<SubnetId, String>,
     pub pool: Option<Pool>,
 }
@@ -153,9 +176,14 @@ impl ResolvedClass {
             boot_timeout: spec.boot_timeout.map_or(Duration::from_mins(if is_mac { 30 } else { 5 }), |time| time.0),
         };
         let (launch_spec, zones) = (launch_spec.hashed(), environment.zones.clone());
-        let mut resolved = Self { spec: spec.clone(), node: node.clone(), launch_spec, types, zones, pool: None };
+        let mut resolved =
+            Self { spec: spec.clone(), node: node.clone(), launch_spec, types: types.into(), zones, pool: None };
         resolved.pool = resolved.plan_pool().map_err(invalid)?;
         Ok(resolved)
+    }
+
+    pub fn launch_spec(&self) -> &LaunchSpec {
+        &self.launch_spec
     }
 
     pub fn boot_timeout(&self) -> Duration {
@@ -202,15 +230,21 @@ impl ResolvedClass {
         fitting: Vec<&InstanceType>,
     ) -> Option<Requirements> {
         let (gpus, smallest) = size(fitting.first()?);
-        let is_near = |candidate: &&&InstanceType| candidate.gpus == gpus && size(candidate).1 <= smallest * MAX_GROWTH;
-        let pooled =
-            self.pool.iter().flat_map(|pool| &pool.requirements.types).filter(|pooled| fitting.contains(pooled));
-        let types: Vec<_> = fitting.iter().filter(is_near).take(MAX_TYPES).copied().collect();
+        let is_near = |candidate: &&InstanceType| candidate.gpus == gpus && size(candidate).1 <= smallest * MAX_GROWTH;
+        let names: BTreeSet<_> = fitting.iter().map(|it| &it.name).collect();
+        let pooled = self.pool.iter().flat_map(|pool| pool.requirements.all_types());
+        let pooled = pooled.filter(|it| names.contains(&it.name) && !is_near(it));
+        let types: Vec<_> = fitting.iter().copied().filter(is_near).take(MAX_TYPES).collect();
         let mut families: BTreeSet<_> = types.iter().map(|candidate| family(&candidate.name)).collect();
         let others =
             fitting.iter().filter(|candidate| candidate.gpus == gpus && families.insert(family(&candidate.name)));
+        let more: BTreeSet<_> = fitting.iter().copied().filter(is_near).skip(MAX_TYPES).map(|it| &it.name).collect();
+        let indexes = (0..self.types.len()).filter(|index| more.contains(&self.types[*index].name)).collect();
         Some(Requirements {
             launch_spec,
+            more_types: TypeSubset { all: self.types.clone(), indexes },
+            budget: None,
+            reservations: self.spec.capacity_reservations.clone(),
             other_families: others.take(MAX_TYPES).map(|&candidate| candidate.clone()).collect(),
             types: types.into_iter().cloned().collect(),
             pooled_types: pooled.map(|pooled| pooled.name.clone()).collect(),
@@ -258,6 +292,10 @@ fn check(spec: &InstanceClassSpec) -> Result<(), String> {
     let max_age = spec.warm_pool.max_age.0;
     require(max_age >= Duration::from_mins(10), "warmPool.maxAge must be at least 10m")?;
     require(spec.boot_timeout.is_none_or(|time| time.0.as_secs() >= 1), "bootTimeout must be at least 1s")?;
+    require(spec.max_lifetime.is_none_or(|time| time.0.as_secs() >= 1), "maxLifetime must be at least 1s")?;
+    let can_reserve = spec.market != MarketPolicy::Spot && !has_hosts;
+    let why = "capacityReservations needs a market other than Spot, and no dedicatedHosts";
+    require(spec.capacity_reservations.is_empty() || can_reserve, why)?;
     require(spec.security_groups.len() <= MAX_GROUPS, &format!("securityGroups has more than {MAX_GROUPS} groups"))?;
     let too_many = format!("tags and labelTags have more than {} entries between them", tags::MAX_CUSTOM);
     require(spec.tags.len() + spec.label_tags.len() <= tags::MAX_CUSTOM, &too_many)?;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
-use provider_core::{Architecture, HumanDuration, ImageId, SecurityGroupId};
+use provider_core::{Architecture, CapacityReservationId, HumanDuration, ImageId, SecurityGroupId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::boot_script::Runtime;
+use crate::cost::Dollars;
 use crate::ec2::RootVolume;
 
 /// What kind of instance a pod gets.
@@ -42,8 +43,8 @@ use crate::ec2::RootVolume;
 pub struct InstanceClassSpec {
     /// The machine image for each architecture.
     pub images: Images,
-    /// The allowed instance types, in order of preference; `*` and `?` are wildcards. A pod gets the smallest that
-    /// fits, and of equal ones the earliest.
+    /// The allowed instance types; `*` and `?` are wildcards. A pod gets the cheapest that fits. Without prices it gets
+    /// the smallest, and of equal ones the earliest.
     #[schemars(length(min = 1, max = 64))]
     pub instance_types: Vec<String>,
     /// The instances' security groups. A security group policy that matches a pod replaces them.
@@ -94,6 +95,17 @@ pub struct InstanceClassSpec {
     /// The most instances of this class at one time, pools included.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_instances: Option<u32>,
+    /// Limits on what the pods of a namespace may cost in this class. Of several that match, the lowest holds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub budgets: Vec<Budget>,
+    /// How long a pod may run. Then it is stopped gracefully, and fails with `MaxLifetimeExceeded`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lifetime: Option<HumanDuration>,
+    /// Capacity Reservations and Capacity Blocks that are used before any other capacity.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub capacity_reservations: Vec<CapacityReservationId>,
     /// The namespaces that may use the class, with wildcards.
     #[serde(default = "all_namespaces")]
     pub namespaces: Vec<String>,
@@ -121,6 +133,18 @@ impl InstanceClassSpec {
         let spec = serde_json::json!({ "images": images, "instanceTypes": instance_types });
         serde_json::from_value(spec).expect("every other field has a default")
     }
+}
+
+/// A limit on the hourly price of a namespace's pods.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Budget {
+    /// The namespaces, with wildcards. Each has a budget of its own.
+    #[schemars(length(min = 1))]
+    pub namespaces: Vec<String>,
+    /// In dollars, such as "1.50".
+    pub max_hourly: Dollars,
 }
 
 /// A machine image for each architecture.
@@ -192,7 +216,7 @@ pub struct WarmPool {
     /// How many are prepared and then stopped.
     #[schemars(range(max = 10000))]
     pub stopped: u32,
-    /// The members' type, one of `instanceTypes`. The default is the smallest.
+    /// The members' type, one of `instanceTypes`. The default is the cheapest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_type: Option<String>,
     /// Container images that members pull ahead of time.

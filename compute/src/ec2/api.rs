@@ -5,7 +5,8 @@ use provider_core::cloud::CloudError;
 use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId, VolumeId};
 
 use super::types::{
-    Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags, Volume,
+    CapacityReservation, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page,
+    Tags, Volume,
 };
 
 provider_core::actions! {
@@ -19,6 +20,7 @@ provider_core::actions! {
     DESCRIBE_IMAGES = "DescribeImages",
     DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
     DESCRIBE_INSTANCES = "DescribeInstances",
+    DESCRIBE_RESERVATIONS = "DescribeCapacityReservations",
     DESCRIBE_SUBNETS = "DescribeSubnets",
     DESCRIBE_VOLUMES = "DescribeVolumes",
     DETACH_VOLUME = "DetachVolume",
@@ -85,6 +87,11 @@ pub trait Ec2: Send + Sync {
 
     /// Releases one dedicated host.
     async fn release_host(&self, id: &HostId) -> Result<(), CloudError>;
+
+    /// One page of the active capacity reservations. It is called only if a class names one, and fails by default.
+    async fn describe_reservations(&self, _token: Option<String>) -> Result<Page<CapacityReservation>, CloudError> {
+        Err(unsupported(action::DESCRIBE_RESERVATIONS))
+    }
 
     /// Those of these volumes that exist. This and the next two are for persistent volumes, and fail by default.
     async fn describe_volumes(&self, _ids: &[VolumeId]) -> Result<Vec<Volume>, CloudError> {

@@ -10,7 +10,7 @@ use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate, all_pages};
 use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
 use super::api::{Ec2, action};
-use super::types::{Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page};
+use super::types::{CapacityReservation, Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page};
 
 /// How long EC2 may deny that a new resource exists.
 pub const VISIBLE_WITHIN: Duration = Duration::from_mins(5);
@@ -109,6 +109,10 @@ impl Ec2Client {
 
     pub async fn hosts(&self) -> Result<Vec<Host>, CloudError> {
         self.all_pages(action::DESCRIBE_HOSTS, |token| self.api.describe_hosts(token)).await
+    }
+
+    pub async fn reservations(&self) -> Result<Vec<CapacityReservation>, CloudError> {
+        self.all_pages(action::DESCRIBE_RESERVATIONS, |token| self.api.describe_reservations(token)).await
     }
 
     /// A host that is gone counts as released, as the try after a lost reply finds it so.

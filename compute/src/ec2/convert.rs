@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use provider_core::{Architecture, OperatingSystem};
 
 use super::types::{
-    CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType, LaunchRequest, RootVolume,
-    Tags, USUAL_MAX_VOLUMES, Volume, VolumeAttachment,
+    CapacityReservation, CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType,
+    LaunchRequest, RootVolume, Tags, USUAL_MAX_VOLUMES, Volume, VolumeAttachment,
 };
 
 pub fn parse<T: FromStr>(text: Option<&str>) -> Option<T> {
@@ -138,8 +138,25 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         kept_volumes: kept.iter().filter_map(|ebs| parse(ebs.volume_id())).collect(),
         volumes: volumes.iter().filter_map(|ebs| ebs.volume_id().map(Into::into)).collect(),
         launched_at: timestamp(instance.launch_time()),
+        ended_at: instance.state_transition_reason().and_then(transition_time),
+        host: parse(instance.placement().and_then(sdk::Placement::host_id)),
         client_token: instance.client_token().unwrap_or_default().into(),
         tags: tags(instance.tags()),
+    })
+}
+
+/// From a text such as `User initiated (2026-12-31 10:00:00 GMT)`.
+fn transition_time(reason: &str) -> Option<Timestamp> {
+    format!("{}Z", reason.rsplit_once('(')?.1.strip_suffix(" GMT)")?).parse().ok()
+}
+
+pub fn reservation(reservation: &sdk::CapacityReservation) -> Option<CapacityReservation> {
+    Some(CapacityReservation {
+        id: parse(reservation.capacity_reservation_id())?,
+        instance_type: reservation.instance_type()?.into(),
+        zone: reservation.availability_zone()?.into(),
+        available: count(reservation.available_instance_count()),
+        is_block: reservation.reservation_type() == Some(&sdk::CapacityReservationType::CapacityBlock),
     })
 }
 

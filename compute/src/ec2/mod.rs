@@ -24,7 +24,7 @@ pub use fenced::fenced_client;
 #[cfg(feature = "ec2")]
 pub use sdk::SdkEc2;
 pub use types::{
-    CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter, InstanceState, InstanceType,
-    LaunchRequest, Page, RootVolume, Tags, Volume, VolumeAttachment,
+    CapacityReservation, CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter,
+    InstanceState, InstanceType, LaunchRequest, Page, RootVolume, Tags, Volume, VolumeAttachment,
 };
 pub(crate) use types::{EBS_DRIVER, StateReason};

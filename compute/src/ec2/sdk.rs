@@ -11,8 +11,8 @@ use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetI
 use super::api::{Ec2, action};
 use super::convert::{self, filter, parse, strings};
 use super::types::{
-    CapacityType, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page, Tags,
-    Volume,
+    CapacityReservation, CapacityType, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType,
+    LaunchRequest, Page, Tags, Volume,
 };
 
 /// [`Ec2`] on the AWS SDK.
@@ -36,7 +36,15 @@ impl SdkEc2 {
             .http_tokens(sdk::HttpTokensState::Required)
             // An account can switch this on by default, and EC2 then refuses tag keys with a slash, as ours have.
             .instance_metadata_tags(sdk::InstanceMetadataTagsState::Disabled);
-        let spot = || sdk::InstanceMarketOptionsRequest::builder().market_type(sdk::MarketType::Spot).build();
+        let market = match &request.reservation {
+            Some(reservation) => reservation.is_block.then_some(sdk::MarketType::CapacityBlock),
+            None => (request.market == CapacityType::Spot).then_some(sdk::MarketType::Spot),
+        };
+        let market = market.map(|market| sdk::InstanceMarketOptionsRequest::builder().market_type(market).build());
+        let reservation = request.reservation.as_ref().map(|reservation| {
+            let target = sdk::CapacityReservationTarget::builder().capacity_reservation_id(reservation.id.as_str());
+            sdk::CapacityReservationSpecification::builder().capacity_reservation_target(target.build()).build()
+        });
         let on_host = |host: &HostId| sdk::Placement::builder().tenancy(sdk::Tenancy::Host).host_id(host.as_str());
         self.client
             .run_instances()
@@ -53,7 +61,8 @@ impl SdkEc2 {
             .user_data(base64::engine::general_purpose::STANDARD.encode(&request.user_data))
             .metadata_options(metadata.build())
             .instance_initiated_shutdown_behavior(sdk::ShutdownBehavior::Terminate)
-            .set_instance_market_options((request.market == CapacityType::Spot).then(spot))
+            .set_instance_market_options(market)
+            .set_capacity_reservation_specification(reservation)
             .set_placement(request.host.as_ref().map(|host| on_host(host).build()))
             .set_tag_specifications(convert::tags_for(&[Instance, Volume, NetworkInterface], &request.tags))
     }
@@ -204,6 +213,12 @@ impl Ec2 for SdkEc2 {
                 Err(CloudError::new(action::RELEASE_HOSTS, code, message))
             }
         }
+    }
+
+    async fn describe_reservations(&self, token: Option<String>) -> Result<Page<CapacityReservation>, CloudError> {
+        let call = self.client.describe_capacity_reservations().filters(filter("state", &["active"]));
+        let reply = send!(action::DESCRIBE_RESERVATIONS, call.max_results(1000).set_next_token(token))?;
+        Ok(page(reply.capacity_reservations().iter().filter_map(convert::reservation), reply.next_token()))
     }
 
     async fn describe_volumes(&self, ids: &[VolumeId]) -> Result<Vec<Volume>, CloudError> {

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use provider_core::{
-    Architecture, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId, SubnetId, VolumeId,
+    Architecture, CapacityReservationId, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId,
+    SubnetId, VolumeId,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -197,6 +198,10 @@ pub struct Instance {
     pub kept_volumes: Vec<VolumeId>,
     /// When it was launched or last started.
     pub launched_at: Option<Timestamp>,
+    /// When it was told to stop or to terminate, if EC2 says.
+    pub ended_at: Option<Timestamp>,
+    /// Its dedicated host.
+    pub host: Option<HostId>,
     /// The client token of its launch.
     pub client_token: String,
     /// Its tags.
@@ -219,6 +224,8 @@ impl Instance {
             volumes: Vec::new(),
             kept_volumes: Vec::new(),
             launched_at: None,
+            ended_at: None,
+            host: None,
             client_token: String::new(),
             tags: Tags::new(),
         }
@@ -322,6 +329,8 @@ pub struct LaunchRequest {
     pub user_data: String,
     /// Their dedicated host.
     pub host: Option<HostId>,
+    /// The reservation that they use.
+    pub reservation: Option<CapacityReservation>,
     /// Tags for the instances, their volumes and their interfaces.
     pub tags: Tags,
 }
@@ -343,9 +352,26 @@ impl LaunchRequest {
             deleted_devices: Vec::new(),
             user_data: String::new(),
             host: None,
+            reservation: None,
             tags: Tags::new(),
         }
     }
+}
+
+/// A Capacity Reservation or a Capacity Block that is active.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CapacityReservation {
+    /// Its id.
+    pub id: CapacityReservationId,
+    /// The type that it is for.
+    pub instance_type: String,
+    /// Its zone.
+    pub zone: String,
+    /// How many more instances it can take.
+    pub available: u32,
+    /// Whether it is a Capacity Block.
+    pub is_block: bool,
 }
 
 /// Whether a dedicated host can be used.

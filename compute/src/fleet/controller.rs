@@ -14,6 +14,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::metrics::Metrics;
 use super::model::{Effect, Job, Model, Ticket};
+use crate::cost::Record;
 
 pub type EventSink = Box<dyn Fn(&Pod, PodEvent) + Send + Sync>;
 
@@ -40,6 +41,7 @@ pub struct Controller {
     pub model_changed: Notify,
     pub collect_garbage: Notify,
     pub correct_tags: Notify,
+    pub write_records: Notify,
     all_pods: watch::Sender<()>,
 }
 
@@ -53,9 +55,14 @@ struct Owned {
 
 impl Controller {
     pub fn new(model: Model, clock: Clock, events: EventSink) -> Self {
-        let (workers, pods, due, model_changed, collect_garbage, correct_tags, all_pods) = Default::default();
+        let (workers, pods, due, model_changed, collect_garbage, correct_tags, write_records, all_pods) =
+            Default::default();
         let (owned, metrics) = (Mutex::new(Owned { model, workers, pods, due }), Metrics::new());
-        Self { owned, clock, events, metrics, model_changed, collect_garbage, correct_tags, all_pods }
+        Self { owned, clock, events, metrics, model_changed, collect_garbage, correct_tags, write_records, all_pods }
+    }
+
+    pub fn now(&self) -> jiff::Timestamp {
+        self.clock.now()
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Model) -> T) -> T {
@@ -136,9 +143,32 @@ impl Controller {
                 Effect::Event(pod, event) => (self.events)(&pod, event),
                 Effect::Warn(cause) => tracing::warn!(reason = cause.reason, "{}", cause.message),
                 Effect::Terminating(id, why) => tracing::info!(instance = %id, "terminating: {why}"),
+                Effect::PodEnded(record) => log(&record),
+                Effect::WriteRecords => self.write_records.notify_one(),
+                Effect::Interrupted(class) => _ = self.metrics.interruptions.get_or_create(&[("class", class)]).inc(),
                 Effect::OrphanFound => _ = self.metrics.orphans.inc(),
             }
         }
         result
     }
+}
+
+fn log(record: &Record) {
+    let (Some(pod), Some(ending), end) = (&record.pod, &record.ending, record.accrued_at) else { return };
+    tracing::info!(
+        namespace = pod.namespace,
+        name = pod.name,
+        uid = pod.uid,
+        owner = pod.owner,
+        class = record.class,
+        instance = (record.id != pod.uid).then_some(&record.id),
+        instance_type = record.instance_type,
+        market = %record.market,
+        zone = record.zone,
+        seconds = record.pod_time(end).as_secs(),
+        peak_memory_bytes = ending.peak_memory_bytes,
+        cost = record.hourly.map(|_| record.pod_cost(end).as_f64()),
+        reason = ending.reason,
+        "a pod has ended"
+    );
 }

@@ -1,12 +1,13 @@
 //! The fleet's metrics.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{Atomic, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 
@@ -30,16 +31,16 @@ impl Source {
 
 type ClassLabels = [(&'static str, String); 2];
 
-/// Gauges by class and state.
+/// Gauges by class and one more label.
 #[derive(Default)]
-pub(crate) struct ClassGauges {
-    family: Family<ClassLabels, Gauge>,
+pub(crate) struct ClassGauges<N = i64, A = AtomicI64> {
+    family: Family<ClassLabels, Gauge<N, A>>,
     shown: Mutex<Vec<ClassLabels>>,
 }
 
-impl ClassGauges {
+impl<N: Default, A: Atomic<N> + Default> ClassGauges<N, A> {
     /// Sets these and removes the others. A scrape that runs meanwhile misses none that stays.
-    pub fn replace(&self, values: BTreeMap<ClassLabels, u32>) {
+    pub fn replace(&self, values: BTreeMap<ClassLabels, impl Copy + Into<N>>) {
         for (labels, value) in &values {
             self.family.get_or_create(labels).set((*value).into());
         }
@@ -55,6 +56,7 @@ impl ClassGauges {
 pub(crate) struct Readings {
     pub instances: BTreeMap<ClassLabels, u32>,
     pub pool_targets: BTreeMap<ClassLabels, u32>,
+    pub hourly: BTreeMap<ClassLabels, f64>,
     pub pods: usize,
     pub launches: usize,
 }
@@ -64,6 +66,8 @@ pub(crate) struct Metrics {
     pub instances: ClassGauges,
     pub pool_targets: ClassGauges,
     pub queues: Family<[(&'static str, &'static str); 1], Gauge>,
+    pub hourly: ClassGauges<f64, AtomicU64>,
+    pub interruptions: Family<[(&'static str, String); 1], Counter>,
     pub orphans: Counter,
     pub boot_failures: Counter,
 }
@@ -75,6 +79,8 @@ impl Metrics {
             instances: ClassGauges::default(),
             pool_targets: ClassGauges::default(),
             queues: Family::default(),
+            hourly: ClassGauges::default(),
+            interruptions: Family::default(),
             orphans: Counter::default(),
             boot_failures: Counter::default(),
         }
@@ -88,6 +94,11 @@ impl Metrics {
         registry.register("instances", help, self.instances.family.clone());
         let help = "The size that warm pools should have, by class and state (warm, stopped)";
         registry.register("pool_target", help, self.pool_targets.family.clone());
+        let help =
+            "What an hour costs at list prices, by class and pod_namespace, which is empty for pools and idle hosts";
+        registry.register("hourly_cost_dollars", help, self.hourly.family.clone());
+        let help = "Spot instances that EC2 has taken back, by class";
+        registry.register("spot_interruptions", help, self.interruptions.clone());
         let help = "What waits in the fleet, by queue (pods, launch, describe, terminate)";
         registry.register("fleet_queue_depth", help, self.queues.clone());
         registry.register(

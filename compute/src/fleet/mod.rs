@@ -5,6 +5,7 @@
 
 mod cluster;
 mod controller;
+mod meter;
 mod metrics;
 #[cfg(any(test, feature = "mock"))]
 mod mock;
@@ -15,6 +16,7 @@ mod tests;
 mod workers;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
@@ -33,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 #[cfg(any(test, feature = "mock"))]
 pub use cluster::MockCluster;
 pub use cluster::{Cluster, KubeCluster, PodRecord};
+pub use meter::Meter;
 #[cfg(any(test, feature = "mock"))]
 pub use mock::{MockAccount, RunningFleet};
 #[cfg(feature = "ec2")]
@@ -42,8 +45,10 @@ pub use status::{FleetStatus, InstancePhase, InstanceStatus, PendingPod};
 use self::controller::{Controller, EventSink};
 use self::model::Model;
 use self::workers::obtain::WaitingPod;
-use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, sync};
+use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, prices, records, sync};
 use crate::agent::Agents;
+use crate::archive::LogArchive;
+use crate::cost::PriceList;
 use crate::ec2::{Ec2, Ec2Client};
 pub use crate::settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
 
@@ -57,6 +62,8 @@ pub struct FleetParts {
     ca_pem: String,
     groups: Option<Arc<dyn GroupSource>>,
     namespaces: Option<kube::Client>,
+    prices: Option<Arc<dyn PriceList>>,
+    records: Option<(LogArchive, Duration)>,
     events: EventSink,
     gate: Gate,
     clock: Clock,
@@ -78,6 +85,8 @@ impl FleetParts {
             ca_pem,
             groups: None,
             namespaces: None,
+            prices: None,
+            records: None,
             events,
             gate: Gate::default(),
             clock: Clock::default(),
@@ -94,6 +103,16 @@ impl FleetParts {
     /// watches the namespaces.
     pub fn namespace_classes(self, client: kube::Client) -> Self {
         Self { namespaces: Some(client), ..self }
+    }
+
+    /// Has the cheapest type launched. Without it, types go by size and a class with a budget launches nothing.
+    pub fn prices(self, source: Arc<dyn PriceList>) -> Self {
+        Self { prices: Some(source), ..self }
+    }
+
+    /// Keeps a [`Record`](crate::cost::Record) of each instance in `archive`, until `keep_for` after its end.
+    pub fn records(self, archive: LogArchive, keep_for: Duration) -> Self {
+        Self { records: Some((archive, keep_for)), ..self }
     }
 
     /// Tells `record`, which must not block, what happens to the instances of running pods.
@@ -116,6 +135,8 @@ impl FleetParts {
 #[derive(Clone)]
 pub struct Fleet {
     context: Arc<Context>,
+    prices: Option<Arc<dyn PriceList>>,
+    records: Option<(LogArchive, Duration)>,
     stopped: CancellationToken,
 }
 
@@ -126,10 +147,13 @@ impl Fleet {
     /// If a setting cannot work.
     pub fn new(settings: FleetSettings, parts: FleetParts) -> Result<Self, SettingsError> {
         settings.validate()?;
-        let (settings, FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, events, gate, clock }) =
-            (Arc::new(settings), parts);
+        let (
+            settings,
+            FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, prices, records, events, gate, clock },
+        ) = (Arc::new(settings), parts);
         let mut model = Model::new(settings.clone(), ca_pem, rand::random(), Instant::now());
         namespaces.iter().for_each(|_| model.await_namespaces());
+        records.iter().for_each(|_| model.await_records());
         let controller = Controller::new(model, clock, events);
         let (ec2, bootstraps) = (Ec2Client::new(ec2, gate), Semaphore::new(MAX_BOOTSTRAPS));
         let (bootstrap_pacer, claim_pacer, planned, boot_failure_turn, stopped) = Default::default();
@@ -147,7 +171,7 @@ impl Fleet {
             planned,
             boot_failure_turn,
         };
-        Ok(Self { context: Arc::new(context), stopped })
+        Ok(Self { context: Arc::new(context), prices, records, stopped })
     }
 
     /// Does the fleet's work, and never returns. Only one process may run a node's fleet at a time.
@@ -165,6 +189,13 @@ impl Fleet {
         tasks.spawn(groups::watch_policies(context.clone()));
         tasks.spawn(garbage_collection::run(context.clone()));
         tasks.spawn(sync::correct_owner_tags(context.clone()));
+        tasks.spawn(prices::follow_reservations(context.clone()));
+        if let Some(source) = self.prices.clone() {
+            tasks.spawn(prices::follow_prices(context.clone(), source));
+        }
+        if let Some((archive, keep_for)) = self.records.clone() {
+            tasks.spawn(records::run(context.clone(), archive, keep_for));
+        }
         tasks.spawn(async move { context.ec2.run().await });
         while let Some(ended) = tasks.join_next().await {
             pass_on_panic(ended);
@@ -175,6 +206,11 @@ impl Fleet {
     pub fn register_metrics(&self, registry: &mut Registry) {
         self.context.controller.metrics.register(registry);
         self.context.ec2.gate.register_metrics(registry);
+    }
+
+    /// What [`InstancePods`](crate::InstancePods) needs for prices, lifetimes and records.
+    pub fn meter(&self) -> Meter {
+        Meter(self.context.clone())
     }
 
     /// Its classes, instances and waiting pods.

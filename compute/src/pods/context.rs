@@ -14,8 +14,10 @@ use tokio::sync::{Semaphore, broadcast};
 use super::PodSettings;
 use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
+use super::replacements::Replacements;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::fleet::Meter;
 use crate::volumes::Volumes;
 
 /// A kubelet that falls further behind than this rereads every report.
@@ -34,6 +36,7 @@ pub(super) struct Parts {
     pub network_policies: Option<NetworkPolicies>,
     pub ecr: Option<Arc<EcrImages>>,
     pub volumes: Option<Arc<Volumes>>,
+    pub meter: Option<Meter>,
     pub clock: Clock,
 }
 
@@ -44,6 +47,7 @@ pub(super) struct Context {
     pub connections: Pacer,
     pub differences: Arc<Differences>,
     pub image_sizes: ImageSizes,
+    pub replacements: Replacements,
     /// How many pods' agents answer, and how many do not.
     pub answering: Gauge,
     pub unreachable: Gauge,
@@ -61,6 +65,7 @@ impl Context {
             connections: Pacer::default(),
             differences: Arc::default(),
             image_sizes: ImageSizes::default(),
+            replacements: Replacements::default(),
             answering: Gauge::default(),
             unreachable: Gauge::default(),
             lost_instances: Counter::default(),

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
@@ -25,6 +27,8 @@ pub(super) struct DesiredState {
     /// When the grace period ends, once the pod is to stop.
     pub stop_by: Option<Instant>,
     pub forgotten: bool,
+    /// That of its class.
+    pub max_lifetime: Option<Duration>,
     /// The labels that the manager last saw, from which the instance's tags and groups follow.
     pub synced_labels: Arc<Option<BTreeMap<String, String>>>,
 }
@@ -60,6 +64,8 @@ pub(super) struct PodEntry {
     pub readers: TaskTracker,
     /// Whether the pod had finished before this process took it on.
     pub was_adopted_finished: bool,
+    /// On its present instance; 0 if unknown.
+    pub peak_memory_bytes: AtomicU64,
     report: Mutex<PodReport>,
 }
 
@@ -77,11 +83,13 @@ impl PodEntry {
                 spec: desired,
                 stop_by: None,
                 forgotten: false,
+                max_lifetime: None,
                 synced_labels: Arc::default(),
             }),
             source: watch::Sender::new(Source::Unknown),
             policy: watch::Sender::new(None),
             readers: TaskTracker::new(),
+            peak_memory_bytes: AtomicU64::new(0),
             report: Mutex::new(report),
         }
     }

@@ -1,15 +1,19 @@
 //! The [`PodLifecycle`] that runs each pod on an instance of its own.
 
+mod blockers;
 mod claim;
 mod connection;
 mod context;
 mod ecr;
+mod ending;
 mod entry;
 #[cfg(test)]
 mod fixtures;
 mod image_sizes;
 mod network;
+mod obtain;
 mod placement;
+mod replacements;
 mod resize;
 mod settings;
 mod spec;
@@ -51,6 +55,7 @@ use self::context::{Context, Parts};
 use self::entry::PodEntry;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::fleet::Meter;
 use crate::volumes::Volumes;
 
 /// Longer grace periods would overflow a deadline.
@@ -87,6 +92,7 @@ impl InstancePods {
             network_policies: None,
             ecr: None,
             volumes: None,
+            meter: None,
             clock: Clock::default(),
         })
     }
@@ -125,6 +131,11 @@ impl InstancePodsBuilder {
     /// Gives pods their persistent volumes. The caller runs it. Without it, a pod that has one is refused.
     pub fn volumes(self, volumes: Arc<Volumes>) -> Self {
         Self(Parts { volumes: Some(volumes), ..self.0 })
+    }
+
+    /// Shows each pod's price, holds it to its class's `maxLifetime`, and records how it ends.
+    pub fn meter(self, meter: Meter) -> Self {
+        Self(Parts { meter: Some(meter), ..self.0 })
     }
 
     /// Reads ECR for pods whose images are there.

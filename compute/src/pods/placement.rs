@@ -37,8 +37,11 @@ pub(super) fn moves(pod: &Pod) -> bool {
 
 /// Says why a pod has no instance. For these reasons it would still be unscheduled on an ordinary cluster.
 pub(super) fn wait(report: &mut PodReport, cause: Cause) {
-    const QUEUED: [&str; 8] = [
+    const QUEUED: [&str; 11] = [
         PROVISIONING,
+        "BudgetExceeded",
+        "PriceUnknown",
+        "ReplacementBackOff",
         "HostScrubbing",
         "InstanceCapReached",
         "InsufficientCapacity",

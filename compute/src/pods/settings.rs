@@ -15,6 +15,8 @@ pub struct PodSettings {
     pub give_up_after: HumanDuration,
     /// How long a finished pod's instance is kept for its logs to be archived.
     pub archive_time_limit: HumanDuration,
+    /// How long a pod that has started no container may keep failing to, before it gives its instance back for a while.
+    pub start_timeout: HumanDuration,
 }
 
 impl Default for PodSettings {
@@ -23,6 +25,7 @@ impl Default for PodSettings {
             unready_after: HumanDuration::from_secs(15),
             give_up_after: HumanDuration::from_secs(600),
             archive_time_limit: HumanDuration::from_secs(60),
+            start_timeout: HumanDuration::from_secs(300),
         }
     }
 }

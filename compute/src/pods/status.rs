@@ -107,7 +107,7 @@ pub(super) fn cause(reported: &v1::Cause) -> Cause {
     Cause::new(clip_name(&reported.reason), clip(&reported.message))
 }
 
-fn waiting(reason: &str, message: &str) -> ContainerState {
+pub(super) fn waiting(reason: &str, message: &str) -> ContainerState {
     let waiting = ContainerStateWaiting { reason: some(clip_name(reason)), message: some(clip(message)) };
     ContainerState { waiting: Some(waiting), ..ContainerState::default() }
 }

@@ -1,6 +1,7 @@
 //! Sending an agent what is wanted and passing on what it says, over one connection.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -29,7 +30,7 @@ const STATUS_BURST: u32 = 50;
 /// Why a session has ended.
 pub(super) enum Disconnect {
     Broken(AgentError),
-    /// The instance is about to end or is too small, and a pod that will move has stopped.
+    /// The instance is about to end, is too small or is of no use yet, and a pod that will move has stopped.
     Reclaimed(Cause),
 }
 
@@ -42,6 +43,7 @@ pub(super) struct SyncSession {
     image_bytes: u64,
     /// Open until the first container runs on a freshly claimed instance.
     start: Option<(Instant, Span)>,
+    began: Instant,
     pub may_have_run: bool,
     last_event: u64,
     /// An earlier process has recorded the events before this time.
@@ -87,6 +89,7 @@ impl SyncSession {
         Self {
             events_since: if adopted { nanos(entry.context.parts.clock.now()) } else { 0 },
             start: start.map(|span| (Instant::now(), tracing::info_span!(parent: &span, "start_containers"))),
+            began: Instant::now(),
             may_have_run: adopted,
             image_bytes: annotations::image_size(allocation.pod()).unwrap_or(0),
             last_event: 0,
@@ -191,10 +194,14 @@ impl SyncSession {
         self.observed.threats = placement::Threats::of(reported);
         let interruption = reported.interruption.as_ref().map(status::cause);
         let will_move = interruption.is_some() && (placement::moves(pod) || !self.may_have_run) && !desired.is_ending();
-        if let Some(cause) = self.lack_of_disk(reported).filter(|_| !desired.is_ending()) {
+        let timed_out = reported.failure.as_ref().filter(|failure| failure.reason == vm_agent_proto::START_TIMEOUT);
+        if let Some(cause) =
+            self.lack_of_disk(reported).or(timed_out.map(status::cause)).filter(|_| !desired.is_ending())
+        {
             self.may_have_run = false;
             return Some(cause);
         }
+        self.account_for(pod, reported);
         self.entry.edit_report(|report| {
             report.unreachable = None;
             report.sandbox_ready = Some(reported.sandbox_ready);
@@ -221,6 +228,18 @@ impl SyncSession {
             *next = *last + ecr::RETRY;
         }
         interruption.filter(|_| will_move && reported.finished)
+    }
+
+    fn account_for(&self, pod: &Pod, reported: &v1::PodStatus) {
+        let context = &self.entry.context;
+        self.entry.peak_memory_bytes.fetch_max(reported.peak_memory_bytes, Ordering::Relaxed);
+        match (&reported.interruption, &context.parts.meter) {
+            (Some(cause), Some(meter)) if cause.reason == "SpotInterruption" => {
+                meter.spot_interrupted(&self.instance.id)
+            }
+            (None, _) if reported.failure.is_some() => context.replacements.failed(pod, self.began, Instant::now()),
+            _ => {}
+        }
     }
 
     /// The agent's cause, if it has ended a pod that never ran and a larger disk may help.
@@ -275,6 +294,9 @@ impl SyncSession {
             return Ok(());
         };
         let mut spec = spec::build(&desired.spec, allocated, &self.instance, &volumes);
+        spec.lifetime_ends =
+            desired.max_lifetime.and_then(|time| spec::after_start(&desired.spec.pod, time)).unwrap_or(0);
+        spec.start_timeout_seconds = self.entry.context.parts.settings.start_timeout.0.as_secs();
         if self.observed.is_of_revision_1 {
             spec.resources = Some(spec::resources::stated_by_pod(allocated));
         }

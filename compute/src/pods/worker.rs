@@ -2,35 +2,43 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
-use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, Progress, error_chain};
-use tokio::sync::Notify;
+use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, error_chain};
 use tokio::time::Instant;
-use tracing::{Instrument, Span};
 
 use super::claim::claim;
 use super::connection::{AgentConnection, Loss};
 use super::entry::{DesiredState, PodEntry, Source};
+use super::obtain::obtain;
 use super::placement::{self, Binding};
 use super::volumes::PodVolumes;
-use super::{network, spec, status, teardown};
-use crate::class::{Requests, annotations};
+use super::{ending, network, status, teardown};
+use crate::class::annotations;
+use crate::cost::Ending;
 
 /// After the grace period, an agent has this long to kill what is left and say so.
 const STOP_MARGIN: Duration = Duration::from_secs(15);
 const CLOUD_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
 const PANIC_RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(1));
+/// How long a pod that could not start stays without an instance.
+const START_RETRY: Backoff = Backoff::new(Duration::from_mins(2), Duration::from_mins(30));
 /// Only the latest few can still be in the pod's status.
 const MAX_ENDED: usize = 8;
 
 pub(super) async fn run(entry: Arc<PodEntry>) {
-    let mut worker = PodWorker { entry: entry.clone(), held: None, ended: Vec::new() };
+    let mut worker = PodWorker {
+        entry: entry.clone(),
+        held: None,
+        ended: Vec::new(),
+        is_recorded: false,
+        start_pauses: START_RETRY,
+    };
     tokio::select! {
         biased;
         () = entry.until(|desired| desired.forgotten) => {}
@@ -38,6 +46,7 @@ pub(super) async fn run(entry: Arc<PodEntry>) {
         () = worker.reconcile_despite_panics() => entry.until(|desired| desired.forgotten).await,
     }
     worker.release().boxed().await;
+    worker.record_without_instance();
     entry.volumes.iter().for_each(|state| state.drop_hold());
     if let Err(error) = entry.archive_entry().remove().boxed().await {
         tracing::warn!(pod = %entry.uid, error = error_chain(&error), "archived logs not removed");
@@ -49,6 +58,9 @@ struct PodWorker {
     /// The instance that must be released, whenever the pod goes.
     held: Option<InstanceId>,
     ended: Vec<InstanceId>,
+    /// Whether any record tells of the pod.
+    is_recorded: bool,
+    start_pauses: Backoff,
 }
 
 /// How the pod's time on one instance ended.
@@ -102,6 +114,7 @@ impl PodWorker {
             }
         }
         self.entry.volumes.iter().for_each(|state| state.drop_hold());
+        self.record_without_instance();
         self.entry.source.send_replace(Source::Archive);
         self.entry.edit_report(|report| {
             report.finished = true;
@@ -149,6 +162,7 @@ impl PodWorker {
         };
         tokio::select! {
             biased;
+            never = follow_terms(&entry, &instance.id) => match never {},
             outcome = self.await_binding_end(&instance, allocatable) => outcome,
             never = follow_volumes => match never {},
             loss = connection.follow() => Outcome::Lost(loss),
@@ -226,7 +240,9 @@ impl PodWorker {
     async fn handle_instance_loss(&mut self, loss: Loss) -> bool {
         let entry = self.entry.clone();
         tracing::warn!(pod = %entry.uid, "{}", loss.cause.message);
-        entry.context.lost_instances.inc();
+        let has_timed_out = loss.cause.reason == vm_agent_proto::START_TIMEOUT;
+        entry.context.lost_instances.inc_by((!has_timed_out).into());
+        self.record_ending(Some(loss.cause.clone()));
         entry.event(PodEvent::warning(loss.cause.clone()));
         if let Some(id) = self.held.clone() {
             if loss.has_ended {
@@ -252,17 +268,22 @@ impl PodWorker {
         entry.edit_report(|report| {
             (report.unreachable, report.waiting, report.sandbox_ready) = (None, None, Some(false));
             if goes_on {
-                report.containers = status::after_move(&pod, &report.containers);
+                if !has_timed_out {
+                    report.containers = status::after_move(&pod, &report.containers);
+                }
                 (report.placement, report.disruption) = (None, None);
             } else if !has_outcome {
                 placement::mark_disrupted(report, &loss.cause);
-                report.failure.get_or_insert(loss.cause);
+                report.failure.get_or_insert(loss.cause.clone());
                 // So the failure is written only while the pod's status names that instance.
                 report.placement = lost.map(|id| Placement { id, replaces: None });
                 report.finished = true;
             }
         });
-        if goes_on {
+        if goes_on && has_timed_out {
+            self.release().await;
+            self.pause_after_timeout(&loss.cause).await;
+        } else if goes_on {
             entry.event(PodEvent::normal(Cause::new("Moving", "Starting the pod on a fresh instance")));
         } else if !has_outcome {
             let has_moved = |pod: &Pod| matches!(placement::binding(pod, &self.ended), Binding::Bound(_));
@@ -273,6 +294,34 @@ impl PodWorker {
         }
         self.release().await;
         goes_on
+    }
+
+    /// A new image ends the pause.
+    async fn pause_after_timeout(&mut self, cause: &Cause) {
+        let (entry, pause, before) = (&self.entry, self.start_pauses.step(), self.entry.pod());
+        let message = format!("{}. It has no instance until its next try, in {} s", cause.message, pause.as_secs());
+        entry.source.send_replace(Source::Nowhere);
+        entry.edit_report(|report| placement::wait(report, Cause::new(&cause.reason, message)));
+        let _ = tokio::time::timeout(pause, entry.until(|it| it.is_ending() || it.spec.pod.spec != before.spec)).await;
+    }
+
+    /// Tells the meter why the pod leaves the instance that it holds, or has ended without one.
+    fn record_ending(&mut self, loss: Option<Cause>) {
+        let (entry, Some(meter)) = (&self.entry, &self.entry.context.parts.meter) else { return };
+        let (pod, is_deleted) = (entry.pod(), entry.desired.borrow().forgotten);
+        let moved = || Cause::new("Moved", "The pod goes on elsewhere");
+        let Cause { reason, message } =
+            loss.or_else(|| ending::cause(&pod, &entry.report(), is_deleted)).unwrap_or_else(moved);
+        let peak_memory_bytes = Some(entry.peak_memory_bytes.swap(0, Ordering::Relaxed)).filter(|bytes| *bytes > 0);
+        meter.pod_ended(&pod, self.held.as_ref(), Ending { reason, message, peak_memory_bytes });
+        self.is_recorded = true;
+    }
+
+    fn record_without_instance(&mut self) {
+        let has_cause = ending::cause(&self.entry.pod(), &self.entry.report(), self.entry.desired.borrow().forgotten);
+        if !self.is_recorded && !self.entry.was_adopted_finished && has_cause.is_some() {
+            self.record_ending(None);
+        }
     }
 
     /// Another controller has given the pod a new instance, so nothing that was heard of the lost one counts.
@@ -290,6 +339,7 @@ impl PodWorker {
 
     async fn release(&mut self) {
         let Some(id) = self.held.clone() else { return };
+        self.record_ending(None);
         self.release_volumes().boxed().await;
         teardown::drain_readers(&self.entry).await;
         let mut backoff = CLOUD_RETRY;
@@ -306,63 +356,18 @@ impl PodWorker {
     }
 }
 
-/// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
-async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
-    let parts = &entry.context.parts;
-    if let Some(cause) = spec::refusal(&entry.pod(), parts.volumes.is_some()) {
-        entry.event(PodEvent::warning(cause.clone()));
-        entry.edit_report(|report| placement::wait(report, cause));
-        // None of the fields that are refused can be edited.
-        return std::future::pending().await;
-    }
-    let (for_waiting, for_events, volumes_lost) =
-        (Arc::downgrade(entry), Arc::downgrade(entry), Arc::new(Notify::new()));
-    let tell_lost = volumes_lost.clone();
-    let progress = Progress::new(
-        move |cause| {
-            let Some(entry) = for_waiting.upgrade() else { return };
-            entry.edit_report(|report| placement::wait(report, cause));
-            if PodVolumes::of(&entry).is_some_and(|volumes| !volumes.hold_while_queued(entry.report().is_queued)) {
-                tell_lost.notify_one();
-            }
-        },
-        move |event| for_events.upgrade().map_or((), |entry| entry.event(event)),
-    );
-    let requests = |pod: &Pod| pod.spec.as_ref().and_then(|spec| Requests::of(spec).ok());
-    let mut backoff = CLOUD_RETRY;
+/// Keeps the pod's price and lifetime current.
+async fn follow_terms(entry: &PodEntry, id: &InstanceId) -> std::convert::Infallible {
+    let Some(meter) = &entry.context.parts.meter else { return std::future::pending().await };
+    let mut changes = meter.watch();
     loop {
-        let of_volumes = match PodVolumes::of(entry) {
-            Some(volumes) => volumes.acquire().await,
-            None => Default::default(),
-        };
-        let pod = entry.pod();
-        let edited = entry.until(|desired| {
-            let (now, before) = (&desired.spec.pod.metadata, &pod.metadata);
-            now.annotations != before.annotations
-                || now.labels != before.labels
-                || requests(&desired.spec.pod) != requests(&pod)
-        });
-        let mut annotated = entry.context.image_sizes.annotate(&pod);
-        if !of_volumes.is_empty() {
-            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes);
-        }
-        let obtaining = parts.compute.obtain(annotated.clone(), progress.clone());
-        tokio::select! {
-            biased;
-            obtained = obtaining.instrument(tracing::info_span!(parent: span, "obtain_instance")) => match obtained {
-                Ok(instance) => {
-                    entry.labels_synced(&pod);
-                    entry.edit_report(|report| report.waiting = None);
-                    return (instance, annotated);
-                }
-                Err(error) => {
-                    progress.waiting(Cause::new("InstanceUnavailable", error_chain(&error)));
-                    backoff.wait().await;
-                }
-            },
-            () = edited => {}
-            () = volumes_lost.notified() => {}
-        }
+        let terms = meter.terms(id);
+        entry.edit_report(|report| report.annotations.extend(terms.annotations));
+        entry
+            .desired
+            .send_if_modified(|it| std::mem::replace(&mut it.max_lifetime, terms.max_lifetime) != terms.max_lifetime);
+        // The sender lives as long as the meter.
+        let _ = changes.changed().await;
     }
 }
 

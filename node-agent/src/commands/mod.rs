@@ -1,7 +1,9 @@
 //! The commands by which people look after an installation.
 
 pub mod cleanup;
+pub mod cost;
 pub mod doctor;
+pub mod history;
 pub mod iam_policy;
 pub mod import;
 pub mod manifests;
@@ -9,4 +11,5 @@ pub mod nodes;
 pub mod output;
 pub mod status;
 
+mod records;
 mod target;

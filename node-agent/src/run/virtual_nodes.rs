@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use compute::InstancePods;
 use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
+use compute::cost::AwsPriceList;
 use compute::ec2::SdkEc2;
 use compute::fleet::{Fleet, FleetParts, KubeCluster};
 use compute::volumes::Volumes;
@@ -74,7 +75,10 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let region = replica.aws.region().map(ToString::to_string);
     let volumes = Arc::new(Volumes::new(kube.clone(), ec2.clone(), gate.clone(), region));
     let cluster = Arc::new(KubeCluster::new(kube.clone()));
-    let parts = FleetParts::new(ec2, agents.clone(), cluster, authority.certificate_pem()).gate(gate);
+    let parts = FleetParts::new(ec2, agents.clone(), cluster, authority.certificate_pem())
+        .gate(gate)
+        .prices(Arc::new(AwsPriceList::new(&replica.aws)))
+        .records(archive.clone(), settings.log_archive.keep_records_for.0);
     let fleet = fleet(leader, nodes, parts).await?;
     let (routes, watch_routes) = services::watch(kube.clone());
     let network_policies = NetworkPolicies::new(kube.clone());
@@ -84,6 +88,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .routes(routes)
         .network_policies(network_policies.clone())
         .volumes(volumes.clone())
+        .meter(fleet.meter())
         .ecr_images(ecr);
     let pods = Arc::new(pods.build());
 

@@ -107,6 +107,10 @@ id!(
     SecurityGroupId, "sg-", "a security group id", "sg-0123456789abcdef0"
 );
 id!(
+    /// An EC2 Capacity Reservation or Capacity Block.
+    CapacityReservationId, "cr-", "a capacity reservation id", "cr-0123456789abcdef0"
+);
+id!(
     /// An EBS volume.
     VolumeId, "vol-", "a volume id", "vol-0123456789abcdef0"
 );

@@ -40,7 +40,7 @@ pub(super) struct Family {
     pub neuron: Option<&'static str>,
     /// The vCPUs of a dedicated host; 0 if there are none.
     pub host_vcpus: u32,
-    mib_per_vcpu: u32,
+    pub mib_per_vcpu: u32,
     sizes: &'static [&'static [Size]],
 }
 

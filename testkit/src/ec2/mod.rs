@@ -31,6 +31,7 @@ mod cloud;
 mod faults;
 mod front;
 mod hypervisor;
+mod prices;
 mod resources;
 mod seeds;
 mod settings;
@@ -47,5 +48,5 @@ pub use resources::{
     VolumeSpec,
 };
 pub use seeds::{InstanceSeed, InterfaceSeed, VolumeSeed};
-pub use settings::{Bucket, CapacityPool, Delays, Quotas, Settings, Throttle};
+pub use settings::{Bucket, CapacityPool, CapacityReservation, Delays, Quotas, Settings, Throttle};
 pub use simulator::{Simulator, SimulatorError};

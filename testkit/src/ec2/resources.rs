@@ -63,6 +63,12 @@ pub struct Instance {
     pub state: InstanceState,
     /// Why it stopped or ended.
     pub state_reason: Option<StateReason>,
+    /// When it was told to stop or to terminate.
+    #[serde(default)]
+    pub transition_time: Option<Timestamp>,
+    /// The capacity reservation that it was launched in.
+    #[serde(default)]
+    pub capacity_reservation_id: Option<String>,
     /// When it was launched or last started.
     pub launch_time: Timestamp,
     /// Its type.

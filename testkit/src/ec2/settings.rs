@@ -29,6 +29,8 @@ pub struct Settings {
     pub denied_resources: BTreeSet<String>,
     /// Pairs of instance type and zone that are not offered: launching one gives `Unsupported`.
     pub not_offered: BTreeSet<(String, String)>,
+    /// Targeted capacity reservations, by id.
+    pub capacity_reservations: BTreeMap<String, CapacityReservation>,
     /// Refuses trunk interfaces and associations, as EC2 does unless it has enabled them for the account.
     pub trunking_disabled: bool,
     /// Makes tags in instance metadata the account's default, under which a launch may have no tag key with a slash.
@@ -58,6 +60,17 @@ impl Settings {
         };
         Self { delays, throttles: Throttle::published(), ..Self::default() }
     }
+}
+
+/// Room for instances of one type in one zone, even while that is sold out.
+#[derive(Clone, Debug)]
+pub struct CapacityReservation {
+    /// The type's name.
+    pub instance_type: String,
+    /// The zone.
+    pub zone: String,
+    /// How many.
+    pub count: u32,
 }
 
 /// How long changes take.

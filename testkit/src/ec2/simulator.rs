@@ -94,6 +94,11 @@ impl Simulator {
         self.write(|cloud| cloud.ecr = Some((registry, address)));
     }
 
+    /// The dollars that the launched instances, their disks and the allocated hosts have cost so far.
+    pub fn billed(&self) -> f64 {
+        self.read(|cloud| cloud.billed())
+    }
+
     /// Adds a fault. Where several would hit one call, the oldest does.
     pub fn inject(&self, fault: Fault) {
         self.write(|cloud| cloud.faults.add(fault));

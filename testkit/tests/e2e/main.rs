@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "all of this crate is test code")]
 
 mod commands;
+mod cost;
 mod examples;
 mod faults;
 mod harness;

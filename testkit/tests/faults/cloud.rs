@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use aws_sdk_ec2::config::retry::RetryConfig;
 use aws_sdk_ec2::config::{Builder, StalledStreamProtectionConfig};
 use aws_smithy_runtime_api::client::http::{
@@ -10,10 +11,15 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
+use compute::cost::{AwsPriceList, ListPrices, PriceList, SpotPrices};
+use provider_core::cloud::CloudError;
+use tokio::sync::OnceCell;
+use tokio::time::sleep;
 
+use crate::judge;
 use crate::sabotage::Sabotage;
 use crate::wire::{Traffic, Wire};
-use crate::judge;
+use crate::world::World;
 
 /// Each controller lists the types when it starts, and parsing all of them would take most of a run's time.
 const OFFERED_TYPES: &str =
@@ -41,6 +47,29 @@ pub fn client(wire: &Arc<Wire>) -> aws_sdk_ec2::Client {
         .retry_config(RetryConfig::disabled())
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
     aws_sdk_ec2::Client::from_conf(config.build())
+}
+
+/// Reading the whole price list takes longer than the rest of a run, so it is done once.
+pub struct Prices(pub Arc<Wire>);
+
+static PRICES: OnceCell<(ListPrices, SpotPrices)> = OnceCell::const_new();
+
+pub async fn read_prices(world: &World) {
+    let list = AwsPriceList::new(&world.ec2.sdk_config());
+    PRICES.set((list.list_prices().await.unwrap(), list.spot_prices().await.unwrap())).unwrap();
+}
+
+#[async_trait]
+impl PriceList for Prices {
+    async fn list_prices(&self) -> Result<ListPrices, CloudError> {
+        sleep(self.0.world.dice.millis(0..3000)).await;
+        Ok(PRICES.get().unwrap().0.clone())
+    }
+
+    async fn spot_prices(&self) -> Result<SpotPrices, CloudError> {
+        sleep(self.0.world.dice.millis(0..3000)).await;
+        Ok(PRICES.get().unwrap().1.clone())
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -41,7 +41,7 @@ pub fn first_settings() -> FleetSettings {
 
 pub struct Controllers {
     world: Arc<World>,
-    archive: LogArchive,
+    pub archive: LogArchive,
     /// Of all that were ever started, in order.
     wires: Mutex<Vec<Arc<Wire>>>,
 }
@@ -81,13 +81,14 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
 
     let cluster = Arc::new(KubeCluster::new(kube.clone()));
     let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2)), agents.clone(), cluster, "a certificate").clock(clock);
+    let parts = parts.prices(Arc::new(cloud::Prices(wire.clone()))).records(archive.clone(), Duration::from_hours(24));
     let policies = wire.world.has_policies.then(|| Arc::new(Policies(watch::Sender::new(()))));
     let parts = policies.iter().fold(parts, |parts, policies| parts.groups(policies.clone()));
     let fleet = Fleet::new(fleet_settings, parts).unwrap();
     let (routes, watch_routes) = services::watch(kube.clone());
     let mut settings = PodSettings::default();
     settings.give_up_after = HumanDuration(GIVE_UP_AFTER);
-    let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive).settings(settings);
+    let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive).settings(settings).meter(fleet.meter());
     let volumes = Arc::new(Volumes::new(kube.clone(), Arc::new(SdkEc2::new(&ec2)), Gate::default(), None));
     let mut pods: Arc<dyn PodLifecycle> = Arc::new(pods.volumes(volumes.clone()).routes(routes).clock(clock).build());
     if wire.world.suffers(Sabotage::PlacementsCountAsRecorded) {

@@ -30,6 +30,7 @@ pub enum Invariant {
     DataIsNotFormatted,
     ClaimKeepsVolume,
     TrueOutcome,
+    TrueCost,
     Liveness,
     NoPanicOrSpin,
 }

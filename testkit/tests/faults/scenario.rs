@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::agents::Power;
 use crate::chaos::{Chaos, LONGEST_SPELL, Mishap};
 use crate::controller::{CLUSTER, Controllers, NODE};
-use crate::journal::Report;
+use crate::journal::{Invariant, Report};
 use crate::runner::Plan;
 use crate::sabotage::Sabotage;
 use crate::workload::Workload;
 use crate::world::World;
-use crate::{judge, volumes};
+use crate::{cloud, judge, volumes};
 
 /// What a hundred seeds must come across, besides each mishap.
 pub const EXPECTED: &[&str] = &[
@@ -41,11 +41,13 @@ pub const EXPECTED: &[&str] = &[
 /// A pod is watched for longer than garbage collection takes to come round, so that a late mistake is seen too.
 const LEAST_CALM: Duration = Duration::from_secs(135);
 const LONGEST_CALM: Duration = Duration::from_mins(25);
+const COST_TOLERANCE: f64 = 0.02;
 const LOOK_EVERY: Duration = Duration::from_secs(20);
 
 pub async fn play(plan: Plan) -> Report {
     let world = World::new(&plan);
     tokio::spawn(world.ec2.host(Arc::new(Power(world.clone()))));
+    cloud::read_prices(&world).await;
     add_foreign_resources(&world);
     volumes::create_claims(&world);
     tokio::spawn(volumes::judge_deletions(world.clone()));
@@ -65,7 +67,22 @@ pub async fn play(plan: Plan) -> Report {
         workload.delete_all_pods();
         settle(&world, workload, LOOK_EVERY).await;
     }
+    if !world.journal.has_violations() {
+        judge_cost(&world, &chaos.controllers).await;
+    }
     world.journal.report()
+}
+
+async fn judge_cost(world: &World, controllers: &Controllers) {
+    sleep(LOOK_EVERY).await;
+    let records = controllers.archive.records(jiff::Timestamp::UNIX_EPOCH).await.unwrap();
+    let (reported, billed) =
+        (records.iter().map(|it| it.cost(world.clock.now()).as_f64()).sum::<f64>(), world.ec2.billed());
+    world.journal.note("run", format_args!("the records say ${reported:.6}, and the account's meter ${billed:.6}"));
+    if (reported - billed).abs() > billed * COST_TOLERANCE {
+        records.iter().for_each(|record| world.journal.note("record", serde_json::json!(record)));
+        world.journal.violate(Invariant::TrueCost, format_args!("${reported:.6} is reported of ${billed:.6}"));
+    }
 }
 
 /// Each seed has a few kinds, which then meet each other far more often than in an even mix of all.

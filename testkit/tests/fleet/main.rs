@@ -5,6 +5,7 @@
 mod accounts;
 mod api_server;
 mod caps;
+mod cost;
 mod failures;
 mod fallback;
 mod hosts;

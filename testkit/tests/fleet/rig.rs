@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use compute::agent::{Agent, AgentError, Agents, MockAgent};
+use compute::archive::LogArchive;
 use compute::class::{Classes, InstanceClass, InstanceClassStatus};
+use compute::cost::AwsPriceList;
 use compute::ec2::SdkEc2;
 use compute::fleet::{Cluster, Fleet, FleetParts, FleetSettings, InstancePhase, PodRecord};
 use futures::StreamExt;
@@ -44,6 +46,8 @@ pub struct World {
     /// The groups that policies give to all pods; `None` while they cannot be told.
     pub policy: watch::Sender<Option<Vec<&'static str>>>,
     policy_changes: watch::Sender<()>,
+    /// Fleets that join from now on know prices, and keep their records here.
+    pub archive: OnceLock<LogArchive>,
     /// The events of running pods.
     events: Mutex<Vec<Cause>>,
 }
@@ -179,6 +183,9 @@ impl Rig {
         let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2.client())), world.clone(), world.clone(), "CA");
         let listener = world.clone();
         let parts = parts.events(move |_, event| listener.events.lock().push(event.cause));
+        let parts = world.archive.get().into_iter().fold(parts, |parts, archive| {
+            parts.prices(Arc::new(AwsPriceList::new(&ec2.sdk_config()))).records(archive.clone(), 1000 * HOUR)
+        });
         let fleet =
             Fleet::new(settings.clone(), parts.groups(world.clone()).clock(Clock::starting_at(ec2.now()))).unwrap();
         let runner = fleet.clone();

@@ -55,6 +55,11 @@ pub trait Runtime: Send + Sync {
         None
     }
 
+    /// The most memory that the pod has held at once, if the runtime knows.
+    async fn pod_peak_memory_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// What the pod has used up of its instance, for which it is evicted. It is asked every few seconds, and after a
     /// run has `failed`, when it should also tell what was used up at that run's end. By default nothing.
     async fn exhausted(&self, _failed: Option<&RunId>) -> Option<Resource> {

@@ -21,6 +21,9 @@ pub(super) trait Backend: Send + Sync + 'static {
     fn clean_up(&self, id: &RunId, files: &RunFiles) -> io::Result<()>;
     fn usage(&self, id: &RunId, files: &RunFiles) -> io::Result<Usage>;
     fn pod_cpu_nanos(&self) -> Option<u64>;
+    fn pod_peak_memory_bytes(&self) -> Option<u64> {
+        None
+    }
     /// Of what the pod's cgroup limits.
     fn exhausted(&self, after_failure: bool) -> Option<Resource>;
     fn release_pod(&self) -> Result<(), Error>;

@@ -214,6 +214,10 @@ impl Runtime for Runs {
         self.clone().with_backend(|backend| backend.pod_cpu_nanos()).await
     }
 
+    async fn pod_peak_memory_bytes(&self) -> Option<u64> {
+        self.clone().with_backend(|backend| backend.pod_peak_memory_bytes()).await
+    }
+
     async fn exhausted(&self, failed: Option<&RunId>) -> Option<Resource> {
         let (settings, failed) = (self.settings.clone(), failed.map(|id| RunFiles::new(&self.settings, id)));
         let look = move |backend: &dyn Backend| {

@@ -124,13 +124,21 @@ pub(crate) struct End {
     pub reason: String,
     pub message: String,
     pub finished_at: Nanos,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_peak_memory_bytes: Option<u64>,
 }
 
 impl End {
     /// Nobody saw how the run ended.
     pub fn lost(finished_at: Nanos) -> Self {
         let message = "The container could not be located when the pod was terminated".into();
-        Self { exit_code: 137, reason: "ContainerStatusUnknown".into(), message, finished_at }
+        Self {
+            exit_code: 137,
+            reason: "ContainerStatusUnknown".into(),
+            message,
+            finished_at,
+            pod_peak_memory_bytes: None,
+        }
     }
 }
 

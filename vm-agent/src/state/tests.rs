@@ -111,6 +111,6 @@ fn opens_version_1() {
     assert_eq!((kill.why, kill.grace_ends, kill.stage), (KillReason::PodStopping, 90, KillStage::Signalled(60)));
     assert_eq!(
         previous.end,
-        Some(End { exit_code: 3, reason: "Error".into(), message: "bye".into(), finished_at: 40 })
+        Some(End { exit_code: 3, reason: "Error".into(), message: "bye".into(), finished_at: 40, ..End::default() })
     );
 }

@@ -155,6 +155,13 @@ impl Host {
             0 => "Completed",
             _ => "Error",
         };
-        End { exit_code: exit.code, reason: reason.into(), message, finished_at: exit.finished_at }
+        let pod_peak_memory_bytes = self.runtime.pod_peak_memory_bytes().await;
+        End {
+            exit_code: exit.code,
+            reason: reason.into(),
+            message,
+            finished_at: exit.finished_at,
+            pod_peak_memory_bytes,
+        }
     }
 }

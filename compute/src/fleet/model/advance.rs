@@ -37,6 +37,7 @@ impl Model {
         }
         let now = self.now;
         self.unavailable.expire(now);
+        self.ledger.expire(self.wall_time);
         self.restart.expire(now);
         self.restart.forget_known(&self.instances);
         self.keep_for_returning_pods();
@@ -112,6 +113,7 @@ impl Model {
         });
         Snapshot {
             now: self.now,
+            spent: self.spent(&demands),
             demands,
             pools: self.catalog.pools().collect(),
             unclaimed: self.instances.unclaimed().collect(),
@@ -126,6 +128,11 @@ impl Model {
             hosts: self.hosts.snapshot(self.wall_time),
             hosts_are_fresh: self.hosts.are_fresh(self.now),
             allocations: self.hosts.allocations.values().collect(),
+            prices: &self.prices,
+            price_error: self.price_error.as_ref(),
+            image_sizes: &self.image_sizes,
+            spot_load: self.instances.by_spot_offering().clone(),
+            reservations: self.reservations.clone(),
         }
     }
 
@@ -141,7 +148,9 @@ impl Model {
                     _ => Source::Cold,
                 };
                 self.instances.set_role(&id, Role::Claimed(Claim::new(Some(waiter.pod.clone()), ClaimState::Assigned)));
-                waiter.status = WaitStatus::Assigned(id, source);
+                self.instances.edit(&id, |instance| instance.namespace = Some(waiter.shown.namespace.clone()));
+                waiter.status = WaitStatus::Assigned(id.clone(), source);
+                self.meter_claim(&id, source);
                 self.effects.push(Effect::WakePod(ticket));
             }
             Step::Start(id) => self.instances.set_stage(&id, Stage::Starting, |it| it.for_pods = true),

@@ -20,9 +20,9 @@ use crate::tags;
 /// For this long after a change of ours, EC2 may still list the tags and groups from before it.
 const STALE_FOR: Duration = Duration::from_secs(10);
 
-/// As much of a pod as its tags and groups depend on. Thousands are kept.
+/// As much of a pod as its tags, its groups and its record depend on. Thousands are kept.
 pub fn pod_details(pod: &Pod) -> Arc<Pod> {
-    let ObjectMeta { name, namespace, uid, labels, .. } = pod.metadata.clone();
+    let ObjectMeta { name, namespace, uid, labels, owner_references, .. } = pod.metadata.clone();
     let annotations =
         annotations::get(pod, annotations::TAGS).map(|text| [(annotations::TAGS.into(), text.into())].into());
     let spec = pod.spec.as_ref().map(|spec| PodSpec {
@@ -31,7 +31,7 @@ pub fn pod_details(pod: &Pod) -> Arc<Pod> {
         host_network: spec.host_network,
         ..PodSpec::default()
     });
-    let metadata = ObjectMeta { name, namespace, uid, labels, annotations, ..ObjectMeta::default() };
+    let metadata = ObjectMeta { name, namespace, uid, labels, annotations, owner_references, ..ObjectMeta::default() };
     Arc::new(Pod { metadata, spec, status: None })
 }
 

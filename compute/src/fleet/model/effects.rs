@@ -8,6 +8,7 @@ use provider_core::{HostId, InstanceId};
 
 use super::pending::Ticket;
 use super::planner::{Allocation, Launch};
+use crate::cost::Record;
 
 pub enum Effect {
     /// Replaces an instance's worker with one for its present role.
@@ -26,6 +27,10 @@ pub enum Effect {
     Warn(Cause),
     Terminating(InstanceId, String),
     OrphanFound,
+    PodEnded(Box<Record>),
+    WriteRecords,
+    /// EC2 has interrupted a Spot instance of this class.
+    Interrupted(String),
 }
 
 /// A call to EC2 that is about no one instance. A string is its client token.

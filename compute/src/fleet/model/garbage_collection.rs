@@ -150,6 +150,10 @@ impl Model {
                 (claim.state, claim.pod) = (ClaimState::Recorded, Some(pod.uid.clone()));
             }
         })?;
+        self.instances.edit(id, |instance| {
+            let pod = instance.claim().and_then(|claim| pods.by_uid.get(claim.pod.as_ref()?));
+            instance.namespace = pod.map(|pod| pod.namespace.clone()).or(instance.namespace.take());
+        });
         self.terminate(id, Trigger::Listed(pods))
     }
 }

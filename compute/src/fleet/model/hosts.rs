@@ -56,6 +56,11 @@ impl Hosts {
         self.known.values().map(view).collect()
     }
 
+    /// Each with the class that we allocated it for.
+    pub fn listed(&self) -> impl Iterator<Item = (&Host, &Option<String>)> {
+        self.known.values().map(|known| (&known.host, &known.class))
+    }
+
     pub fn are_fresh(&self, now: Instant) -> bool {
         self.listed_at.is_some_and(|time| now < time + POLL * 2)
     }

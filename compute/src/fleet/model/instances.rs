@@ -9,8 +9,9 @@ use provider_core::{InstanceId, PodUid, SecurityGroupId, SubnetId};
 use tokio::time::Instant;
 
 use super::effects::Effect;
+use super::offerings::Offering;
 use super::planner::{Stage, Unclaimed};
-use crate::ec2::{Instance, InstanceState, VISIBLE_WITHIN};
+use crate::ec2::{CapacityType, Instance, InstanceState, VISIBLE_WITHIN};
 use crate::settings::FleetSettings;
 use crate::tags::OwnerTags;
 
@@ -33,6 +34,9 @@ pub struct ManagedInstance {
     pub switched_at: Option<Instant>,
     /// When its agent first answered after that.
     pub ready_since: Option<Instant>,
+    /// That of the pod which has it or had it, if the pod is known.
+    pub namespace: Option<String>,
+    pub is_interrupted: bool,
 }
 
 pub enum Role {
@@ -93,6 +97,8 @@ impl ManagedInstance {
             known_since,
             switched_at,
             ready_since,
+            namespace: None,
+            is_interrupted: false,
         }
     }
 
@@ -111,6 +117,12 @@ impl ManagedInstance {
 
     pub fn pod(&self) -> Option<&Arc<Pod>> {
         self.claim()?.details.as_ref()
+    }
+
+    pub fn spot_offering(&self) -> Option<Offering> {
+        let Instance { instance_type, market, subnet, .. } = &self.observed;
+        let subnet = subnet.as_ref().filter(|_| *market == CapacityType::Spot)?.clone();
+        Some(Offering { instance_type: instance_type.clone(), market: *market, subnet })
     }
 
     pub fn is_terminating(&self) -> bool {
@@ -150,6 +162,9 @@ pub struct Instances {
     by_pod: BTreeMap<PodUid, BTreeSet<InstanceId>>,
     by_class: BTreeMap<String, Counts>,
     by_subnet: BTreeMap<SubnetId, u32>,
+    by_spot_offering: BTreeMap<Offering, u32>,
+    /// Since the ledger last looked.
+    changed: BTreeSet<InstanceId>,
     /// Why instances have ended. A stale listing must not bring them back.
     tombstones: BTreeMap<InstanceId, String>,
     oldest_tombstones: VecDeque<InstanceId>,
@@ -179,6 +194,18 @@ impl Instances {
 
     pub fn by_subnet(&self) -> &BTreeMap<SubnetId, u32> {
         &self.by_subnet
+    }
+
+    pub fn by_spot_offering(&self) -> &BTreeMap<Offering, u32> {
+        &self.by_spot_offering
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<InstanceId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        self.changed.extend(self.all.keys().cloned());
     }
 
     pub fn tombstone(&self, id: &InstanceId) -> Option<&str> {
@@ -249,12 +276,14 @@ impl Instances {
             self.oldest_tombstones.pop_front().map(|oldest| self.tombstones.remove(&oldest));
         }
         self.effects.push(Effect::StopWorker(id.clone()));
+        self.changed.insert(id.clone());
         self.take(id)
     }
 
     fn put(&mut self, instance: ManagedInstance) {
         let id = instance.observed.id.clone();
         self.count(&instance, 1);
+        self.changed.insert(id.clone());
         if instance.unclaimed().is_some() {
             self.unclaimed.insert(id.clone());
         }
@@ -291,6 +320,11 @@ impl Instances {
         };
         if add(&mut counts.all) == 0 {
             self.by_class.remove(&instance.owner.class);
+        }
+        if let Some(offering) = instance.spot_offering()
+            && add(self.by_spot_offering.entry(offering.clone()).or_default()) == 0
+        {
+            self.by_spot_offering.remove(&offering);
         }
         if let Some(subnet) = &instance.observed.subnet
             && add(self.by_subnet.entry(subnet.clone()).or_default()) == 0

@@ -27,6 +27,9 @@ impl Model {
         let (owner, now) = (&launch.launch_spec.owner, self.now);
         self.batch_size = (self.batch_size + self.batch_size.div_ceil(2)).min(MAX_BATCH as u32);
         self.hosts.occupy(&launch, instances.len() as u32, now);
+        if let Some(Some(reservation)) = launch.reservation.as_ref().and_then(|it| self.reservations.get_mut(&it.id)) {
+            reservation.available = reservation.available.saturating_sub(instances.len() as u32);
+        }
         for instance in instances {
             let unclaimed = Unclaimed {
                 id: instance.id.clone(),
@@ -43,13 +46,16 @@ impl Model {
             };
             let managed = ManagedInstance::new(instance.clone(), owner.clone(), Role::Unclaimed(unclaimed), now);
             self.instances.add(ManagedInstance { launch_groups: Some(instance.groups.clone()), ..managed });
+            self.meter(&instance.id, Some(self.disk_of(&launch.launch_spec)));
             // The reply to a repeated call may tell of instances that have ended since.
             self.observe(&instance.id, Some(&instance));
         }
     }
 
     pub fn launch_failed(&mut self, token: String, error: &CloudError, was_unanswered: bool) {
-        let Some(Launch { launch_spec, offering, host, count, .. }) = self.launches.remove(&token) else { return };
+        let Some(Launch { launch_spec, offering, host, reservation, count, .. }) = self.launches.remove(&token) else {
+            return;
+        };
         // A lack of capacity shows that the token was unused; any other error may hide an earlier success.
         if was_unanswered && !matches!(error.class, ErrorClass::NoCapacity | ErrorClass::SubnetFull | ErrorClass::Quota)
         {
@@ -65,6 +71,9 @@ impl Model {
         match (error.class, host) {
             _ if is_throttled || is_too_large => self.batch_size = (self.batch_size.min(count) / 2).max(1),
             _ if error.code == "IdempotentInstanceTerminated" => {}
+            _ if let Some(reservation) = reservation => {
+                self.mark_unavailable(Unavailable::Reservation(reservation.id), REFUSED_FOR, explain(error));
+            }
             (class, Some(host)) if class == ErrorClass::NoCapacity || error.code.contains("Host") => {
                 self.mark_unavailable(Unavailable::Host(host), HOST_REFUSED_FOR, explain(error));
             }
@@ -94,6 +103,8 @@ impl Model {
             Ok(listed) => {
                 self.unavailable.remove(&Unavailable::HostListing);
                 self.hosts.replace(listed, &self.settings, began, self.now);
+                self.meter_hosts();
+                self.end_unlisted_hosts();
             }
             Err(error) => self.mark_unavailable(Unavailable::HostListing, REFUSED_FOR, explain(&error)),
         }
@@ -106,6 +117,7 @@ impl Model {
             Ok(id) => {
                 let host = Host { allocated_at: Some(self.wall_time), tags, ..Host::new(id, &instance_type, &zone) };
                 self.hosts.add(host, class, self.now);
+                self.meter_hosts();
             }
             Err(error) => {
                 self.mark_unavailable(
@@ -119,5 +131,6 @@ impl Model {
 
     pub fn host_released(&mut self, id: &HostId) {
         self.hosts.mark_released(id, self.now);
+        self.meter_hosts();
     }
 }

@@ -29,6 +29,7 @@ impl Model {
             None if instance.is_new(self.now) => return,
             None => return self.lose(id, "is no longer known to EC2", StateReason::Other),
             Some(seen) if seen.state.is_final() => {
+                self.meter_end(seen);
                 return self.lose(id, &with_reason("was terminated", seen), StateReason::of(seen));
             }
             Some(seen) => seen,
@@ -68,10 +69,14 @@ impl Model {
             (Some(_), _) => self.count_boot_failure(id, &format!("{what} while booting"), reason),
             (None, _) => {}
         }
+        if reason == StateReason::InsufficientCapacity {
+            self.spot_interrupted(id);
+        }
         self.mark_terminated(id, what);
     }
 
     pub fn mark_terminated(&mut self, id: &InstanceId, what: &str) {
+        self.ledger.end(id.as_str(), self.wall_time, self.wall_time);
         if let Some(instance) = self.instances.remove(id, format!("instance {id} {what}")) {
             self.unavailable.ended(&instance.owner.spec_hash, id);
         }

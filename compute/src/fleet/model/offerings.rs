@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use provider_core::cloud::Backoff;
 use provider_core::pod::Cause;
-use provider_core::{HostId, HumanDuration, InstanceId, SubnetId};
+use provider_core::{CapacityReservationId, HostId, HumanDuration, InstanceId, SubnetId};
 use tokio::time::Instant;
 
 use crate::class::LaunchSpec;
@@ -23,7 +23,7 @@ const BOOT_PAUSES: Backoff = Backoff::new(Duration::from_secs(10), Duration::fro
 const MAX_BOOT_FAILURES: usize = 1000;
 
 /// Where and how an instance is bought.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Offering {
     pub instance_type: String,
     pub market: CapacityType,
@@ -42,6 +42,13 @@ pub enum Unavailable {
         zone: String,
         market: CapacityType,
     },
+    /// It can be had, but comes after all other Spot.
+    Interrupted {
+        instance_type: String,
+        zone: String,
+        market: CapacityType,
+    },
+    Reservation(CapacityReservationId),
     Subnet(SubnetId),
     /// A quota, a permission or a wrong parameter.
     Refused {
@@ -65,6 +72,10 @@ impl Unavailable {
             zone: zone.into(),
             market: offering.market,
         }
+    }
+
+    pub fn interrupted(offering: &Offering, zone: &str) -> Self {
+        Self::Interrupted { instance_type: offering.instance_type.clone(), zone: zone.into(), market: offering.market }
     }
 
     pub fn refused(

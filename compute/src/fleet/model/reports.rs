@@ -36,6 +36,7 @@ impl Model {
             Ok((types, zones)) => self.catalog.set_types(types, zones),
             Err(cause) => self.catalog.type_error = Some(cause),
         }
+        self.instances.mark_all_changed();
         self.effects.push(Effect::WakeAllPods);
     }
 
@@ -126,6 +127,11 @@ impl Model {
                 counts.claimed,
                 counts.terminating,
             ]));
+        }
+        for ((class, namespace), hourly) in self.hourly_costs() {
+            readings
+                .hourly
+                .insert([("class", class.to_owned()), ("pod_namespace", namespace.to_owned())], hourly.as_f64());
         }
         for pool in self.catalog.pools() {
             for (state, count) in [("warm", pool.spec.running), ("stopped", pool.spec.stopped)] {

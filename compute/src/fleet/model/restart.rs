@@ -81,6 +81,11 @@ impl Restart {
         self.recorded.values().map(|class| (class, 1)).chain(self.unfound.iter().map(|(class, count)| (class, *count)))
     }
 
+    /// Whether a pod of this class runs on an instance that EC2 has not listed.
+    pub fn misses_instance_of(&self, class: &str) -> bool {
+        self.recorded.values().any(|own| own == class)
+    }
+
     pub fn forget_known(&mut self, instances: &Instances) {
         self.recorded.retain(|id, _| !instances.is_known(id));
     }

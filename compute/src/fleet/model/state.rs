@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use provider_core::InstanceId;
 use provider_core::pod::Cause;
+use provider_core::{CapacityReservationId, ImageId, InstanceId};
 use tokio::time::Instant;
 
 use super::catalog::Catalog;
@@ -17,7 +17,8 @@ use super::offerings::{Offering, UNAVAILABLE_FOR, Unavailable, UnavailableOfferi
 use super::pending::PendingPods;
 use super::planner::Launch;
 use super::restart::Restart;
-use crate::ec2::MAX_BATCH;
+use crate::cost::{Ledger, Prices};
+use crate::ec2::{CapacityReservation, MAX_BATCH};
 use crate::settings::FleetSettings;
 
 /// Instances that a launch may have made without telling us. They count against caps until a listing can be trusted.
@@ -54,6 +55,13 @@ pub struct Model {
     pub(super) is_synced: bool,
     /// When any agent last answered.
     pub(super) last_answer: Option<Instant>,
+    pub(super) prices: Prices,
+    pub(super) price_error: Option<Cause>,
+    /// The size of each image's root volume in GiB.
+    pub(super) image_sizes: BTreeMap<ImageId, u32>,
+    pub(super) ledger: Ledger,
+    /// `None` for one that is not active.
+    pub(super) reservations: BTreeMap<CapacityReservationId, Option<CapacityReservation>>,
     /// Makes client tokens unique.
     pub(super) serial: u64,
     pub(super) effects: Vec<Effect>,
@@ -81,6 +89,11 @@ impl Model {
             listing_error: None,
             is_synced: false,
             last_answer: None,
+            prices: Prices::default(),
+            price_error: None,
+            image_sizes: BTreeMap::new(),
+            ledger: Ledger::default(),
+            reservations: BTreeMap::new(),
             serial,
             effects: Vec::new(),
         }
@@ -91,6 +104,7 @@ impl Model {
     }
 
     pub fn take_effects(&mut self) -> impl Iterator<Item = Effect> + use<> {
+        self.meter_changes();
         self.instances.take_effects().into_iter().chain(std::mem::take(&mut self.effects))
     }
 

@@ -79,6 +79,7 @@ pub async fn write_status(context: Arc<Context>) {
 fn set_gauges(Context { controller, ec2, .. }: &Context) {
     let (readings, metrics) = (controller.read(Model::readings), &controller.metrics);
     metrics.instances.replace(readings.instances);
+    metrics.hourly.replace(readings.hourly);
     metrics.pool_targets.replace(readings.pool_targets);
     let depths = [readings.pods, readings.launches, ec2.describe.depth(), ec2.terminate.depth()];
     for (queue, depth) in ["pods", "launch", "describe", "terminate"].into_iter().zip(depths) {

@@ -39,7 +39,11 @@ async fn send(
                 tracing::warn!("{error}");
                 context.controller.update(|model| model.launch_delayed(token, &error));
             }
-            volumes => break launch.request(&context.settings, token, volumes?),
+            volumes => {
+                let volumes = volumes?;
+                context.controller.update(|model| model.image_described(&launch.launch_spec.image, volumes.root_gib));
+                break launch.request(&context.settings, token, volumes);
+            }
         }
         backoff.wait().await;
     };

@@ -10,6 +10,8 @@ pub mod groups;
 mod launch;
 pub mod obtain;
 mod power;
+pub mod prices;
+pub mod records;
 pub mod sync;
 
 pub use context::Context;

@@ -53,6 +53,8 @@ pub(super) fn build(
         restart_policy: restart_policy(pod).into(),
         termination_grace_seconds: spec.termination_grace_period_seconds.map_or(DEFAULT_GRACE_SECONDS, unsigned),
         deadline: deadline(pod).unwrap_or_default(),
+        lifetime_ends: 0,
+        start_timeout_seconds: 0,
         containers,
         volumes,
         hosts_file: inputs.hosts_file.clone(),
@@ -100,8 +102,11 @@ fn parse_restart_policy(name: &str) -> v1::RestartPolicy {
 }
 
 fn deadline(pod: &Pod) -> Option<i64> {
-    let allowed = Duration::from_secs(unsigned(pod.spec.as_ref()?.active_deadline_seconds?));
-    pod.status.as_ref()?.start_time.as_ref()?.0.checked_add(allowed).ok().map(nanos)
+    after_start(pod, Duration::from_secs(unsigned(pod.spec.as_ref()?.active_deadline_seconds?)))
+}
+
+pub(super) fn after_start(pod: &Pod, time: Duration) -> Option<i64> {
+    pod.status.as_ref()?.start_time.as_ref()?.0.checked_add(time).ok().map(nanos)
 }
 
 /// The API server has checked that these are in range.

@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::{AppArmorProfile, Container, Pod, PodSpec, SELinuxOptions, Volume};
 use provider_core::pod::Cause;
 use serde_json::Value;
+use vm_agent_proto::MAX_CONTAINERS;
 
 use crate::volumes::{is_persistent, used_by};
 
@@ -54,6 +55,9 @@ fn first_used<const N: usize>(features: [(bool, &'static str); N]) -> Option<&'s
 
 fn of_pod(spec: &PodSpec) -> Option<Cause> {
     let security = spec.security_context.as_ref();
+    if spec.containers.len() + spec.init_containers.as_ref().map_or(0, Vec::len) > MAX_CONTAINERS {
+        return Some(unsupported(format!("a pod of more than {MAX_CONTAINERS} containers")));
+    }
     let feature = first_used([
         (spec.os.as_ref().is_some_and(|os| os.name == "windows"), "spec.os windows"),
         (

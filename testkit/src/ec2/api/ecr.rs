@@ -8,15 +8,8 @@ use serde_json::{Value, json};
 use super::unknown_action;
 use crate::ec2::account;
 use crate::ec2::cloud::Cloud;
-use crate::ec2::wire::{ApiError, ApiResult, Form, Params};
+use crate::ec2::wire::{ApiError, ApiResult, Params};
 use crate::registry::Registry;
-
-/// The texts of a JSON request by their keys, with those of the first image that it names.
-pub(super) fn form(body: &[u8]) -> Form {
-    let request: Value = serde_json::from_slice(body).unwrap_or_default();
-    let fields = [&request, &request["imageIds"][0]].into_iter().filter_map(Value::as_object).flatten();
-    fields.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect()
-}
 
 pub(super) fn call(cloud: &Cloud, action: &str, params: &Params) -> ApiResult<Value> {
     let images = || {

@@ -106,14 +106,15 @@ fn write_state(xml: &mut Xml, name: &str, state: InstanceState) {
     });
 }
 
-fn write_reason(xml: &mut Xml, reason: StateReason) {
+fn write_reason(xml: &mut Xml, reason: StateReason, time: Option<jiff::Timestamp>) {
     let (code, text) = match reason {
         StateReason::ApiCall => ("Client.UserInitiatedShutdown", "User initiated shutdown"),
         StateReason::InstanceShutdown => ("Client.InstanceInitiatedShutdown", "Instance initiated shutdown"),
         StateReason::SpotInterruption => ("Server.SpotInstanceTermination", "Spot instance termination"),
         StateReason::InternalError => ("Server.InternalError", "Internal error"),
     };
-    xml.text("reason", text);
+    let when = time.map(|time| time.strftime(" (%F %T GMT)").to_string()).unwrap_or_default();
+    xml.text("reason", format_args!("{text}{when}"));
     xml.element("stateReason", |xml| {
         xml.text("code", code);
         xml.text("message", format_args!("{code}: {text}"));
@@ -133,7 +134,7 @@ fn write_instance(xml: &mut Xml, cloud: &Cloud, instance: &Instance) {
     xml.time("launchTime", instance.launch_time);
     write_state(xml, "instanceState", instance.state);
     if let Some(reason) = instance.state_reason {
-        write_reason(xml, reason);
+        write_reason(xml, reason, instance.transition_time);
     }
     xml.optional("instanceLifecycle", (instance.market == Market::Spot).then_some("spot"));
     xml.optional("keyName", instance.key_name.as_ref());

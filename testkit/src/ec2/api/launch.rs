@@ -67,6 +67,8 @@ fn launch_spec(cloud: &Cloud, params: &Params) -> ApiResult<LaunchSpec> {
     Ok(LaunchSpec {
         market,
         placement,
+        capacity_reservation_id: params
+            .owned("CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"),
         delete_interface_on_termination: params.parse("NetworkInterface.1.DeleteOnTermination")?.unwrap_or(true),
         volumes: volumes(params, image)?,
         volume_tags,

@@ -8,6 +8,7 @@ mod interfaces;
 mod inventory;
 mod launch;
 mod listing;
+mod prices;
 mod services;
 mod tags;
 mod trunks;
@@ -38,6 +39,7 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DeleteNetworkInterface", interfaces::delete),
     ("DeleteTags", tags::delete),
     ("DeleteVolume", volumes::delete),
+    ("DescribeCapacityReservations", prices::describe_reservations),
     ("DescribeHosts", hosts::describe),
     ("DescribeImages", inventory::describe_images),
     ("DescribeInstanceTypeOfferings", instance_types::describe_offerings),
@@ -45,6 +47,7 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DescribeInstances", instances::describe),
     ("DescribeNetworkInterfaces", interfaces::describe),
     ("DescribeSecurityGroups", inventory::describe_groups),
+    ("DescribeSpotPriceHistory", prices::describe_spot_prices),
     ("DescribeSubnets", inventory::describe_subnets),
     ("DescribeTrunkInterfaceAssociations", trunks::describe),
     ("DescribeVolumes", volumes::describe),
@@ -75,7 +78,7 @@ pub(super) struct Outcome {
 /// `target` is the `X-Amz-Target` header, by which JSON services name their action.
 pub(super) fn handle(cloud: &mut Cloud, target: Option<&str>, form: &[u8]) -> Outcome {
     let mut form: Form =
-        if target.is_some() { ecr::form(form) } else { form_urlencoded::parse(form).into_owned().collect() };
+        if target.is_some() { services::json_form(form) } else { form_urlencoded::parse(form).into_owned().collect() };
     let params = Params::new(&form);
     let action = target.and_then(|target| target.rsplit('.').next()).or(params.get("Action")).unwrap_or("").to_owned();
     let service = Service::of(target, &action);

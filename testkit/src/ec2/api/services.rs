@@ -1,12 +1,12 @@
-//! The three services on the endpoint, and the envelopes of their replies.
+//! The services on the endpoint, and the envelopes of their replies.
 
 use http::{HeaderValue, Response, StatusCode, header};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{call_ec2, ecr};
+use super::{call_ec2, ecr, prices};
 use crate::ec2::account;
 use crate::ec2::cloud::Cloud;
-use crate::ec2::wire::{ApiError, ApiResult, Params, Xml};
+use crate::ec2::wire::{ApiError, ApiResult, Form, Params, Xml};
 
 const EC2_NAMESPACE: &str = "http://ec2.amazonaws.com/doc/2016-11-15/";
 const STS_NAMESPACE: &str = "https://sts.amazonaws.com/doc/2011-06-15/";
@@ -16,11 +16,13 @@ pub(super) enum Service {
     Ec2,
     Sts,
     Ecr,
+    Pricing,
 }
 
 impl Service {
     pub fn of(target: Option<&str>, action: &str) -> Self {
         match (target, action) {
+            (Some(_), "GetProducts") => Self::Pricing,
             (Some(_), _) => Self::Ecr,
             (None, "GetCallerIdentity") => Self::Sts,
             (None, _) => Self::Ec2,
@@ -39,6 +41,7 @@ impl Service {
             }
             Self::Sts => Ok(caller_identity(request_id)),
             Self::Ecr => Ok(ecr::call(cloud, action, params)?.to_string()),
+            Self::Pricing => Ok(prices::get_products(params)?.to_string()),
         }
     }
 
@@ -48,7 +51,7 @@ impl Service {
         *response.status_mut() = status;
         let content_type = match self {
             Self::Ec2 | Self::Sts => "text/xml;charset=UTF-8",
-            Self::Ecr => "application/x-amz-json-1.1",
+            Self::Ecr | Self::Pricing => "application/x-amz-json-1.1",
         };
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
         if let Ok(request_id) = HeaderValue::from_str(request_id) {
@@ -71,9 +74,19 @@ impl Service {
                 xml.element("Error", details);
                 xml.text("RequestId", request_id);
             }),
-            Self::Ecr => json!({"__type": error.code, "message": error.message}).to_string(),
+            Self::Ecr | Self::Pricing => json!({"__type": error.code, "message": error.message}).to_string(),
         }
     }
+}
+
+/// The texts of a JSON request by their keys, with those of the first image that it names, and its filters by field.
+pub(super) fn json_form(body: &[u8]) -> Form {
+    let request: Value = serde_json::from_slice(body).unwrap_or_default();
+    let fields = [&request, &request["imageIds"][0]].into_iter().filter_map(Value::as_object).flatten();
+    let filters = request["Filters"].as_array().into_iter().flatten();
+    let filters = filters.filter_map(|filter| Some((filter["Field"].as_str()?, &filter["Value"])));
+    let all = fields.map(|(key, value)| (key.as_str(), value)).chain(filters);
+    all.filter_map(|(key, value)| Some((key.to_owned(), value.as_str()?.to_owned()))).collect()
 }
 
 fn caller_identity(request_id: &str) -> String {

@@ -7,7 +7,7 @@ use super::limits::Room;
 use super::{Cloud, Event, LISTED_AFTER_END, Resource};
 use crate::ec2::catalog::{self, InstanceType};
 use crate::ec2::wire::{ApiError, ApiResult};
-use crate::ec2::{Host, HostState, Tags, account};
+use crate::ec2::{Host, HostState, Tags, account, prices};
 
 const MAC_MINIMUM_ALLOCATION: Duration = Duration::from_hours(24);
 
@@ -45,7 +45,10 @@ impl Cloud {
         self.check_host(spec)?;
         self.fit_hosts(&mut Room::between(quantity, quantity), spec.instance_type, &spec.zone)?;
         let ids: Vec<String> = (0..quantity).map(|_| self.create_host(spec).id.clone()).collect();
-        ids.iter().for_each(|id| self.hide(id));
+        for id in &ids {
+            self.hide(id);
+            self.billing.start(id, prices::host(spec.instance_type), 0.0, self.now);
+        }
         Ok(ids)
     }
 
@@ -96,6 +99,7 @@ impl Cloud {
         host.require_available()?;
         let host: &mut Host = self.get_mut(id)?;
         (host.state, host.release_time) = (HostState::Released, Some(now));
+        self.billing.stop(id, self.now);
         self.schedule(LISTED_AFTER_END, Event::Host(id.to_owned()));
         Ok(())
     }

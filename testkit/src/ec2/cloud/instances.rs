@@ -192,9 +192,11 @@ impl Cloud {
 
     /// Puts an instance in a state that it will leave after `delay`.
     fn enter(&mut self, id: &str, state: InstanceState, reason: Option<StateReason>, delay: Duration) {
+        let now = self.stamp();
         if let Some(instance) = self.all.instances.get_mut(id) {
-            (instance.state, instance.state_reason) = (state, reason);
+            (instance.state, instance.state_reason, instance.transition_time) = (state, reason, reason.map(|_| now));
             self.schedule(delay, Event::Instance(id.to_owned()));
+            self.bill_instance(id);
         }
     }
 

@@ -17,6 +17,7 @@ pub(crate) struct LaunchSpec {
     pub image_id: String,
     pub market: Market,
     pub placement: Placement,
+    pub capacity_reservation_id: Option<String>,
     pub interface: InterfaceSpec,
     pub delete_interface_on_termination: bool,
     pub volumes: Vec<VolumeSpec>,
@@ -66,6 +67,7 @@ impl LaunchSpec {
             image_id: image.id.clone(),
             market: Market::OnDemand,
             placement: Placement::Shared,
+            capacity_reservation_id: None,
             interface,
             delete_interface_on_termination: true,
             volumes: VolumeSpec::all_of(image),
@@ -91,7 +93,10 @@ impl Cloud {
             return Err(ApiError::new("Unsupported", message));
         }
         let mut room = Room::between(min, max);
-        let slots = self.fit_placement(&mut room, &spec.placement, sized, zone, spec.market)?;
+        let slots = match &spec.capacity_reservation_id {
+            Some(id) => self.fit_reservation(&mut room, id, sized, zone).map(|()| Vec::new())?,
+            None => self.fit_placement(&mut room, &spec.placement, sized, zone, spec.market)?,
+        };
         self.fit_interfaces(&mut room, &spec.interface.subnet_id)?;
         self.take_instance_tokens("RunInstances", room.count)?;
 
@@ -100,6 +105,7 @@ impl Cloud {
         let launch_one = |index| {
             let id = self.create_instance(spec, &reservation_id, index, slots.next())?;
             self.schedule(self.settings.delays.boot, Event::Instance(id.clone()));
+            self.bill_instance(&id);
             self.with_parts(&id).iter().for_each(|part| self.hide(part));
             if self.doom_launches {
                 self.doomed.insert(id.clone());
@@ -107,6 +113,23 @@ impl Cloud {
             Ok(id)
         };
         (0..room.count).map(launch_one).collect()
+    }
+
+    pub fn room_in_reservation(&self, id: &str) -> u32 {
+        let users = self.all.instances.values().filter(|it| it.capacity_reservation_id.as_deref() == Some(id));
+        let used = users.filter(|it| !matches!(it.state, InstanceState::Stopped | InstanceState::Terminated)).count();
+        self.settings.capacity_reservations.get(id).map_or(0, |it| it.count.saturating_sub(used as u32))
+    }
+
+    fn fit_reservation(&self, room: &mut Room, id: &str, sized: &InstanceType, zone: &str) -> ApiResult {
+        let missing = || ApiError::new("InvalidCapacityReservationId.NotFound", format!("{id} does not exist."));
+        let reservation = self.settings.capacity_reservations.get(id).ok_or_else(missing)?;
+        if (&reservation.instance_type, &*reservation.zone) != (&sized.name, zone) {
+            return Err(ApiError::invalid(format!("{id} is for another instance type or zone.")));
+        }
+        room.count = room.count.min(self.room_in_reservation(id));
+        let full = || ApiError::new("ReservationCapacityExceeded", format!("{id} has no room."));
+        if room.count == 0 { Err(full()) } else { Ok(()) }
     }
 
     /// Gives a host's id for each free slot, if the placement is on hosts.
@@ -148,6 +171,8 @@ impl Cloud {
             seeded: false,
             state: InstanceState::Pending,
             state_reason: None,
+            transition_time: None,
+            capacity_reservation_id: spec.capacity_reservation_id.clone(),
             launch_time: self.stamp(),
             instance_type: spec.instance_type.name.clone(),
             image_id: spec.image_id.clone(),

@@ -1,6 +1,7 @@
 //! The account's state and how it changes. Nothing here waits or does I/O.
 
 mod addresses;
+mod billing;
 mod hosts;
 mod ids;
 mod instances;
@@ -61,6 +62,7 @@ pub(super) struct Cloud {
     /// Association ids by trunk and VLAN.
     vlans: BTreeMap<String, BTreeMap<u16, String>>,
     usage: Usage,
+    billing: billing::Billing,
     levels: Levels,
     receipts: BTreeMap<TokenKey, Receipt>,
     machines: Option<Machines>,
@@ -93,6 +95,7 @@ impl Cloud {
             interface_by_attachment: BTreeMap::new(),
             vlans: BTreeMap::new(),
             usage: Usage::default(),
+            billing: billing::Billing::default(),
             levels: Levels::default(),
             receipts: BTreeMap::new(),
             machines: None,

@@ -17,6 +17,7 @@ pub async fn assert_allows_all_calls(sandbox: &Sandbox, flags: &[&str]) {
             // Anyone may call it.
             "GetCallerIdentity" => continue,
             "BatchGetImage" | "GetDownloadUrlForLayer" => format!("ecr:{action}"),
+            "GetProducts" => format!("pricing:{action}"),
             _ => format!("ec2:{action}"),
         };
         assert!(allowed.contains(&needed.as_str()), "{needed} was called, but iam-policy allows only {allowed:?}");

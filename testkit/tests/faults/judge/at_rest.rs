@@ -125,7 +125,9 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
         (instances.count()
             < cap.min(
                 size + of_class(pods, &class)
-                    .filter(|pod| !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") || recorded_placement(pod).is_some())
+                    .filter(|pod| {
+                        !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") || recorded_placement(pod).is_some()
+                    })
                     .count(),
             ))
         .then_some(class)

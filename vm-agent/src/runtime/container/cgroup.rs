@@ -125,6 +125,10 @@ impl Cgroups {
         (pids("pids.current")? >= most - most / 20 || peak >= Some(most)).then_some(Resource::Pids)
     }
 
+    pub fn pod_peak_memory_bytes(&self) -> Option<u64> {
+        self.pod_number("memory", if self.v2 { "memory.peak" } else { "memory.max_usage_in_bytes" })
+    }
+
     fn pod_number(&self, controller: &str, file: &str) -> Option<u64> {
         number(&fs::read_to_string(self.dir(controller, "pod").join(file)).ok()?).ok()
     }

@@ -195,6 +195,10 @@ impl Backend for Containers {
         self.cgroups.as_ref()?.cpu_nanos("pod").ok()
     }
 
+    fn pod_peak_memory_bytes(&self) -> Option<u64> {
+        self.cgroups.as_ref()?.pod_peak_memory_bytes()
+    }
+
     fn exhausted(&self, after_failure: bool) -> Option<Resource> {
         self.cgroups.as_ref()?.exhausted(after_failure)
     }

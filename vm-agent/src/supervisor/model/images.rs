@@ -65,10 +65,13 @@ impl PodModel {
     /// The controller can then give the pod a larger disk, knowing that nothing runs twice.
     fn give_up_for_lack_of_disk(&mut self, cause: &Cause) {
         self.sandbox.unfitting_image_bytes = self.sandbox.unfitting_image_bytes.max(cause.image_bytes);
-        let has_run = self.is_active() || self.record.containers.values().any(|history| history.latest.is_some());
-        if cause.image_bytes > 0 && !has_run && self.stopping_by().is_none() {
+        if cause.image_bytes > 0 && !self.has_run() && self.stopping_by().is_none() {
             self.fail(false, Cause { reason: vm_agent_proto::IMAGE_TOO_LARGE.into(), ..cause.clone() }, self.now);
         }
+    }
+
+    pub(super) fn is_pulling(&self) -> bool {
+        self.work.values().any(|work| matches!(work.preparation.image, ImageState::Searching))
     }
 
     pub(super) fn pulling(&mut self, name: &str, reference: &str) {

@@ -72,6 +72,7 @@ impl PodModel {
                     self.advance_start(index, container);
                 }
             }
+            self.give_up_if_stuck();
             self.finish_if_due();
         }
         std::mem::take(&mut self.plan)

@@ -18,6 +18,8 @@ pub(super) struct Sandbox {
     pub problem: Option<Cause>,
     pub disk_full: bool,
     pub unfitting_image_bytes: u64,
+    /// Since when errors have kept the first container from starting.
+    pub stuck_since: Option<Nanos>,
     pub network: NetworkState,
     /// By EBS volume: its size, or why it has not grown.
     pub volume_sizes: BTreeMap<String, Result<u64, String>>,

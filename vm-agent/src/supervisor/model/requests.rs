@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use vm_agent_proto::MAX_CONTAINERS;
 use vm_agent_proto::v1::PodSpec;
 
 use super::pod::PodModel;
 use crate::dns_label::is_dns_label;
 use crate::time::Nanos;
 
-const MAX_CONTAINERS: usize = 128;
 const MAX_UID_BYTES: usize = 128;
 
 #[derive(Debug, PartialEq, thiserror::Error)]

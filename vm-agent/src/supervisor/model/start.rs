@@ -86,7 +86,7 @@ impl PodModel {
                 let Cause { reason, message, .. } = Cause::new("StartError", message);
                 self.note(name, "Created", format!("Created container: {name}"));
                 self.warn(name, "Failed", format!("Error: {message}"));
-                let end = End { exit_code: 128, reason, message, finished_at: self.now };
+                let end = End { exit_code: 128, reason, message, finished_at: self.now, ..End::default() };
                 return self.begin_run(name, Run { end: Some(end), ..Run::default() });
             }
             StartFailure::Lost => {

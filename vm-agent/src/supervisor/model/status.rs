@@ -47,6 +47,10 @@ impl PodModel {
             volume_sizes: (self.sandbox.volume_sizes.iter())
                 .filter_map(|(name, size)| Some(v1::VolumeSize { name: name.clone(), bytes: *size.as_ref().ok()? }))
                 .collect(),
+            peak_memory_bytes: (record.containers.values().flat_map(|it| it.latest.iter().chain(&it.previous)))
+                .filter_map(|run| run.end.as_ref()?.pod_peak_memory_bytes)
+                .max()
+                .unwrap_or(0),
             events: record.events.iter().map(event).collect(),
             problem: self.problem().filter(|_| !record.finished).map(Into::into),
         }
@@ -57,7 +61,7 @@ impl PodModel {
         self.shown(name).1
     }
 
-    fn problem(&self) -> Option<Cause> {
+    pub(super) fn problem(&self) -> Option<Cause> {
         if self.disruption.shutdown_by.is_some() {
             return Some(shutting_down());
         }

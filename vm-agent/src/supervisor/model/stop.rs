@@ -39,7 +39,30 @@ impl PodModel {
         } else if self.spec.deadline != 0 && self.reached(self.spec.deadline) {
             let message = "Pod was active on the node longer than the specified deadline";
             self.fail(false, Cause::new("DeadlineExceeded", message), grace_ends);
+        } else if self.spec.lifetime_ends != 0 && self.reached(self.spec.lifetime_ends) {
+            let message = "The pod has run for the maxLifetime of its InstanceClass";
+            self.fail(true, Cause::new("MaxLifetimeExceeded", message), grace_ends);
         }
+    }
+
+    /// The controller can then release the instance, knowing that nothing runs twice. A slow pull is no error.
+    pub(super) fn give_up_if_stuck(&mut self) {
+        if self.spec.start_timeout_seconds == 0 || self.has_run() || self.stopping_by().is_some() {
+            return;
+        }
+        let of_containers = self.spec.containers.iter().filter_map(|container| self.waiting_cause(container).cloned());
+        let error = of_containers.chain(self.problem()).find(|cause| !cause.message.is_empty());
+        let Some(Cause { reason, message, .. }) = error else { return self.sandbox.stuck_since = None };
+        let since = *self.sandbox.stuck_since.get_or_insert(self.now);
+        if self.reached(since + seconds(self.spec.start_timeout_seconds)) && !self.is_pulling() {
+            let message =
+                format!("No container has started in {} s ({reason}: {message})", self.spec.start_timeout_seconds);
+            self.fail(false, Cause::new(vm_agent_proto::START_TIMEOUT, message), self.now);
+        }
+    }
+
+    pub(super) fn has_run(&self) -> bool {
+        self.is_active() || self.record.containers.values().any(|history| history.latest.is_some())
     }
 
     pub(super) fn finish_if_due(&mut self) {

@@ -1,8 +1,10 @@
 //! Decides which instance goes to which pod, and what is launched, stopped or terminated.
 
+mod budgets;
 mod placing;
 mod pods;
 mod pools;
+mod ranking;
 mod state;
 #[cfg(test)]
 mod tests;

@@ -1,91 +1,15 @@
 //! Chooses the type, market, subnet and host of launches.
 
-use std::collections::BTreeMap;
-
-use provider_core::SubnetId;
 use provider_core::pod::{Cause, PodEvent};
 
+use super::ranking::Load;
 use super::state::Planner;
 use super::types::{Allocation, KnownHost, Launch, Snapshot, Step};
 use crate::class::{DedicatedHosts, Requirements};
-use crate::ec2::{HostState, InstanceType};
+use crate::ec2::{CapacityType, HostState};
 use crate::fleet::model::offerings::{Offering, Unavailable, zone_of};
 
-/// Instances by subnet.
-pub type Load = BTreeMap<SubnetId, u32>;
-
 impl Snapshot<'_> {
-    pub fn insufficient_capacity(&self, offering: &Offering) -> Option<&Cause> {
-        self.unavailable.get(&Unavailable::insufficient_capacity(offering, zone_of(self.zones, &offering.subnet)))
-    }
-
-    /// The offerings that are not known to fail, best first; or why there is none.
-    pub fn offerings(&self, requirements: &Requirements, load: &Load) -> Result<Vec<Offering>, Cause> {
-        let usual = self.offerings_among(&requirements.types, requirements, load);
-        // A policy may deny a whole family, and capacity comes back. So only a refusal is worth a much larger type.
-        let is_refused = |candidate: &InstanceType| {
-            let refused =
-                |market, subnet| Unavailable::refused(&requirements.launch_spec, &candidate.name, market, Some(subnet));
-            let mut all = requirements
-                .markets
-                .iter()
-                .flat_map(|&market| requirements.subnets.iter().map(move |it| refused(market, it)));
-            all.any(|key| self.unavailable.get(&key).is_some())
-        };
-        match usual {
-            Err(cause) if !requirements.other_families.is_empty() && requirements.types.iter().all(is_refused) => {
-                self.offerings_among(&requirements.other_families, requirements, load).or(Err(cause))
-            }
-            usual => usual,
-        }
-    }
-
-    fn offerings_among(
-        &self,
-        types: &[InstanceType],
-        requirements: &Requirements,
-        load: &Load,
-    ) -> Result<Vec<Offering>, Cause> {
-        let mut subnets: Vec<_> = requirements.subnets.iter().collect();
-        subnets.sort_by_key(|subnet| (!requirements.is_preferred(subnet), load.get(*subnet).copied().unwrap_or(0)));
-        let (mut offerings, mut cause) = (Vec::new(), None);
-        for &market in requirements.markets {
-            let mut first_cause = None;
-            for candidate in types {
-                let refusal = |subnet| {
-                    self.unavailable.get(&Unavailable::refused(
-                        &requirements.launch_spec,
-                        &candidate.name,
-                        market,
-                        subnet,
-                    ))
-                };
-                if let Some(refusal) = refusal(None) {
-                    first_cause = Some(refusal);
-                    break;
-                }
-                for &subnet in &subnets {
-                    let offering = Offering { instance_type: candidate.name.clone(), market, subnet: subnet.clone() };
-                    let misconfigured =
-                        self.unavailable.get(&Unavailable::Subnet(subnet.clone())).or(refusal(Some(subnet)));
-                    match (misconfigured, self.insufficient_capacity(&offering)) {
-                        // The operator can fix a subnet or a refusal, so that is the cause to tell.
-                        (Some(misconfigured), _) => first_cause = Some(misconfigured),
-                        (None, Some(insufficient_capacity)) => {
-                            first_cause = first_cause.or(Some(insufficient_capacity))
-                        }
-                        (None, None) => offerings.push(offering),
-                    }
-                }
-            }
-            cause = first_cause.or(cause);
-        }
-        match cause {
-            Some(cause) if offerings.is_empty() => Err(cause.clone()),
-            _ => Ok(offerings),
-        }
-    }
-
     fn suits(&self, known: &KnownHost, wanted: &DedicatedHosts, offering: &Offering) -> bool {
         let matches = || wanted.match_tags.iter().all(|(key, value)| known.host.tags.get(key) == Some(value));
         known.host.zone == zone_of(self.zones, &offering.subnet)
@@ -100,6 +24,12 @@ impl Snapshot<'_> {
 
     fn occupy(&mut self, launch: &Launch) {
         *self.load.entry(launch.offering.subnet.clone()).or_default() += launch.count;
+        if launch.offering.market == CapacityType::Spot {
+            *self.spot_load.entry(launch.offering.clone()).or_default() += launch.count;
+        }
+        if let Some(Some(reservation)) = launch.reservation.as_ref().and_then(|it| self.reservations.get_mut(&it.id)) {
+            reservation.available = reservation.available.saturating_sub(launch.count);
+        }
         if let Some(known) = self.hosts.iter_mut().find(|known| Some(&known.host.id) == launch.host.as_ref()) {
             known.host.occupy(&launch.offering.instance_type, launch.count);
         }
@@ -127,7 +57,8 @@ impl Planner<'_> {
             return (0, Some(cause));
         }
         let spec_hash = requirements.launch_spec.spec_hash();
-        if self.snapshot.unavailable.pauses(spec_hash) {
+        let is_unasked = |id| !self.snapshot.reservations.contains_key(id);
+        if self.snapshot.unavailable.pauses(spec_hash) || requirements.reservations.iter().any(is_unasked) {
             return (0, None);
         }
         let Some(failure) = self.snapshot.unavailable.boot_failure(spec_hash) else { return (count, None) };
@@ -144,25 +75,29 @@ impl Planner<'_> {
         count: u32,
         mut pool: Option<Load>,
     ) -> (u32, Option<PodEvent>) {
-        self.change_headroom(requirements.class(), |room| {
-            room.now -= i64::from(count);
-            room.soon -= i64::from(count);
-        });
         let for_pods = pool.is_none();
         let mut left = count;
+        let mut cause = None;
         while left > 0 {
-            let offerings =
+            let all =
                 self.snapshot.offerings(requirements, pool.as_ref().unwrap_or(&self.snapshot.load)).unwrap_or_default();
-            let Some(mut launch) = self.choose(requirements, &offerings, left) else {
-                let cause = requirements
-                    .launch_spec
-                    .hosts
-                    .as_ref()
-                    .map(|wanted| self.get_hosts(requirements, wanted, &offerings, left));
-                return (count - left, cause);
+            let mut offerings = all.clone();
+            offerings.retain(|offering| self.snapshot.affordable(requirements, offering) > 0);
+            let launch =
+                self.in_reservation(requirements, left).or_else(|| self.choose(requirements, &offerings, left));
+            let Some(mut launch) = launch else {
+                let over_budget = self.snapshot.over_budget(requirements, &all).filter(|_| offerings.is_empty());
+                cause = over_budget.map(PodEvent::warning).or_else(|| {
+                    let wanted = requirements.launch_spec.hosts.as_ref()?;
+                    let affordable = offerings.first().map_or(left, |it| self.snapshot.affordable(requirements, it));
+                    self.take_headroom(requirements, left);
+                    Some(self.get_hosts(requirements, wanted, &offerings, left.min(affordable)))
+                });
+                break;
             };
             launch.for_pods = for_pods;
-            if let Some(load) = &mut pool {
+            launch.count = launch.count.min(self.snapshot.affordable(requirements, &launch.offering));
+            if let Some(load) = pool.as_mut().filter(|_| launch.reservation.is_none()) {
                 let open = offerings.iter().filter(|offering| offering.instance_type == launch.offering.instance_type);
                 let open: Vec<_> = open.filter(|offering| offering.market == launch.offering.market).collect();
                 let members: u32 = open.iter().filter_map(|offering| load.get(&offering.subnet)).sum();
@@ -172,6 +107,8 @@ impl Planner<'_> {
                 *here += launch.count;
             }
             left -= launch.count;
+            self.take_headroom(requirements, launch.count);
+            self.snapshot.spend(requirements, &launch.offering, launch.count);
             self.snapshot.occupy(&launch);
             self.booting.insert(requirements.launch_spec.spec_hash().into());
             // Pools leave one call, so that a lone pod need not wait for one.
@@ -180,12 +117,35 @@ impl Planner<'_> {
                 self.plan.steps.push(Step::Launch(launch));
             } else {
                 self.plan.wants_calls = true;
-                if launch.host.is_none() {
-                    break;
+                if launch.host.is_none() && requirements.budget.is_none() {
+                    self.take_headroom(requirements, std::mem::take(&mut left));
                 }
             }
         }
-        (count, None)
+        (count - left, cause)
+    }
+
+    fn take_headroom(&mut self, requirements: &Requirements, count: u32) {
+        self.change_headroom(requirements.class(), |room| {
+            room.now -= i64::from(count);
+            room.soon -= i64::from(count);
+        });
+    }
+
+    fn in_reservation(&self, requirements: &Requirements, count: u32) -> Option<Launch> {
+        let (snapshot, launch_spec) = (&self.snapshot, &requirements.launch_spec);
+        let listed = requirements.reservations.iter().filter_map(|id| snapshot.reservations.get(id)?.as_ref());
+        let usable = listed.filter(|it| snapshot.unavailable.get(&Unavailable::Reservation(it.id.clone())).is_none());
+        usable.filter(|reservation| reservation.available > 0).find_map(|reservation| {
+            let subnet =
+                requirements.subnets.iter().find(|it| zone_of(snapshot.zones, it) == reservation.zone)?.clone();
+            let instance_type = reservation.instance_type.clone();
+            let offering = Offering { instance_type, market: CapacityType::OnDemand, subnet };
+            let will_do = requirements.accepts(launch_spec.spec_hash(), &offering)
+                && snapshot.affordable(requirements, &offering) > 0;
+            let launch = Launch::new(launch_spec.clone(), offering, count.min(reservation.available));
+            will_do.then(|| Launch { reservation: Some(reservation.clone()), ..launch })
+        })
     }
 
     fn choose(&self, requirements: &Requirements, offerings: &[Offering], count: u32) -> Option<Launch> {
@@ -193,7 +153,10 @@ impl Planner<'_> {
         let launch =
             |offering: &Offering, count| Launch::new(requirements.launch_spec.clone(), offering.clone(), count);
         let Some(wanted) = &requirements.launch_spec.hosts else {
-            return Some(launch(offerings.first()?, count));
+            let (first, spread) = (offerings.first()?, self.snapshot.spread(offerings));
+            let all: u32 = spread.iter().map(|offering| self.snapshot.spot_count(offering)).sum();
+            let share = (all + count).div_ceil(spread.len() as u32).saturating_sub(self.snapshot.spot_count(first));
+            return Some(launch(first, share.clamp(1, count)));
         };
         offerings.iter().find_map(|offering| {
             let hosts = self.snapshot.hosts.iter().filter(|known| self.snapshot.is_usable(known));
@@ -278,7 +241,7 @@ impl Planner<'_> {
             let all_requirements = snapshot.demands.iter().map(|demand| &demand.requirements);
             all_requirements
                 .filter(|requirements| requirements.subnets.iter().any(is_near))
-                .flat_map(|requirements| &requirements.types)
+                .flat_map(|requirements| requirements.all_types())
                 .any(|candidate| known.host.is_for(&candidate.name))
         };
         let idle = snapshot.hosts.iter().filter(|known| known.may_release && !known.host.is_occupied);

@@ -37,10 +37,12 @@ impl Planner<'_> {
                 || supply.rank().is_none()
                 || !requirements.accepts(supply.spec_hash, supply.offering)
                 || cannot_start()
+                || snapshot.affordable(requirements, supply.offering) == 0
             {
                 return true;
             }
             pods -= 1;
+            snapshot.spend(requirements, supply.offering, 1);
             match (supply.unclaimed, supply.stage) {
                 (Some(unclaimed), Stage::Ready | Stage::Preparing) => {
                     plan.steps.push(Step::Assign(index, unclaimed.id.clone()));
@@ -60,6 +62,12 @@ impl Planner<'_> {
     /// Returns for how many pods an instance is on its way, and why not for the others.
     fn launch_for_pods(&mut self, requirements: &Requirements, pods: u32) -> (u32, Option<PodEvent>) {
         let (wanted, held_back) = self.launchable(requirements, pods);
+        // Those that the budget leaves out have no claim on room under a cap.
+        let offerings =
+            requirements.budget.as_ref().and_then(|_| self.snapshot.offerings(requirements, &self.snapshot.load).ok());
+        let affordable = offerings.iter().flatten().map(|it| self.snapshot.affordable(requirements, it)).max();
+        let over_budget = affordable.filter(|affordable| *affordable < wanted);
+        let wanted = over_budget.unwrap_or(wanted);
         let class_headroom = self.snapshot.class_headroom.get(requirements.class()).copied();
         let class_allows = class_headroom.map_or(wanted, |room| within(wanted, room.now));
         let allowed = within(class_allows, self.snapshot.headroom.now);
@@ -76,10 +84,12 @@ impl Planner<'_> {
 
         let capped = (allowed < wanted).then(|| cap_reached(requirements.class(), allowed == class_allows));
         let problem = unplaced.or(held_back.map(PodEvent::warning));
-        if let Some(problem) = &problem {
+        let over_budget = over_budget.and_then(|_| self.snapshot.over_budget(requirements, &offerings?));
+        // One namespace's budget is no fault of the class.
+        if let Some(problem) = problem.as_ref().filter(|it| it.cause.reason != "BudgetExceeded") {
             self.plan.problems.insert(requirements.class().into(), problem.cause.clone());
         }
-        (served, problem.or(capped.map(PodEvent::warning)))
+        (served, problem.or(capped.or(over_budget).map(PodEvent::warning)))
     }
 
     pub fn enforce_caps(&mut self) {

@@ -1,6 +1,6 @@
 //! Keeps a warm pool at its size.
 
-use super::placing::Load;
+use super::ranking::Load;
 use super::state::{Planner, Supply, within};
 use super::types::{Stage, Step, Unclaimed};
 use crate::class::Pool;

@@ -14,7 +14,8 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::class::tests::{pod, resolved, types};
-use crate::class::{LaunchSpec, Pool};
+use crate::class::{LaunchSpec, NamespaceBudget, Pool};
+use crate::cost::{Dollars, Prices};
 use crate::ec2::CapacityType;
 use crate::fleet::model::offerings::{Offering, UNAVAILABLE_FOR, Unavailable, UnavailableOfferings};
 
@@ -39,6 +40,10 @@ struct World {
     unavailable: UnavailableOfferings,
     zones: BTreeMap<SubnetId, String>,
     serial: u32,
+    prices: Prices,
+    spot_load: BTreeMap<Offering, u32>,
+    /// The class and the price of each instance that was given to a pod.
+    paid: Vec<(String, Dollars)>,
 }
 
 impl World {
@@ -125,7 +130,29 @@ impl World {
             hosts: Vec::new(),
             hosts_are_fresh: true,
             allocations: Vec::new(),
+            prices: &self.prices,
+            price_error: None,
+            image_sizes: &BTreeMap::new(),
+            spot_load: self.spot_load.clone(),
+            spent: CLASSES.map(|class| ((class.into(), "team-a".into()), Some(self.spent(class)))).into(),
+            reservations: BTreeMap::new(),
         })
+    }
+
+    fn price(&self, offering: &Offering) -> Option<Dollars> {
+        self.prices.instance(&offering.instance_type, offering.market, offering.subnet.as_str())
+    }
+
+    fn spent(&self, class: &str) -> Dollars {
+        self.paid.iter().filter(|(own, _)| own == class).map(|(_, price)| *price).sum()
+    }
+
+    fn draw_prices(&mut self, rng: &mut StdRng) {
+        let mut draw = |most: u32| (f64::from(rng.random_range(1..most)) / 100.0).to_string().parse().unwrap();
+        for candidate in types() {
+            self.prices.list.instances.insert(candidate.name.clone(), draw(40));
+            self.prices.spot.insert(candidate.name, ["subnet-a", "subnet-b"].map(|it| (it.into(), draw(12))).into());
+        }
     }
 
     fn take(&mut self, id: &InstanceId) -> Unclaimed {
@@ -144,6 +171,7 @@ impl World {
                     assert!(self.demands[demand].requirements.accepts(&unclaimed.spec_hash, &unclaimed.offering));
                     assert!(matches!(unclaimed.stage, Stage::Ready | Stage::Preparing));
                     self.demands[demand].pods = self.demands[demand].pods.checked_sub(1).unwrap();
+                    self.paid.push((unclaimed.class.clone(), self.price(&unclaimed.offering).unwrap_or_default()));
                     self.held.push(unclaimed.class);
                 }
                 Step::Start(id) => {
@@ -244,4 +272,79 @@ fn every_world_comes_to_rest_with_pods_served_before_pools() {
             }
         }
     });
+}
+
+#[test]
+fn no_run_of_plans_passes_a_budget_and_none_leaves_room_unused() {
+    let mut reached = 0;
+    for seed in 0..400 {
+        let (now, rng) = (Instant::now(), &mut StdRng::seed_from_u64(seed));
+        let (mut world, limit) = (World::random(seed, now), "0.60".parse::<Dollars>().unwrap());
+        world.draw_prices(rng);
+        for demand in &mut world.demands {
+            let budget = NamespaceBudget { namespace: "team-a".into(), max_hourly: limit };
+            Arc::make_mut(&mut demand.requirements).budget = Some(budget);
+        }
+        (world.cap, world.class_cap, world.unavailable) = (1000, 1000, UnavailableOfferings::default());
+        for _ in 0..20 {
+            world.apply(world.plan(now).steps);
+            world.settle(now);
+            assert!(CLASSES.iter().all(|class| world.spent(class) <= limit), "seed {seed}: {:?}", world.paid);
+        }
+        let plan = world.plan(now);
+        assert!(plan.steps.is_empty(), "seed {seed}");
+        for (Demand { requirements, .. }, wait) in world.demands.iter().zip(plan.waits) {
+            let least = requirements.all_types().map(|it| world.prices.list.instances[&it.name]).min().unwrap();
+            assert!(world.spent(requirements.class()) + least > limit, "seed {seed}");
+            assert_eq!(wait.blocked.unwrap().cause.reason, "BudgetExceeded");
+            reached += 1;
+        }
+    }
+    assert!(reached > 100, "{reached}");
+}
+
+#[test]
+fn no_launch_is_dearer_than_an_offering_that_is_as_safe() {
+    for seed in 0..400 {
+        let (now, rng) = (Instant::now(), &mut StdRng::seed_from_u64(seed));
+        let mut world = World { cap: 1000, class_cap: 1000, calls: 100, ..World::default() };
+        world.draw_prices(rng);
+        let class = resolved("a", json!({"market": *["OnDemand", "Spot"].choose(rng).unwrap()})).unwrap();
+        let requirements = Arc::new(class.resolve(&pod("p", json!({}), json!({"memory": "2Gi"})), &types()).unwrap());
+        world.demands.push(Demand { requirements: requirements.clone(), priority: 0, pods: rng.random_range(1..30) });
+        // Each that can be had, and whether it was just interrupted.
+        let mut open = BTreeMap::new();
+        for (candidate, subnet) in
+            requirements.types.iter().flat_map(|it| requirements.subnets.iter().map(move |net| (it, net)))
+        {
+            let (instance_type, market) = (candidate.name.clone(), requirements.markets[0]);
+            let offering = Offering { instance_type, market, subnet: subnet.clone() };
+            let mut mark = |key| world.unavailable.mark(key, now + UNAVAILABLE_FOR, Cause::new("", ""));
+            match rng.random_range(0..6) {
+                0 => mark(Unavailable::insufficient_capacity(&offering, subnet.as_str())),
+                1 if market == CapacityType::Spot => {
+                    mark(Unavailable::interrupted(&offering, subnet.as_str()));
+                    open.insert(offering, true);
+                }
+                _ => drop(open.insert(offering, false)),
+            }
+        }
+        for step in world.plan(now).steps {
+            let Step::Launch(Launch { offering, count, .. }) = step else { panic!("{step:?}") };
+            let risk = |it: &Offering| (open[it], world.spot_load.get(it).copied().unwrap_or(0));
+            let price = world.price(&offering).unwrap();
+            for other in open.keys() {
+                let other_price = world.price(other).unwrap();
+                assert!(open[other] >= open[&offering], "seed {seed}: {offering:?} was just interrupted");
+                assert!(other_price >= price || risk(other) > risk(&offering), "seed {seed}: {other:?} is cheaper");
+                assert!(
+                    open[other] || price <= other_price.scaled(100 + ranking::SPOT_SPREAD_PERCENT, 100),
+                    "seed {seed}"
+                );
+            }
+            if offering.market == CapacityType::Spot {
+                *world.spot_load.entry(offering).or_default() += count;
+            }
+        }
+    }
 }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use provider_core::pod::{Cause, PodEvent};
-use provider_core::{HostId, InstanceId, SubnetId};
+use provider_core::{CapacityReservationId, HostId, ImageId, InstanceId, SubnetId};
 use tokio::time::Instant;
 
 use crate::class::{LaunchSpec, Pool, Requirements};
-use crate::ec2::{Host, ImageVolumes, LaunchRequest};
+use crate::cost::{Dollars, Prices};
+use crate::ec2::{CapacityReservation, Host, ImageVolumes, LaunchRequest};
 use crate::fleet::model::offerings::{Offering, UnavailableOfferings};
 use crate::settings::FleetSettings;
 use crate::tags::OwnerTags;
@@ -63,6 +64,7 @@ pub struct Launch {
     pub launch_spec: Arc<LaunchSpec>,
     pub offering: Offering,
     pub host: Option<HostId>,
+    pub reservation: Option<CapacityReservation>,
     pub count: u32,
     pub for_pods: bool,
     /// Why it is being tried again.
@@ -72,7 +74,7 @@ pub struct Launch {
 impl Launch {
     /// For pods, and on no dedicated host.
     pub fn new(launch_spec: Arc<LaunchSpec>, offering: Offering, count: u32) -> Self {
-        Self { launch_spec, offering, host: None, count, for_pods: true, last_error: None }
+        Self { launch_spec, offering, host: None, reservation: None, count, for_pods: true, last_error: None }
     }
 
     pub fn request(&self, settings: &FleetSettings, client_token: &str, volumes: ImageVolumes) -> LaunchRequest {
@@ -93,6 +95,7 @@ impl Launch {
             deleted_devices: volumes.lasting_devices,
             user_data: launch_spec.user_data.to_string(),
             host: self.host.clone(),
+            reservation: self.reservation.clone(),
             tags,
         }
     }
@@ -163,6 +166,16 @@ pub struct Snapshot<'a> {
     /// Whether `hosts` is recent enough to spend money on.
     pub hosts_are_fresh: bool,
     pub allocations: Vec<&'a Allocation>,
+    pub prices: &'a Prices,
+    pub price_error: Option<&'a Cause>,
+    /// The size of each image's root volume in GiB, as far as that is known.
+    pub image_sizes: &'a BTreeMap<ImageId, u32>,
+    /// Our instances of each Spot offering.
+    pub spot_load: BTreeMap<Offering, u32>,
+    /// By class and namespace, for each demand that has a budget: the hourly price of its pods, if that is known.
+    pub spent: BTreeMap<(String, String), Option<Dollars>>,
+    /// Those that EC2 has been asked about. `None` for one that cannot be used.
+    pub reservations: BTreeMap<CapacityReservationId, Option<CapacityReservation>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -209,8 +222,7 @@ impl Requirements {
             && self.subnets.contains(&offering.subnet)
             && (self.pooled_types.contains(&offering.instance_type)
                 || self
-                    .types
-                    .iter()
+                    .all_types()
                     .chain(&self.other_families)
                     .any(|candidate| candidate.name == offering.instance_type))
     }

@@ -129,3 +129,19 @@ fn an_image_volume_holds_up_only_the_containers_that_mount_it() {
     world.pass(20);
     assert_eq!(world.state("reader"), "running");
 }
+
+#[test]
+fn only_a_pod_that_has_never_run_and_keeps_failing_is_given_up() {
+    for (world, containers, is_given_up) in [
+        (World::claimed().failing("find a"), vec![app("a")], true),
+        (World::claimed().failing("find a"), vec![app("a"), app("b")], false),
+        (World::claimed().holding("find a"), vec![app("a")], false),
+    ] {
+        let mut world = world.applying(PodSpec { start_timeout_seconds: 300, ..pod(Never, containers) });
+        world.pass(299);
+        assert!(!world.finished());
+        world.pass(2);
+        let reason = world.model.status().failure.map(|cause| cause.reason);
+        assert_eq!((world.finished(), reason), (is_given_up, is_given_up.then(|| "StartTimeout".into())));
+    }
+}

@@ -1,0 +1,185 @@
+//! What is kept of an instance and its pod. This is the stored format.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use super::dollars::Dollars;
+use crate::ec2::CapacityType;
+
+pub(crate) const FORMAT_VERSION: u32 = 1;
+/// EC2 bills at least this after each start.
+const LEAST_BILLED: Duration = Duration::from_mins(1);
+
+/// An instance with its pod, a dedicated host, or a pod that never had an instance.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Record {
+    /// The version of this format: 1.
+    pub version: u32,
+    /// The id of the instance or the host, or else the pod's UID.
+    pub id: String,
+    /// The InstanceClass.
+    pub class: String,
+    /// The instance's type, or that of a host's instances. Empty for a pod that had none.
+    pub instance_type: String,
+    /// How the instance was bought.
+    pub market: CapacityType,
+    /// Its availability zone.
+    pub zone: String,
+    /// Its root volume.
+    pub disk: Option<Disk>,
+    /// When it was launched or allocated.
+    pub started_at: Timestamp,
+    /// When it was given to its pod, if it had waited in a pool.
+    pub claimed_at: Option<Timestamp>,
+    /// When its billing ended.
+    pub ended_at: Option<Timestamp>,
+    /// Its price, with the disk. That of a host is what its instances leave of it. `None` if it is not known.
+    pub hourly: Option<Dollars>,
+    /// What it had cost by `accrued_at`.
+    pub accrued: Dollars,
+    /// When its price last changed, or it ended.
+    pub accrued_at: Timestamp,
+    /// What it had cost by `claimed_at`.
+    pub pool_cost: Dollars,
+    /// When it was last started, while it runs on shared hardware.
+    pub running_since: Option<Timestamp>,
+    /// Its pod.
+    pub pod: Option<RecordedPod>,
+    /// How that pod's time on it ended.
+    pub ending: Option<Ending>,
+}
+
+/// An EBS volume, as far as its price goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Disk {
+    /// Its size in GiB.
+    #[serde(rename = "sizeGiB")]
+    pub size_gib: u32,
+    /// Such as `gp3`.
+    #[serde(rename = "type")]
+    pub volume_type: String,
+}
+
+/// Which pod it was.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RecordedPod {
+    /// Its UID.
+    pub uid: String,
+    /// Its namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its controller, as `Kind/name`.
+    pub owner: Option<String>,
+    /// Its latest labels.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// Why a pod left its instance.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Ending {
+    /// In one word, such as `Completed`, `OOMKilled`, `Deleted` or `SpotInterruption`.
+    pub reason: String,
+    /// More about it; may be empty.
+    pub message: String,
+    /// The most memory that the pod held, page cache included, if its agent could say.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+impl RecordedPod {
+    /// What a record says of `pod`.
+    pub fn of(pod: &Pod) -> Self {
+        let owner = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
+        Self {
+            uid: pod.uid().unwrap_or_default(),
+            namespace: pod.namespace().unwrap_or_default(),
+            name: pod.name_any(),
+            owner: owner.map(|owner| format!("{}/{}", owner.kind, owner.name)),
+            labels: pod.labels().clone(),
+        }
+    }
+}
+
+fn between(start: Timestamp, end: Timestamp) -> Duration {
+    end.duration_since(start).try_into().unwrap_or_default()
+}
+
+impl Record {
+    /// One that has cost nothing yet.
+    pub fn new(id: impl ToString, started_at: Timestamp) -> Self {
+        Self { version: FORMAT_VERSION, id: id.to_string(), started_at, accrued_at: started_at, ..Self::default() }
+    }
+
+    /// Whether it is of a dedicated host.
+    pub fn is_host(&self) -> bool {
+        self.id.starts_with("h-")
+    }
+
+    /// All that it has cost.
+    pub fn cost(&self, now: Timestamp) -> Dollars {
+        self.accrued + self.present_price().over(between(self.accrued_at, now))
+    }
+
+    /// The part of that which is its pod's. A pod that waited for a boot pays for it.
+    pub fn pod_cost(&self, now: Timestamp) -> Dollars {
+        if self.pod.is_some() { self.cost(now) - self.pool_cost } else { Dollars::default() }
+    }
+
+    /// For an hour; nothing once it has ended.
+    pub fn present_price(&self) -> Dollars {
+        self.hourly.filter(|_| self.ended_at.is_none()).unwrap_or_default()
+    }
+
+    /// How long its pod has had it.
+    pub fn pod_time(&self, now: Timestamp) -> Duration {
+        between(self.claimed_at.unwrap_or(self.started_at), self.ended_at.unwrap_or(now))
+    }
+
+    /// The first price that is known holds for the time before it too.
+    pub(crate) fn set_price(&mut self, hourly: Option<Dollars>, now: Timestamp) {
+        if self.hourly.is_some() && hourly.is_some() && self.hourly != hourly {
+            (self.accrued, self.accrued_at) = (self.cost(now), now.max(self.accrued_at));
+        }
+        self.hourly = hourly.or(self.hourly);
+    }
+
+    pub(crate) fn stop(&mut self, now: Timestamp) {
+        if let Some(since) = self.running_since.take() {
+            self.accrued = self.accrued + self.present_price().over(LEAST_BILLED.saturating_sub(between(since, now)));
+        }
+    }
+
+    pub(crate) fn end(&mut self, time: Timestamp) {
+        if self.ended_at.is_none() {
+            let time = time.max(self.accrued_at);
+            self.stop(time);
+            (self.accrued, self.accrued_at, self.ended_at) = (self.cost(time), time, Some(time));
+        }
+    }
+}
+
+/// One record for each id, from versions in the order in which they were written. The first end that was seen counts.
+pub(crate) fn latest(versions: impl IntoIterator<Item = Record>) -> BTreeMap<String, Record> {
+    let mut all = BTreeMap::<String, Record>::new();
+    for record in versions {
+        match all.get_mut(&record.id) {
+            Some(known) if known.ended_at.is_some_and(|end| record.ended_at.is_none_or(|other| end < other)) => {
+                known.ending = known.ending.take().or(record.ending);
+            }
+            _ => drop(all.insert(record.id.clone(), record)),
+        }
+    }
+    all
+}

@@ -1,0 +1,98 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::*;
+
+/// Never edit this: users have such lines in their archives.
+const VERSION_1: &str = r#"{"version":1,"id":"i-0a1","class":"batch","instanceType":"m6i.large","market":"Spot","zone":"us-east-1b","disk":{"sizeGiB":8,"type":"gp3"},"startedAt":"2026-12-31T10:00:00Z","claimedAt":"2026-12-31T11:00:00Z","endedAt":"2026-12-31T11:30:00Z","hourly":"0.04","accrued":"0.06","accruedAt":"2026-12-31T11:30:00Z","poolCost":"0.04","runningSince":null,"pod":{"uid":"u","namespace":"ci","name":"build-7","owner":"Job/build","labels":{"team":"web"}},"ending":{"reason":"OOMKilled","message":"container main","peakMemoryBytes":1073741824}}"#;
+
+fn at(minutes: i64) -> Timestamp {
+    Timestamp::from_second(minutes * 60).unwrap()
+}
+
+fn dollars(text: &str) -> Dollars {
+    text.parse().unwrap()
+}
+
+fn running(id: &str, hourly: &str) -> Record {
+    let pod = Some(RecordedPod::default());
+    Record { hourly: Some(dollars(hourly)), running_since: Some(at(0)), pod, ..Record::new(id, at(0)) }
+}
+
+#[test]
+fn a_record_of_version_1_opens_whole() {
+    let record: Record = serde_json::from_str(VERSION_1).unwrap();
+    assert_eq!(serde_json::to_string(&record).unwrap(), VERSION_1);
+    assert_eq!((record.pod_cost(at(0)), record.pod_time(at(0))), (dollars("0.02"), Duration::from_mins(30)));
+}
+
+#[test]
+fn amounts_are_exact_and_only_plain_ones_are_read() {
+    assert_eq!((dollars("0.1") + dollars("0.2")).to_string(), "0.30");
+    assert_eq!([dollars("0.0960000000").to_string(), dollars(" 3 ").to_string()], ["0.096", "3.00"]);
+    for bad in ["", "-1", "$1", "1,5", "NaN", "inf", "1e9"] {
+        assert!(bad.parse::<Dollars>().is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn each_price_counts_for_its_time_and_a_run_for_at_least_a_minute() {
+    let mut record = Record { hourly: None, ..running("i-1", "0") };
+    for (minutes, price) in [(30, Some("1")), (60, Some("3")), (70, None)] {
+        record.set_price(price.map(dollars), at(minutes));
+    }
+    record.end(at(120));
+    assert_eq!((record.cost(at(999)), record.present_price()), (dollars("4"), dollars("0")));
+    let mut brief = running("i-2", "60");
+    brief.end(at(0) + Duration::from_secs(5));
+    assert_eq!(brief.cost(at(9)), dollars("1"));
+}
+
+#[test]
+fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger.open("i-1", || running("i-1", "1"));
+    ledger.set_ending("i-2", Ending { reason: "InstanceLost".into(), ..Ending::default() }, at(60));
+    let earlier = Record { accrued: dollars("5"), accrued_at: at(30), ..running("i-1", "1") };
+    ledger.load(latest([earlier, running("i-2", "2"), running("i-3", "2")]), at(60));
+    assert_eq!(Vec::from_iter(ledger.inherited()), ["i-2", "i-3"]);
+    assert_eq!(ledger.get("i-1").unwrap().cost(at(90)), dollars("6"));
+
+    ["i-2", "i-3"].iter().for_each(|id| ledger.end(id, at(45), at(61)));
+    let logged = |ledger: &mut Ledger| {
+        Vec::from_iter(
+            ledger.take_unlogged().into_iter().map(|it| format!("{} {}", it.cost(at(99)), it.ending.unwrap().reason)),
+        )
+    };
+    assert_eq!(logged(&mut ledger), ["1.50 InstanceLost"]);
+    ledger.expire(at(62));
+    assert_eq!(logged(&mut ledger), ["1.50 Unknown"]);
+    assert_eq!((ledger.take_unwritten().len(), ledger.has_unwritten()), (3, false));
+}
+
+#[test]
+fn a_late_write_of_a_deposed_leader_does_not_reopen_a_record() {
+    let ended = |minutes| {
+        let mut record = running("i-1", "1");
+        record.end(at(minutes));
+        record
+    };
+    assert_eq!(latest([running("i-1", "1"), ended(60), running("i-1", "1"), ended(90)])["i-1"], ended(60));
+}
+
+#[cfg(feature = "ec2")]
+#[test]
+fn a_product_with_no_price_in_dollars_is_left_out() {
+    let product = |price| {
+        let terms = serde_json::json!({"OnDemand": {"a": {"priceDimensions": {"b": {"pricePerUnit": price}}}}});
+        serde_json::json!({"product": {"attributes": {"instanceType": "m5.large"}}, "terms": terms}).to_string()
+    };
+    let price = |price| aws::price_of(&product(price), "instanceType");
+    assert_eq!(price(serde_json::json!({"USD": "0.0960000000"})), Some(("m5.large".into(), dollars("0.096"))));
+    assert_eq!(
+        [price(serde_json::json!({"USD": "0.0000000000"})), price(serde_json::json!({"CNY": "0.7"}))],
+        [None, None]
+    );
+}

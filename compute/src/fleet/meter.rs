@@ -1,0 +1,35 @@
+//! What the pods' workers and the fleet tell each other about cost.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use provider_core::InstanceId;
+use tokio::sync::watch;
+
+use super::model::Terms;
+use super::workers::Context;
+use crate::cost::Ending;
+
+/// Gives pods their prices and their classes' `maxLifetime`, and records how they end. It is from
+/// [`Fleet::meter`](super::Fleet::meter), for [`InstancePodsBuilder::meter`](crate::InstancePodsBuilder::meter).
+#[derive(Clone)]
+pub struct Meter(pub(super) Arc<Context>);
+
+impl Meter {
+    pub(crate) fn terms(&self, id: &InstanceId) -> Terms {
+        self.0.controller.read(|model| model.terms(id))
+    }
+
+    /// Changes when any terms may have.
+    pub(crate) fn watch(&self) -> watch::Receiver<()> {
+        self.0.controller.watch_all_pods()
+    }
+
+    pub(crate) fn spot_interrupted(&self, id: &InstanceId) {
+        self.0.controller.update(|model| model.spot_interrupted(id));
+    }
+
+    pub(crate) fn pod_ended(&self, pod: &Pod, instance: Option<&InstanceId>, ending: Ending) {
+        self.0.controller.update(|model| model.pod_ended(pod, instance, ending));
+    }
+}

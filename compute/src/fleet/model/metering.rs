@@ -1,0 +1,278 @@
+//! Keeps the ledger in step with the instances and hosts, and says what pods and namespaces cost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use provider_core::cloud::CloudError;
+use provider_core::pod::Cause;
+use provider_core::{ImageId, InstanceId};
+
+use super::effects::Effect;
+use super::instances::ManagedInstance;
+use super::offerings::{Unavailable, zone_of};
+use super::planner::Demand;
+use super::state::Model;
+use crate::class::{LaunchSpec, USUAL_ROOT_GIB, annotations};
+use crate::cost::{Disk, Dollars, Ending, ListPrices, Record, RecordedPod, SpotPrices};
+use crate::ec2::{CapacityType, Instance, InstanceState, VISIBLE_WITHIN};
+use crate::fleet::metrics::Source;
+use crate::tags;
+
+const AVOID_INTERRUPTED_FOR: Duration = Duration::from_mins(15);
+
+/// What a pod is told of its instance.
+#[derive(Default)]
+pub struct Terms {
+    pub annotations: BTreeMap<String, String>,
+    pub max_lifetime: Option<Duration>,
+}
+
+impl Model {
+    pub fn list_prices_read(&mut self, result: Result<ListPrices, CloudError>) {
+        self.price_error = result.as_ref().err().map(|error| Cause::new("PriceUnknown", error.to_string()));
+        if let Ok(list) = result {
+            self.prices.list = list;
+            self.prices_changed();
+        }
+    }
+
+    pub fn spot_prices_read(&mut self, spot: SpotPrices) {
+        self.prices.spot = spot;
+        self.prices_changed();
+    }
+
+    fn prices_changed(&mut self) {
+        self.instances.mark_all_changed();
+        self.meter_hosts();
+        self.effects.push(Effect::WakeAllPods);
+    }
+
+    pub fn image_described(&mut self, image: &ImageId, root_gib: u32) {
+        self.image_sizes.insert(image.clone(), root_gib);
+    }
+
+    pub(super) fn disk_of(&self, launch_spec: &LaunchSpec) -> Disk {
+        launch_spec.disk(self.image_sizes.get(&launch_spec.image).copied().unwrap_or(USUAL_ROOT_GIB))
+    }
+
+    /// Follows every transition.
+    pub(super) fn meter_changes(&mut self) {
+        let mut has_hosted = false;
+        for id in self.instances.take_changed() {
+            match self.instances.get(&id) {
+                Some(instance) => has_hosted |= instance.observed.host.is_some(),
+                None => has_hosted = true,
+            }
+            self.meter(&id, None);
+        }
+        if has_hosted {
+            self.meter_hosts();
+        }
+        self.effects.extend(self.ledger.take_unlogged().into_iter().map(|record| Effect::PodEnded(record.into())));
+        self.effects.extend(self.ledger.has_unwritten().then_some(Effect::WriteRecords));
+    }
+
+    /// `disk` is known for an instance that was just launched.
+    pub(super) fn meter(&mut self, id: &InstanceId, disk: Option<Disk>) {
+        let now = self.wall_time;
+        let Some(instance @ ManagedInstance { observed, owner, .. }) = self.instances.get(id) else { return };
+        let of_class = || Some(self.disk_of(self.catalog.resolved(&owner.class, &owner.node).ok()?.launch_spec()));
+        let disk = disk.or_else(|| self.ledger.get(id.as_str())?.disk.clone()).or_else(of_class);
+        let (is_up, zone) = (is_up(observed), self.zone(observed).to_owned());
+        let hourly =
+            self.price(observed).map(|it| it + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
+        let (pod, started_at) = (instance.pod(), observed.launched_at.map_or(now, |time| time.min(now)));
+        let is_shared = observed.host.is_none();
+        self.ledger.open(id.as_str(), || Record {
+            running_since: (is_up && is_shared).then_some(started_at),
+            pod: pod_in_tags(observed),
+            ..Record::new(id, started_at)
+        });
+        self.ledger.edit(id.as_str(), |record| {
+            (record.class, record.zone, record.disk) = (owner.class.clone(), zone, disk);
+            (record.instance_type, record.market) = (observed.instance_type.clone(), observed.market);
+            record.pod = pod.map(|pod| RecordedPod::of(pod)).or(record.pod.take());
+            match is_up {
+                true => record.running_since = record.running_since.or(is_shared.then_some(now)),
+                false => record.stop(now),
+            }
+            record.set_price(hourly, now);
+        });
+    }
+
+    /// EC2 may tell of an end long after it.
+    pub(super) fn meter_end(&mut self, seen: &Instance) {
+        let now = self.wall_time;
+        self.ledger.end(seen.id.as_str(), seen.ended_at.map_or(now, |time| time.min(now)), now);
+    }
+
+    /// A host pays what the prices of its instances leave of its own.
+    pub(super) fn meter_hosts(&mut self) {
+        let now = self.wall_time;
+        for (host, class) in self.hosts.listed() {
+            let Some(class) = class else {
+                self.ledger.end(host.id.as_str(), now, now);
+                continue;
+            };
+            let hosted = self.instances.iter().filter(|it| it.observed.host.as_ref() == Some(&host.id));
+            let paid: Dollars = hosted.filter_map(|it| self.price(&it.observed)).sum();
+            let hourly = self.prices.host(&host.kind).map(|price| price - paid);
+            self.ledger.open(host.id.as_str(), || Record {
+                class: class.clone(),
+                instance_type: host.kind.clone(),
+                zone: host.zone.clone(),
+                ..Record::new(&host.id, host.allocated_at.map_or(now, |time| time.min(now)))
+            });
+            self.ledger.edit(host.id.as_str(), |record| record.set_price(hourly, now));
+        }
+    }
+
+    /// After a listing. One that is not in it has been released.
+    pub(super) fn end_unlisted_hosts(&mut self) {
+        let listed: BTreeSet<_> = self.hosts.listed().map(|(host, _)| host.id.as_str()).collect();
+        let is_old = |record: &Record| self.wall_time.duration_since(record.started_at).unsigned_abs() > VISIBLE_WITHIN;
+        let gone = self.ledger.open_records().filter(|it| it.is_host() && is_old(it) && !listed.contains(&*it.id));
+        for id in gone.map(|record| record.id.clone()).collect::<Vec<_>>() {
+            self.ledger.end(&id, self.wall_time, self.wall_time);
+        }
+    }
+
+    fn zone<'a>(&'a self, instance: &'a Instance) -> &'a str {
+        instance.subnet.as_ref().map_or("", |subnet| zone_of(&self.catalog.zones, subnet))
+    }
+
+    /// Without its disk.
+    fn price(&self, instance: &Instance) -> Option<Dollars> {
+        // An estimate would be billed for the time until the Spot prices come.
+        let is_early = instance.market == CapacityType::Spot && self.prices.spot.is_empty();
+        let price = self.prices.instance(&instance.instance_type, instance.market, self.zone(instance));
+        let is_known = !self.prices.list.instances.is_empty() && self.catalog.types.is_some() && !is_early;
+        price.filter(|_| is_known).map(|price| if is_up(instance) { price } else { Dollars::default() })
+    }
+
+    /// What it has cost until now is the pool's, unless it was launched or started for the pod.
+    pub(super) fn meter_claim(&mut self, id: &InstanceId, source: Source) {
+        let now = self.wall_time;
+        self.ledger.edit(id.as_str(), |record| {
+            record.claimed_at = match source {
+                Source::Running => Some(now),
+                Source::Stopped => record.running_since,
+                Source::Cold => None,
+            };
+            record.pool_cost = record.claimed_at.map(|time| record.cost(time)).unwrap_or_default();
+        });
+    }
+
+    pub(super) fn spent(&self, demands: &[Demand]) -> BTreeMap<(String, String), Option<Dollars>> {
+        let budgets = demands
+            .iter()
+            .filter_map(|it| Some((it.requirements.class(), &it.requirements.budget.as_ref()?.namespace)));
+        let spent_by = |(class, namespace): (&str, &String)| {
+            let record = |it: &ManagedInstance| self.ledger.get(it.observed.id.as_str());
+            // Until it is known whose an instance is, it counts for all.
+            let is_theirs = |it: &&ManagedInstance| {
+                let known = it.namespace.as_ref().or_else(|| Some(&record(it)?.pod.as_ref()?.namespace));
+                it.owner.class == class && known.map_or(it.claim().is_some(), |own| own == namespace)
+            };
+            let price = |it: &ManagedInstance| {
+                let estimate = || self.prices.instance(&it.observed.instance_type, it.observed.market, "");
+                record(it)?.hourly.or_else(estimate)
+            };
+            let sum: Option<Dollars> = self.instances.iter().filter(is_theirs).map(price).sum();
+            ((class.to_owned(), namespace.clone()), sum.filter(|_| !self.restart.misses_instance_of(class)))
+        };
+        BTreeSet::from_iter(budgets).into_iter().map(spent_by).collect()
+    }
+
+    pub fn terms(&self, id: &InstanceId) -> Terms {
+        let Some(record) = self.ledger.get(id.as_str()) else { return Terms::default() };
+        let offering = format!("{} {} in {}", record.market, record.instance_type, record.zone);
+        let price = record.hourly.map(|price| (annotations::HOURLY_PRICE.to_owned(), price.to_string()));
+        let spec = self.catalog.classes.get(&record.class).and_then(|class| class.spec.as_ref().ok());
+        Terms {
+            annotations: [(annotations::OFFERING.to_owned(), offering)].into_iter().chain(price).collect(),
+            max_lifetime: spec.and_then(|spec| Some(spec.max_lifetime?.0)),
+        }
+    }
+
+    /// EC2 has taken a Spot instance back, or is about to.
+    pub fn spot_interrupted(&mut self, id: &InstanceId) {
+        let is_news = |it: &mut ManagedInstance| !std::mem::replace(&mut it.is_interrupted, true);
+        let Some(offering) = self.instances.get(id).and_then(ManagedInstance::spot_offering) else { return };
+        if self.instances.edit(id, is_news) == Some(true) {
+            let zone = zone_of(&self.catalog.zones, &offering.subnet);
+            let message =
+                format!("EC2 has interrupted the Spot instance {id}, of {} in {zone}", offering.instance_type);
+            let key = Unavailable::interrupted(&offering, zone);
+            self.mark_unavailable(key, AVOID_INTERRUPTED_FOR, Cause::new("SpotInterruption", message));
+            self.effects.extend(self.instances.get(id).map(|it| Effect::Interrupted(it.owner.class.clone())));
+        }
+    }
+
+    /// `instance` is `None` for a pod that never had one.
+    pub fn pod_ended(&mut self, pod: &Pod, instance: Option<&InstanceId>, ending: Ending) {
+        let (now, recorded) = (self.wall_time, RecordedPod::of(pod));
+        let id = instance.map_or(recorded.uid.clone(), ToString::to_string);
+        if instance.is_none() {
+            let class = self.catalog.class_of(pod).chars().take(253).collect();
+            self.ledger.open(&id, || Record { class, pod: Some(recorded), ..Record::new(&id, now) });
+            self.ledger.end(&id, now, now);
+        } else if self.ledger.get(&id).is_some_and(|it| it.pod.as_ref().is_some_and(|own| own.uid != recorded.uid)) {
+            return;
+        }
+        self.ledger.set_ending(&id, ending, now);
+    }
+
+    pub fn await_records(&mut self) {
+        self.ledger.await_archive();
+    }
+
+    pub fn records_read(&mut self, stored: BTreeMap<String, Record>) {
+        self.ledger.load(stored, self.wall_time);
+        self.instances.mark_all_changed();
+    }
+
+    pub fn take_unwritten_records(&mut self) -> Vec<Record> {
+        self.ledger.take_unwritten()
+    }
+
+    /// The instances that an earlier process recorded, and that this one has not come across.
+    pub fn inherited_instances(&self) -> Vec<InstanceId> {
+        self.ledger.inherited().filter(|_| self.is_synced).filter_map(|id| id.parse().ok()).collect()
+    }
+
+    /// One that EC2 has forgotten is taken to have ended when the earlier process last wrote.
+    pub fn inherited_described(&mut self, id: &InstanceId, seen: Option<&Instance>, last_write: Timestamp) {
+        let (now, is_visible) = (self.wall_time, self.listed_at.is_some_and(|time| self.now >= time + VISIBLE_WITHIN));
+        match seen {
+            _ if self.instances.get(id).is_some() => {}
+            Some(seen) if seen.state.is_final() => {
+                self.ledger.end(id.as_str(), seen.ended_at.unwrap_or(last_write), now)
+            }
+            None if is_visible => self.ledger.end(id.as_str(), last_write, now),
+            _ => {}
+        }
+    }
+
+    /// By class and namespace. That of pools and hosts is empty.
+    pub(super) fn hourly_costs(&self) -> BTreeMap<(&str, &str), Dollars> {
+        let mut all = BTreeMap::<_, Dollars>::new();
+        for record in self.ledger.open_records() {
+            let sum = all.entry((&*record.class, record.pod.as_ref().map_or("", |pod| &*pod.namespace))).or_default();
+            *sum = *sum + record.present_price();
+        }
+        all
+    }
+}
+
+fn is_up(instance: &Instance) -> bool {
+    matches!(instance.state, InstanceState::Pending | InstanceState::Running)
+}
+
+fn pod_in_tags(instance: &Instance) -> Option<RecordedPod> {
+    let [uid, namespace, name] =
+        [tags::POD_UID, tags::POD_NAMESPACE, tags::POD_NAME].map(|key| instance.tags.get(key).cloned());
+    Some(RecordedPod { uid: uid?, namespace: namespace?, name: name?, ..RecordedPod::default() })
+}

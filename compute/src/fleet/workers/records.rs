@@ -1,0 +1,69 @@
+//! Reads what earlier leaders recorded, and writes each change of the ledger to the archive.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use provider_core::error_chain;
+use tokio::time::{sleep, timeout};
+
+use super::context::{Context, RETRY};
+use crate::archive::{Journal, LogArchive};
+use crate::fleet::model::Model;
+
+/// Each write is a file, and in S3 a paid request.
+const WRITE_GAP: Duration = Duration::from_secs(1);
+const COMPACTION_CHECK: Duration = Duration::from_mins(1);
+const INHERITED_CHECK: Duration = Duration::from_secs(20);
+
+pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration) {
+    let mut backoff = RETRY;
+    let journal = loop {
+        match archive.journal(context.settings.status_key()).await {
+            Ok(journal) => break journal,
+            Err(error) => tracing::warn!(error = error_chain(&error), "cannot read the records of cost"),
+        }
+        backoff.wait().await;
+    };
+    context.controller.update(|model| model.records_read(journal.records().clone()));
+    tokio::join!(
+        close_inherited(&context, journal.last_write().unwrap_or_default()),
+        write(&context, journal, keep_for)
+    );
+}
+
+async fn write(Context { controller, .. }: &Context, mut journal: Journal, keep_for: Duration) {
+    loop {
+        let (records, mut backoff) = (controller.update(Model::take_unwritten_records), RETRY);
+        while !records.is_empty()
+            && let Err(error) = journal.append(&records, controller.now()).await
+        {
+            tracing::warn!(error = error_chain(&error), "cannot write the records of cost");
+            backoff.wait().await;
+        }
+        if let Err(error) = journal.compact(keep_for, controller.now()).await {
+            tracing::warn!(error = error_chain(&error), "cannot compact the records of cost");
+        }
+        if !records.is_empty() {
+            sleep(WRITE_GAP).await;
+        }
+        let _ = timeout(COMPACTION_CHECK, controller.write_records.notified()).await;
+    }
+}
+
+/// Ends the records of instances that went while no controller ran.
+async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: Timestamp) {
+    let mut changes = controller.watch_all_pods();
+    while !controller.read(Model::is_synced) {
+        let _ = changes.changed().await;
+    }
+    while let ids = controller.read(Model::inherited_instances)
+        && !ids.is_empty()
+    {
+        if let Ok(seen) = ec2.instances_by_id(&ids).await {
+            controller
+                .update(|model| ids.iter().for_each(|id| model.inherited_described(id, seen.get(id), last_write)));
+        }
+        sleep(INHERITED_CHECK).await;
+    }
+}

@@ -1,0 +1,36 @@
+//! Reading the records of cost from an installation's archive.
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use compute::archive::LogArchive;
+use compute::cost::Record;
+use jiff::Timestamp;
+use provider_core::HumanDuration;
+
+use crate::connect;
+use crate::settings::Settings;
+
+#[derive(Args)]
+pub struct SinceArgs {
+    /// Leaves out what ended longer ago than this, such as 24h. The default is the setting logArchive.keepRecordsFor.
+    #[arg(long, value_name = "TIME")]
+    since: Option<HumanDuration>,
+}
+
+impl SinceArgs {
+    /// Also returns the earliest end that counts.
+    pub async fn read(&self, settings: &Settings, now: Timestamp) -> Result<(Vec<Record>, Timestamp)> {
+        let (archive, folder) = (&settings.log_archive, settings.log_archive.folder.display());
+        let since = now.saturating_sub(self.since.unwrap_or(archive.keep_records_for).0)?;
+        ensure!(
+            archive.s3.is_some() || archive.folder.is_dir(),
+            "the records are in the controller's directory {folder}; run this there, with `kubectl exec`"
+        );
+        let region = match archive.s3 {
+            Some(_) => connect::aws(settings.region.as_deref()).await?.region().map(ToString::to_string),
+            None => None,
+        };
+        let records = LogArchive::open(archive, region.as_deref()).context("logArchive")?.records(since).await?;
+        Ok((records, since))
+    }
+}
