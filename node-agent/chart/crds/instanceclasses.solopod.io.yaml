@@ -52,6 +52,39 @@ spec:
                 nullable: true
                 pattern: ^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$
                 type: string
+              budgets:
+                description: >-
+                  Limits on what the pods of a namespace may cost in this class. Of several that
+                  match, the lowest holds.
+                items:
+                  description: A limit on the hourly price of a namespace's pods.
+                  properties:
+                    maxHourly:
+                      description: In dollars, such as "1.50".
+                      pattern: ^[0-9]{1,9}(\.[0-9]{1,10})?$
+                      type: string
+                    namespaces:
+                      description: The namespaces, with wildcards. Each has a budget of its own.
+                      items:
+                        type: string
+                      minItems: 1
+                      type: array
+                  required:
+                  - maxHourly
+                  - namespaces
+                  type: object
+                maxItems: 256
+                type: array
+              capacityReservations:
+                description: >-
+                  Capacity Reservations and Capacity Blocks that are used before any other
+                  capacity.
+                items:
+                  maxLength: 64
+                  pattern: ^cr-[A-Za-z0-9-]+$
+                  type: string
+                maxItems: 32
+                type: array
               dedicatedHosts:
                 description: Runs the instances on dedicated hosts, which Mac instances need.
                 nullable: true
@@ -95,8 +128,8 @@ spec:
                 type: string
               instanceTypes:
                 description: |-
-                  The allowed instance types, in order of preference; `*` and `?` are wildcards. A pod gets the smallest that
-                  fits, and of equal ones the earliest.
+                  The allowed instance types; `*` and `?` are wildcards. A pod gets the cheapest that fits. Without prices it gets
+                  the smallest, and of equal ones the earliest.
                 items:
                   type: string
                 maxItems: 64
@@ -126,6 +159,14 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              maxLifetime:
+                description: >-
+                  How long a pod may run. Then it is stopped gracefully, and fails with
+                  `MaxLifetimeExceeded`.
+                minLength: 2
+                nullable: true
+                pattern: ^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$
+                type: string
               namespaces:
                 default:
                 - "*"
@@ -289,7 +330,7 @@ spec:
                       type: string
                     type: array
                   instanceType:
-                    description: The members' type, one of `instanceTypes`. The default is the smallest.
+                    description: The members' type, one of `instanceTypes`. The default is the cheapest.
                     nullable: true
                     type: string
                   maxAge:
