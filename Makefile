@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Most tests wait on other processes, so more of them than there are cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: bench demo soak test test-interop test-kubelet test-install test-upgrade test-vm test-arm dist lint build setup
+.PHONY: bench demo soak test test-interop test-kubelet test-install test-upgrade test-vm test-arm test-image dist image lint build setup
 
 # Runs the example workloads in a sandbox.
 demo:
@@ -35,7 +35,7 @@ test-arm:
 # Measures release builds, with the agent as it is shipped, beside a real kubelet. `make bench BENCH=single` runs a part.
 bench:
 	@$(SETUP) kubelet
-	cargo build --workspace --release --locked
+	cargo build --workspace --release --locked --features testkit/bench
 	mkdir -p $(TARGET)/bench
 	cp $(addprefix $(TARGET)/release/,bench node-agent sandbox) "$$(.ci/build-agent)" $(TARGET)/bench
 	$(TARGET)/bench/bench $(BENCH)
@@ -53,13 +53,23 @@ test-upgrade: setup build
 dist:
 	.ci/dist
 
+# Builds the controller's image with buildah, with the agents for both processors.
+image:
+	@$(SETUP) image
+	.ci/image $(or $(IMAGE),localhost/solopod/node-agent)
+
+# Installs that image, of debug builds, on a real kubelet with the files from `node-agent init`.
+test-image: setup build
+	@$(SETUP) image
+	cargo test --workspace --locked --test chart -- --ignored
+
 # The fault simulation on 10,000 seeds, or on those that SOLOPOD_SEEDS names.
 soak:
 	SOLOPOD_SEEDS=$${SOLOPOD_SEEDS:-0..10000} cargo test --workspace --locked --release --test faults -- every_seed --nocapture
 
 lint:
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked --features testkit/bench -- -D warnings
 	cargo clippy -p provider-core -p features --no-default-features --locked -- -D warnings
 	cargo clippy -p testkit -p features --no-default-features --tests --locked -- -D warnings
 	.ci/cross-agent check

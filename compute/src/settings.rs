@@ -1,6 +1,7 @@
 //! What an installation tells its fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use provider_core::{Architecture, HumanDuration, OperatingSystem, SecurityGroupId, VirtualNode, node_group};
 use rustls::RootCertStore;
@@ -8,6 +9,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::agent::AgentProgram;
 
 /// The settings of a [`Fleet`](crate::fleet::Fleet).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,6 +35,12 @@ pub struct FleetSettings {
     /// The InstanceClass of a pod that names none.
     #[serde(default = "FleetSettings::default_class")]
     pub default_class: String,
+    /// The name of the security group of a class that names none.
+    #[serde(default)]
+    pub default_security_group_name: Option<String>,
+    /// The cluster's version, such as `1.34`. It chooses the image of a class that names none.
+    #[serde(default)]
+    pub kubernetes_version: Option<String>,
     /// The most instances at one time, pools included.
     #[serde(default = "FleetSettings::default_max_instances")]
     pub max_instances: u32,
@@ -52,6 +61,8 @@ pub struct AgentSettings {
     pub port: u16,
     /// A security group for every instance, which lets the controller reach that port.
     pub security_group: Option<SecurityGroupId>,
+    /// The same by its name, in the VPC of the nodes' subnets.
+    pub security_group_name: Option<String>,
     /// For each registry host, a URL to try first. A path after `/v2/` goes before each repository's name, as the caches
     /// of ECR and Harbor need.
     pub registry_mirrors: BTreeMap<String, String>,
@@ -64,9 +75,24 @@ pub struct AgentSettings {
     pub ca_certificates: Option<String>,
     /// Where an instance gets the agent if its image has none.
     pub downloads: Vec<AgentDownload>,
+    /// A directory with `vm-agent-linux-amd64` and `vm-agent-linux-arm64`, as in the controller's image. Unless `downloads`
+    /// has one for it, an instance whose image lacks that very program is sent it. With `null`, none is.
+    pub push_from: Option<PathBuf>,
+    /// What [`find_programs`](Self::find_programs) found there.
+    #[serde(skip)]
+    pub programs: Vec<AgentProgram>,
 }
 
 impl AgentSettings {
+    /// Reads the agents in `push_from`. Give them to `GrpcAgentsBuilder::programs` too.
+    ///
+    /// # Errors
+    /// If one is there and cannot be read.
+    pub fn find_programs(&mut self) -> std::io::Result<()> {
+        self.programs = self.push_from.as_deref().map(AgentProgram::all_in).transpose()?.unwrap_or_default();
+        Ok(())
+    }
+
     /// For each registry that has a mirror, the mirror's host and port, and any path that goes before a repository.
     pub fn mirror_hosts(&self) -> BTreeMap<String, String> {
         let host = |url: &str| {
@@ -83,11 +109,14 @@ impl Default for AgentSettings {
         Self {
             port: vm_agent_proto::DEFAULT_PORT,
             security_group: None,
+            security_group_name: None,
             registry_mirrors: BTreeMap::new(),
             proxy: None,
             no_proxy: Vec::new(),
             ca_certificates: None,
             downloads: Vec::new(),
+            push_from: Some("/usr/local/lib/solopod".into()),
+            programs: Vec::new(),
         }
     }
 }
@@ -148,6 +177,8 @@ impl FleetSettings {
             nodes,
             taken_nodes: Vec::new(),
             default_class: Self::default_class(),
+            default_security_group_name: None,
+            kubernetes_version: None,
             max_instances: Self::default_max_instances(),
             sweep_interval: Self::default_sweep_interval(),
             agent: AgentSettings::default(),
@@ -223,13 +254,6 @@ impl FleetSettings {
     /// The name of this installation's part in a class's status.
     pub(crate) fn status_key(&self) -> &str {
         self.release.as_ref().or(self.nodes.first().map(|node| &node.name)).map_or("", String::as_str)
-    }
-
-    pub(crate) fn with_agent_group(&self, groups: &[SecurityGroupId]) -> Vec<SecurityGroupId> {
-        let mut all: Vec<_> = groups.iter().chain(&self.agent.security_group).cloned().collect();
-        all.sort();
-        all.dedup();
-        all
     }
 }
 

@@ -2,6 +2,7 @@
 #   release, namespace        from the Helm release
 #   kubelet.clusterDns        from the Service kube-system/kube-dns, unless you set it
 #   kubeletApi.certificate    on EKS, a self-approved request to EKS's signer, unless you set it
+#   nodes[].labels            on EKS, eks.amazonaws.com/compute-type: fargate
 #   securityGroups.webhooks   their certificate, if securityGroups.branches is enabled or you set this key
 config:
   # Required. IAM tells clusters apart by it, so give each its own.
@@ -12,7 +13,6 @@ config:
 # The spec of each InstanceClass, by its name. A pod that names no class gets `default`.
 instanceClasses: {}
 #  default:
-#    images: {amd64: ami-0123456789abcdef0}
 #    instanceTypes: [m7i.*, m6i.*]
 
 image:

@@ -7,13 +7,14 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::output::print;
-use crate::commands::{cleanup, cost, doctor, history, iam_policy, import, manifests, status};
+use crate::commands::{cleanup, cost, doctor, history, iam_policy, import, init, manifests, status};
 use crate::connect::ConfigArgs;
 use crate::run;
 use crate::settings::Settings;
 
 const EXAMPLES: &str = "\
 Examples:
+  node-agent init --output solopod
   node-agent check-config config.yaml
   node-agent doctor --config config.yaml
   node-agent status
@@ -34,6 +35,8 @@ enum Command {
         after_help = "Example:\n  node-agent run --config config.yaml --kubeconfig ~/.kube/config --address 10.0.0.5"
     )]
     Run(run::RunArgs),
+    /// Looks at an EKS cluster and its account, changes nothing, and writes the files that install Solopod there.
+    Init(init::InitArgs),
     /// Shows nodes, classes, pools and pods, with the reason for any wait.
     Status(status::StatusArgs),
     /// Shows what pods, pools and idle hosts cost now and have cost, at list prices.
@@ -88,6 +91,7 @@ impl Cli {
     pub async fn execute(self) -> Result<ExitCode> {
         match self.command {
             Command::Run(args) => Box::pin(run::run(args)).await?,
+            Command::Init(args) => init::run(args).await?,
             Command::Status(args) => status::run(args).await?,
             Command::Cost(args) => cost::run(args).await?,
             Command::History(args) => history::run(args).await?,

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_sdk_ec2::config::ProvideCredentials;
 use clap::Args;
+use compute::archive::{ArchiveSettings, LogArchive};
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
@@ -54,4 +57,20 @@ pub struct ConfigArgs {
     /// The settings, in YAML or JSON.
     #[arg(long = "config", env = "SOLOPOD_CONFIG", value_name = "FILE")]
     pub file: PathBuf,
+}
+
+/// Such as `1.34`.
+pub async fn minor_version(client: &kube::Client) -> kube::Result<String> {
+    let version = client.apiserver_version().await?;
+    Ok(format!("{}.{}", version.major, version.minor.trim_end_matches('+')))
+}
+
+pub const NO_IPV6: &str = "the cluster's pods and Services have IPv6 addresses, and Solopod's instances have only IPv4";
+
+/// For a command. It has the credentials that the SDK finds now, as from a profile, which do not last.
+pub async fn archive(settings: &ArchiveSettings, aws: &SdkConfig) -> Result<LogArchive> {
+    let provider = aws.credentials_provider().filter(|_| settings.s3.is_some());
+    let login = OptionFuture::from(provider.as_ref().map(ProvideCredentials::provide_credentials)).await.transpose()?;
+    let login = login.as_ref().map(|it| (it.access_key_id(), it.secret_access_key(), it.session_token()));
+    LogArchive::open_as(settings, aws.region().map(AsRef::as_ref), login).context("logArchive")
 }

@@ -6,14 +6,19 @@ use provider_core::cloud::iam::{Arns, Statement};
 
 use crate::agent::EcrRepository;
 use crate::archive::{ArchiveError, ArchiveSettings};
-use crate::class::{InstanceClassSpec, MarketPolicy};
+use crate::class::{GET_PARAMETER, ImageSource, InstanceClassSpec, MarketPolicy};
 use crate::cost::{DESCRIBE_SPOT_PRICES, GET_PRODUCTS};
 use crate::ec2::action;
 use crate::settings::{AgentSettings, FleetSettings};
 use crate::tags;
 
+/// Only `doctor` calls it.
+pub(super) const DESCRIBE_ROUTE_TABLES: &str = "DescribeRouteTables";
 /// Marks a volume as one that the cluster may attach.
 pub(super) const CSI_TAG: &str = "ebs.csi.aws.com/cluster";
+
+/// Amazon, the account itself, and Canonical.
+const TRUSTED_OWNERS: [&str; 3] = ["amazon", "${aws:PrincipalAccount}", "099720109477"];
 
 /// Works out the IAM statements for some settings and classes. What changes a resource is limited to those that are
 /// tagged with the cluster's name.
@@ -69,6 +74,7 @@ impl<'a> Permissions<'a> {
             DESCRIBE_GROUPS,
             DESCRIBE_VOLUMES,
             DESCRIBE_SPOT_PRICES,
+            DESCRIBE_ROUTE_TABLES,
         ];
         reads.extend(self.any(|class| !class.capacity_reservations.is_empty()).then_some(DESCRIBE_RESERVATIONS));
         let mut all = vec![
@@ -90,6 +96,9 @@ impl<'a> Permissions<'a> {
         let keeps_cluster = format!("aws:RequestTag/{}", tags::CLUSTER);
         all.extend([
             Statement::allow("LaunchFrom", "ec2", &[RUN_INSTANCES], self.launch_inputs()),
+            // So that a new image needs no new policy.
+            ec2("LaunchTrustedImages", &[RUN_INSTANCES], &["image"]).when("StringEquals", "ec2:Owner", &TRUSTED_OWNERS),
+            Statement::allow("FindImages", "ssm", &[GET_PARAMETER], self.image_parameters()),
             creating("Launch", &[RUN_INSTANCES], &launched),
             creating("TagOnCreation", &[CREATE_TAGS], &created).when("StringEquals", "ec2:CreateAction", &creators),
             on_ours("TagOurs", &[CREATE_TAGS], &launched).when("StringEqualsIfExists", keeps_cluster, &[cluster]),
@@ -133,6 +142,12 @@ impl<'a> Permissions<'a> {
         all
     }
 
+    fn image_parameters(&self) -> Vec<String> {
+        let sources = self.classes.iter().flat_map(|class| [&class.images.amd64, &class.images.arm64]).flatten();
+        let named = sources.filter_map(|it| if let ImageSource::Parameter(name) = it { Some(&**name) } else { None });
+        named.chain(["/aws/service/*"]).map(|name| self.arns.parameter(name)).collect()
+    }
+
     fn any(&self, test: impl Fn(&InstanceClassSpec) -> bool) -> bool {
         self.classes.iter().any(test)
     }
@@ -148,7 +163,7 @@ impl<'a> Permissions<'a> {
         named.extend(self.settings.nodes.iter().flat_map(|node| &node.subnets).map(|id| ("subnet", id.as_str())));
         for class in self.classes {
             let images = self.settings.nodes.iter().filter_map(|node| class.images.get(node.architecture));
-            named.extend(images.map(|id| ("image", id.as_str())));
+            named.extend(images.filter_map(|it| if let ImageSource::Id(id) = it { Some(("image", id.as_str())) } else { None }));
             named.extend(class.key_pair.as_deref().map(|name| ("key-pair", name)));
             named.extend(class.capacity_reservations.iter().map(|id| ("capacity-reservation", id.as_str())));
             for rule in &class.overrides {
@@ -168,8 +183,9 @@ impl<'a> Permissions<'a> {
             ids.extend(class.security_groups.iter().map(|id| id.as_str()));
             ids.extend(class.overrides.iter().flat_map(|rule| &rule.security_groups).map(String::as_str));
         }
-        // A launch that names no group gets the VPC's default one, whose id is not known here.
-        if ids.is_empty() || (agent.is_none() && self.any(|class| class.security_groups.is_empty())) {
+        // A launch that names no group gets the VPC's default one, whose id is not known here. Nor is that of a name.
+        let has_names = self.settings.agent.security_group_name.is_some() || self.settings.default_security_group_name.is_some();
+        if has_names || ids.is_empty() || (agent.is_none() && self.any(|class| class.security_groups.is_empty())) {
             ids.push("*");
         }
         ids.into_iter().map(|id| self.arns.ec2("security-group", id)).collect()
@@ -188,16 +204,19 @@ impl<'a> Permissions<'a> {
             .collect()
     }
 
-    /// The statements for a log archive in S3; none for a directory.
-    pub fn log_archive(archive: &ArchiveSettings, arns: &Arns) -> Result<Vec<Statement>, ArchiveError> {
+    /// The statements for a log archive in S3; none for a directory. Its bucket may be encrypted with one of `keys`.
+    pub fn log_archive(archive: &ArchiveSettings, arns: &Arns, keys: &[String]) -> Result<Vec<Statement>, ArchiveError> {
         let Some((bucket, prefix)) = archive.bucket()? else { return Ok(Vec::new()) };
         let objects = if prefix.is_empty() { format!("{bucket}/*") } else { format!("{bucket}/{prefix}/*") };
         let uses = ["AbortMultipartUpload", "DeleteObject", "GetObject", "PutObject"];
-        Ok(vec![
+        let encrypt = Statement::allow("EncryptLogs", "kms", &["Decrypt", "GenerateDataKey"], keys.iter().map(|it| key_arn(it)));
+        let encrypt = encrypt.when("StringLike", "kms:ViaService", &["s3.*.amazonaws.com"]);
+        let all = [
             // Without the right to list the bucket, S3 answers "denied" in place of "not found".
             Statement::allow("ListLogArchive", "s3", &["ListBucket"], [arns.s3(bucket)]),
             Statement::allow("UseLogArchive", "s3", &uses, [arns.s3(&objects)]),
-        ])
+        ];
+        Ok(all.into_iter().chain((!keys.is_empty()).then_some(encrypt)).collect())
     }
 }
 

@@ -8,4 +8,4 @@ mod preflight;
 pub use iam::Permissions;
 pub use inventory::{Inventory, OwnedResources};
 #[cfg(feature = "ec2")]
-pub use preflight::Preflight;
+pub use preflight::{Preflight, rules::admits};

@@ -7,6 +7,7 @@ mod ca_secret;
 mod dial;
 mod ecr;
 mod grpc;
+mod push;
 
 pub use api::{Agent, AgentError, Agents, Replies};
 #[cfg(any(test, feature = "mock"))]
@@ -16,3 +17,4 @@ pub use ca_secret::AuthoritySecrets;
 pub use ecr::EcrImages;
 pub(crate) use ecr::Repository as EcrRepository;
 pub use grpc::{GrpcAgents, GrpcAgentsBuilder};
+pub use push::AgentProgram;

@@ -12,7 +12,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use object_store::ObjectStore;
+use object_store::{ObjectStore, ObjectStoreExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::memory::InMemory;
@@ -126,18 +126,46 @@ impl LogArchive {
     /// # Errors
     /// If `s3` is malformed, or the directory cannot be made.
     pub fn open(settings: &ArchiveSettings, region: Option<&str>) -> Result<Self, ArchiveError> {
+        Self::open_as(settings, region, None)
+    }
+
+    /// Like [`open`](Self::open), with an access key's id, its secret and a session token.
+    ///
+    /// # Errors
+    /// As there.
+    #[doc(hidden)]
+    pub fn open_as(
+        settings: &ArchiveSettings,
+        region: Option<&str>,
+        login: Option<(&str, &str, Option<&str>)>,
+    ) -> Result<Self, ArchiveError> {
         let Some((bucket, prefix)) = settings.bucket()? else {
             return Ok(Self { store: open_dir(&settings.folder)?, spool: None });
         };
         // `Path::from` would escape characters such as `~`, and so leave the prefix that the IAM policy allows.
         let prefix = Path::parse(prefix).map_err(store_failed)?;
-        let builder = region.into_iter().fold(AmazonS3Builder::from_env().with_bucket_name(bucket), in_region);
+        let mut builder = region.into_iter().fold(AmazonS3Builder::from_env().with_bucket_name(bucket), in_region);
+        if let Some((id, secret, token)) = login {
+            builder = builder.with_access_key_id(id).with_secret_access_key(secret);
+            builder = token.into_iter().fold(builder, AmazonS3Builder::with_token);
+        }
         Ok(Self { store: Arc::new(PrefixStore::new(builder.build().map_err(store_failed)?, prefix)), spool: None })
     }
 
     /// An archive that lasts as long as the process, for tests.
     pub fn in_memory() -> Self {
         Self { store: Arc::new(InMemory::new()), spool: None }
+    }
+
+    /// Writes, reads and deletes one object.
+    ///
+    /// # Errors
+    /// If the store fails or refuses.
+    pub async fn check(&self) -> Result<(), ArchiveError> {
+        let path = Path::from(format!("check-{:016x}", rand::random::<u64>()));
+        self.store.put(&path, "check".into()).await.map_err(store_failed)?;
+        let read = async { self.store.get(&path).await?.bytes().await }.await;
+        read.and(self.store.delete(&path).await).map_err(store_failed)
     }
 
     /// Removes the logs of pods of `node` that went while no controller ran. `living` is called after the archive is

@@ -92,6 +92,13 @@ download() {
   mv "$agent.part" "$agent"
 }
 
+# receive SCRIPT PORT SIZE SHA256
+receive() {
+  [ ! -x "$agent" ] || [ "$(sha256sum <"$agent")" != "$4  -" ] || return 0
+  mkdir -p "${agent%/*}"
+  python3 -ISc "$@" "$agent" || fail "the controller did not send the agent, or the image has no python3"
+}
+
 # start_on_linux UNIT
 start_on_linux() {
   if [ -d "$root/run/systemd/system" ]; then

@@ -8,6 +8,7 @@ use provider_core::{OperatingSystem, VirtualNode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::AgentProgram;
 use crate::settings::{AgentSettings, Location};
 
 /// EC2's limit, before encoding.
@@ -72,7 +73,7 @@ pub fn render(
         lines.push(format!("put 700 /etc/solopod/prepare {}", quote_class_script(extra)?));
         lines.push(r#""$root/etc/solopod/prepare" </dev/null || fail "the class's userData failed""#.into());
     }
-    lines.push(format!(r#"[ -x "$agent" ] || {}"#, get_agent(agent, node)?));
+    lines.push(get_agent(agent, node)?);
     match (node.os, runtime) {
         (OperatingSystem::Darwin, _) => {}
         (_, Runtime::Container) => lines.push("need nft:nftables runc:runc".into()),
@@ -130,11 +131,21 @@ fn quote_class_script(script: &str) -> Result<String, UserDataError> {
 
 fn get_agent(agent: &AgentSettings, node: &VirtualNode) -> Result<String, shlex::QuoteError> {
     let download = agent.downloads.iter().find(|it| (it.os, it.architecture) == (node.os, node.architecture));
-    let Some(download) = download else {
-        return shlex::try_join(["fail", "the image has no /usr/local/bin/vm-agent, and agent.downloads names none"]);
+    let program = agent.programs.iter().find(|it| (OperatingSystem::Linux, it.architecture) == (node.os, node.architecture));
+    let unless_there = match (download, program) {
+        (Some(download), _) => {
+            let fetch = if matches!(Location::of(&download.url), Some(Location::S3)) { "from_s3" } else { "from_https" };
+            shlex::try_join(["download", fetch, &download.url, &download.sha256.to_ascii_lowercase()])?
+        }
+        (None, Some(AgentProgram { size, sha256, .. })) => {
+            let (port, size) = (agent.port.to_string(), size.to_string());
+            return shlex::try_join(["receive", include_str!("receiver.py"), &port, &size, sha256]);
+        }
+        (None, None) => {
+            shlex::try_join(["fail", "the image has no /usr/local/bin/vm-agent, and agent.downloads names none"])?
+        }
     };
-    let fetch = if matches!(Location::of(&download.url), Some(Location::S3)) { "from_s3" } else { "from_https" };
-    shlex::try_join(["download", fetch, &download.url, &download.sha256.to_ascii_lowercase()])
+    Ok(format!(r#"[ -x "$agent" ] || {unless_there}"#))
 }
 
 fn serve_script(agent: &AgentSettings, runtime: Runtime) -> Result<String, shlex::QuoteError> {

@@ -213,3 +213,32 @@ fn the_proxy_and_the_certificates_come_before_anything_is_fetched_and_reach_the_
     assert!(calls.contains(&format!("{variables} serve")) && calls.ends_with("/etc/solopod/trusted.pem\n"), "{calls}");
     assert_eq!(machine.read("etc/pki/ca-trust/source/anchors/solopod.pem"), AWKWARD);
 }
+
+#[test]
+fn the_receiver_replaces_another_agent_and_takes_only_the_right_bytes() {
+    use std::io::{Read, Write};
+    use std::net::{Shutdown, TcpListener, TcpStream};
+
+    let machine = Machine::new();
+    machine.install("usr/local/bin/vm-agent", "an older one");
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    fs::write(machine.0.path().join("vm-agent-linux-amd64"), AGENT).unwrap();
+    let mut agent = AgentSettings { port: address.port(), push_from: Some(machine.0.path().into()), ..Default::default() };
+    agent.find_programs().unwrap();
+    let send = |bytes: &[u8]| {
+        let connect = || TcpStream::connect(address).inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).ok();
+        let (mut stream, mut greeting) = ((0..6000).find_map(|_| connect()).unwrap(), String::new());
+        stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
+        stream.read_to_string(&mut greeting).unwrap();
+        assert_eq!(greeting, format!("solopod-receiver {}", agent.programs[0].sha256));
+    };
+    std::thread::scope(|scope| {
+        let boot = scope.spawn(|| machine.boot(&agent, OperatingSystem::Linux, None));
+        [&b""[..], &AGENT.as_bytes()[1..], AGENT.to_uppercase().as_bytes()].into_iter().for_each(send);
+        assert_eq!(machine.read("usr/local/bin/vm-agent"), "an older one");
+        send(AGENT.as_bytes());
+        assert!(boot.join().unwrap().status.success());
+    });
+    assert_eq!(machine.read("usr/local/bin/vm-agent"), AGENT);
+    assert!(machine.boot(&agent, OperatingSystem::Linux, None).status.success(), "it waited again");
+}

@@ -8,6 +8,7 @@ use provider_core::pod::{Cause, node_name};
 use provider_core::{OperatingSystem, SubnetId, zone_in_name};
 
 use super::annotations::{self, Overrides};
+use super::images::ImageSource;
 use super::launch_spec::LaunchSpec;
 use super::resolved::{NamespaceBudget, Requirements, ResolvedClass, family, matches_any, suits};
 use super::selectors::{Selectors, zones_of};
@@ -228,7 +229,9 @@ impl ResolvedClass {
             return self.launch_spec.clone();
         }
         let mut launch_spec = LaunchSpec { extra_disk_gib, ..LaunchSpec::clone(&self.launch_spec) };
-        launch_spec.image = asked.image.clone().unwrap_or(launch_spec.image);
+        if let Some(id) = asked.image.clone().filter(|id| *id != launch_spec.image) {
+            (launch_spec.image_source, launch_spec.image) = (ImageSource::Id(id.clone()), id);
+        }
         launch_spec.key_pair = asked.key_pair.clone().or(launch_spec.key_pair);
         if let Some(name) = asked.profile.as_deref().map(profile_name) {
             // The name was checked, and is unique in the account, so the rest of an ARN is dropped.

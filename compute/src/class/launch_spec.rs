@@ -6,6 +6,7 @@ use std::time::Duration;
 use aws_lc_rs::digest::{SHA256, digest};
 use provider_core::ImageId;
 
+use super::images::ImageSource;
 use super::spec::DedicatedHosts;
 use crate::cost::Disk;
 use crate::ec2::{RootVolume, Tags};
@@ -17,6 +18,8 @@ pub(crate) struct LaunchSpec {
     /// Node, class and groups, and the digest that identifies this launch spec.
     pub owner: OwnerTags,
     pub image: ImageId,
+    /// Instances from any image that a parameter has named are interchangeable, so a new one does not empty the pool.
+    pub image_source: ImageSource,
     pub profile: Option<String>,
     pub key_pair: Option<String>,
     pub root_volume: Option<RootVolume>,
@@ -37,7 +40,7 @@ impl LaunchSpec {
             class,
             groups,
             pod_has_profile,
-            self.image,
+            self.image_source,
             self.profile,
             self.key_pair,
             self.root_volume,
@@ -76,6 +79,7 @@ impl LaunchSpec {
 
 impl PartialEq for LaunchSpec {
     fn eq(&self, other: &Self) -> bool {
-        (self.spec_hash(), &self.hosts, self.boot_timeout) == (other.spec_hash(), &other.hosts, other.boot_timeout)
+        (self.spec_hash(), &self.image, &self.hosts, self.boot_timeout)
+            == (other.spec_hash(), &other.image, &other.hosts, other.boot_timeout)
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod annotations;
 mod for_pod;
+mod images;
 mod launch_spec;
 mod resolved;
 mod selectors;
@@ -11,12 +12,14 @@ mod spec;
 pub(crate) mod tests;
 
 pub(crate) use for_pod::USUAL_ROOT_GIB;
+pub(crate) use images::{GET_PARAMETER, KnownImages, look_up};
+pub use images::{ImageSource, Images, ParameterStore};
 pub(crate) use launch_spec::LaunchSpec;
-pub(crate) use resolved::{ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass};
+pub(crate) use resolved::{ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass, image_parameters};
 pub(crate) use selectors::topology;
 pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
-    Budget, ClassUsage, DedicatedHosts, Images, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy,
+    Budget, ClassUsage, DedicatedHosts, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy,
     Overhead, OverrideRule, WarmPool,
 };
 

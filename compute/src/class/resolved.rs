@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use provider_core::pod::Cause;
-use provider_core::{CapacityReservationId, OperatingSystem, SubnetId, VirtualNode};
+use provider_core::pod::{Cause, PROVISIONING};
+use provider_core::{CapacityReservationId, ImageId, OperatingSystem, SubnetId, VirtualNode};
 use wildmatch::WildMatch;
 
 use super::annotations::MAX_GROUPS;
+use super::images::{ImageSource, KnownImages};
 use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
 use super::spec::{InstanceClassSpec, MarketPolicy, WarmPool};
@@ -29,6 +30,7 @@ pub(crate) struct Environment<'a> {
     pub ca_pem: &'a str,
     pub types: &'a [InstanceType],
     pub zones: &'a BTreeMap<SubnetId, String>,
+    pub images: &'a KnownImages,
 }
 
 /// The instances that will do for a pod or a pool.
@@ -102,6 +104,8 @@ pub(crate) struct ResolvedClass {
     /// The allowed types, smallest first.
     pub(super) types: Arc<Vec<InstanceType>>,
     pub(super) zones: BTreeMap<SubnetId, String>,
+    /// By the maker of their accelerators, for the types that have another image.
+    accelerated_images: BTreeMap<String, (ImageSource, ImageId)>,
     pub pool: Option<Pool>,
 }
 
@@ -111,6 +115,8 @@ pub(crate) enum ClassError {
     Invalid(String),
     /// It is sound, but is for another kind of node.
     NotForNode(String),
+    /// The parameter with its image could not be read, or has not been yet.
+    ImageUnknown(Option<String>),
 }
 
 impl ClassError {
@@ -120,6 +126,8 @@ impl ClassError {
     pub fn cause(&self, class: &str) -> Cause {
         match self {
             Self::Invalid(why) => Cause::new("InvalidClass", format!("InstanceClass {class}: {why}")),
+            Self::ImageUnknown(None) => Cause::new(PROVISIONING, "looking up the image"),
+            Self::ImageUnknown(Some(why)) => Cause::new("ImageUnknown", format!("InstanceClass {class}: {why}")),
             Self::NotForNode(why) => Cause::new(Self::NOT_FOR_NODE, format!("InstanceClass {class}: {why}")),
         }
     }
@@ -136,10 +144,27 @@ impl ResolvedClass {
         check(spec).map_err(invalid)?;
         let (architecture, is_mac) = (node.architecture.as_str(), node.os == OperatingSystem::Darwin);
         let unfit = |what| ClassError::NotForNode(format!("{what}, which node {} needs", node.name));
-        let image = spec.images.get(node.architecture).ok_or_else(|| unfit(format!("images has no {architecture}")))?;
+        let source_for = |instance_type| spec.images.source(node, environment.settings.kubernetes_version.as_deref(), instance_type);
+        let image_source = source_for(None).ok_or_else(|| unfit(format!("images has no {architecture}")))?;
         let types = allowed_types(spec, node, environment.types);
         if types.is_empty() {
             return Err(unfit(format!("instanceTypes matches no type for {}/{architecture}", node.os.as_str())));
+        }
+        let image_of = |source: &ImageSource| match source {
+            ImageSource::Id(id) => Ok(id.clone()),
+            ImageSource::Parameter(name) => match environment.images.get(name) {
+                Some(Ok(id)) => Ok(id.clone()),
+                known => {
+                    let why = known.and_then(|it| it.as_ref().err()).map(|why| format!("the SSM parameter {name}: {why}"));
+                    Err(ClassError::ImageUnknown(why))
+                }
+            },
+        };
+        let (image, mut accelerated_images) = (image_of(&image_source)?, BTreeMap::new());
+        for candidate in types.iter().filter(|it| it.gpus > 0) {
+            if let Some(source) = source_for(Some(candidate)).filter(|source| *source != image_source) {
+                accelerated_images.insert(candidate.gpu_maker.clone(), (source.clone(), image_of(&source)?));
+            }
         }
         let runtime = spec.runtime.unwrap_or(if is_mac { Runtime::Process } else { Runtime::Container });
         if is_mac && (spec.dedicated_hosts.is_none() || runtime != Runtime::Process) {
@@ -165,7 +190,8 @@ impl ResolvedClass {
                 agent_port: Some(environment.settings.agent.port),
                 ..OwnerTags::default()
             },
-            image: image.clone(),
+            image,
+            image_source,
             profile: spec.instance_profile.clone(),
             key_pair: spec.key_pair.clone(),
             root_volume: spec.root_volume.clone(),
@@ -177,7 +203,7 @@ impl ResolvedClass {
         };
         let (launch_spec, zones) = (launch_spec.hashed(), environment.zones.clone());
         let mut resolved =
-            Self { spec: spec.clone(), node: node.clone(), launch_spec, types: types.into(), zones, pool: None };
+            Self { spec: spec.clone(), node: node.clone(), launch_spec, types: types.into(), zones, accelerated_images, pool: None };
         resolved.pool = resolved.plan_pool().map_err(invalid)?;
         Ok(resolved)
     }
@@ -230,6 +256,13 @@ impl ResolvedClass {
         fitting: Vec<&InstanceType>,
     ) -> Option<Requirements> {
         let (gpus, smallest) = size(fitting.first()?);
+        let maker = &fitting.first()?.gpu_maker;
+        let launch_spec = match self.accelerated_images.get(maker).cloned() {
+            Some((image_source, image)) if launch_spec.image_source == self.launch_spec.image_source => {
+                LaunchSpec { image, image_source, ..LaunchSpec::clone(&launch_spec) }.hashed()
+            }
+            _ => launch_spec,
+        };
         let is_near = |candidate: &&InstanceType| candidate.gpus == gpus && size(candidate).1 <= smallest * MAX_GROWTH;
         let names: BTreeSet<_> = fitting.iter().map(|it| &it.name).collect();
         let pooled = self.pool.iter().flat_map(|pool| pool.requirements.all_types());
@@ -254,6 +287,20 @@ impl ResolvedClass {
             shortfall: None,
         })
     }
+}
+
+/// The SSM parameters that a class needs for these nodes.
+pub(crate) fn image_parameters(spec: &InstanceClassSpec, settings: &FleetSettings, all: &[InstanceType]) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for node in &settings.nodes {
+        let types = allowed_types(spec, node, all);
+        for instance_type in types.iter().filter(|it| it.gpus > 0).map(Some).chain([None]) {
+            if let Some(ImageSource::Parameter(name)) = spec.images.source(node, settings.kubernetes_version.as_deref(), instance_type) {
+                names.insert(name);
+            }
+        }
+    }
+    names
 }
 
 pub(super) fn matches_any(patterns: &[String], text: &str) -> bool {

@@ -8,6 +8,7 @@ use provider_core::{Architecture, CapacityReservationId, HumanDuration, ImageId,
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::images::{ImageSource, Images};
 use crate::boot_script::Runtime;
 use crate::cost::Dollars;
 use crate::ec2::RootVolume;
@@ -31,8 +32,6 @@ use crate::ec2::RootVolume;
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[x_kube(
-    validation = Rule::new("has(self.images.amd64) || has(self.images.arm64)")
-        .message("images must name an image for amd64 or arm64"),
     validation = Rule::new("self.market == 'OnDemand' || !has(self.dedicatedHosts)")
         .message("dedicatedHosts needs market OnDemand"),
     validation = Rule::new("self.warmPool.stopped == 0 || (self.market == 'OnDemand' && !has(self.dedicatedHosts))")
@@ -41,7 +40,8 @@ use crate::ec2::RootVolume;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct InstanceClassSpec {
-    /// The machine image for each architecture.
+    /// The machine image for each architecture. The default is the EKS-optimized Amazon Linux 2023.
+    #[serde(default)]
     pub images: Images,
     /// The allowed instance types; `*` and `?` are wildcards. A pod gets the cheapest that fits. Without prices it gets
     /// the smallest, and of equal ones the earliest.
@@ -125,6 +125,7 @@ impl InstanceClassSpec {
         image: ImageId,
         instance_types: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
+        let image = ImageSource::Id(image);
         let images = match architecture {
             Architecture::Arm64 => Images { amd64: None, arm64: Some(image) },
             _ => Images { amd64: Some(image), arm64: None },
@@ -145,30 +146,6 @@ pub struct Budget {
     pub namespaces: Vec<String>,
     /// In dollars, such as "1.50".
     pub max_hourly: Dollars,
-}
-
-/// A machine image for each architecture.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Images {
-    /// The image for x86-64.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub amd64: Option<ImageId>,
-    /// The image for 64-bit Arm.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub arm64: Option<ImageId>,
-}
-
-impl Images {
-    /// The image for one architecture.
-    pub fn get(&self, architecture: Architecture) -> Option<&ImageId> {
-        match architecture {
-            Architecture::Amd64 => self.amd64.as_ref(),
-            Architecture::Arm64 => self.arm64.as_ref(),
-            _ => None,
-        }
-    }
 }
 
 /// How a class buys its instances.

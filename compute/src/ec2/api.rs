@@ -46,6 +46,11 @@ pub trait Ec2: Send + Sync {
     /// The default security group of a subnet's VPC.
     async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError>;
 
+    /// The group of this name in a subnet's VPC. It is called only if the settings name one, and fails by default.
+    async fn describe_named_group(&self, _subnet: &SubnetId, _name: &str) -> Result<SecurityGroupId, CloudError> {
+        Err(unsupported(action::DESCRIBE_GROUPS))
+    }
+
     /// The volumes that an image gives its instances.
     async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError>;
 

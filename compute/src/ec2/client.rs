@@ -1,6 +1,6 @@
 //! EC2 with pacing, retries, paging and batching.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 
 use super::api::{Ec2, action};
 use super::types::{CapacityReservation, Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page};
+use crate::settings::FleetSettings;
 
 /// How long EC2 may deny that a new resource exists.
 pub const VISIBLE_WITHIN: Duration = Duration::from_mins(5);
@@ -41,6 +42,7 @@ pub(crate) struct Ec2Client {
     pub terminate: Batcher<InstanceId, ()>,
     images: Mutex<BTreeMap<ImageId, ImageVolumes>>,
     default_groups: tokio::sync::Mutex<BTreeMap<SubnetId, SecurityGroupId>>,
+    named_groups: tokio::sync::Mutex<BTreeMap<String, SecurityGroupId>>,
 }
 
 impl Ec2Client {
@@ -56,6 +58,7 @@ impl Ec2Client {
             terminate: Batcher::new(action::TERMINATE_INSTANCES, MAX_BATCH, millis(20)),
             images: Mutex::default(),
             default_groups: Default::default(),
+            named_groups: Default::default(),
         }
     }
 
@@ -95,6 +98,39 @@ impl Ec2Client {
         let group = self.gate.call(action::DESCRIBE_GROUPS, || self.api.describe_default_group(subnet)).await?;
         known.insert(subnet.clone(), group.clone());
         Ok(group)
+    }
+
+    /// The groups of an instance whose class or pod names these. With none at all, EC2 gives it the VPC's default.
+    pub async fn launch_groups(
+        &self,
+        settings: &FleetSettings,
+        own: &[SecurityGroupId],
+    ) -> Result<Vec<SecurityGroupId>, CloudError> {
+        let default = settings.default_security_group_name.as_deref().filter(|_| own.is_empty());
+        let default = self.named_group(settings, default).await?;
+        self.with_agent_group(settings, &[own, default.as_slice()].concat()).await
+    }
+
+    pub async fn with_agent_group(
+        &self,
+        settings: &FleetSettings,
+        groups: &[SecurityGroupId],
+    ) -> Result<Vec<SecurityGroupId>, CloudError> {
+        let named = self.named_group(settings, settings.agent.security_group_name.as_deref()).await?;
+        let all: BTreeSet<_> = groups.iter().chain(&settings.agent.security_group).chain(&named).cloned().collect();
+        Ok(all.into_iter().collect())
+    }
+
+    async fn named_group(&self, settings: &FleetSettings, name: Option<&str>) -> Result<Option<SecurityGroupId>, CloudError> {
+        let Some((name, subnet)) = name.zip(settings.nodes.iter().find_map(|node| node.subnets.first())) else {
+            return Ok(None);
+        };
+        let mut known = self.named_groups.lock().await;
+        if !known.contains_key(name) {
+            let group = self.gate.call(action::DESCRIBE_GROUPS, || self.api.describe_named_group(subnet, name)).await?;
+            known.insert(name.to_owned(), group);
+        }
+        Ok(known.get(name).cloned())
     }
 
     /// Those of these instances that EC2 knows, in as few calls as it allows.

@@ -130,6 +130,7 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         state,
         state_reason: reason.and_then(|reason| reason.message().or(reason.code())).unwrap_or_default().into(),
         instance_type: instance.instance_type().map(|name| name.as_str().into()).unwrap_or_default(),
+        image: parse(instance.image_id()),
         market: if is_spot { CapacityType::Spot } else { CapacityType::OnDemand },
         subnet: parse(instance.subnet_id()),
         ip: parse(instance.private_ip_address()),

@@ -107,16 +107,21 @@ impl Ec2 for SdkEc2 {
     }
 
     async fn describe_default_group(&self, subnet: &SubnetId) -> Result<SecurityGroupId, CloudError> {
+        self.describe_named_group(subnet, "default").await
+    }
+
+    async fn describe_named_group(&self, subnet: &SubnetId, name: &str) -> Result<SecurityGroupId, CloudError> {
         let reply = send!(action::DESCRIBE_SUBNETS, self.client.describe_subnets().subnet_ids(subnet.as_str()))?;
         let vpcs: Vec<_> = reply.subnets().iter().filter_map(sdk::Subnet::vpc_id).collect();
         let call = self.client.describe_security_groups().filters(filter("vpc-id", &vpcs));
-        let call = &call.filters(filter("group-name", &["default"]));
+        let call = &call.filters(filter("group-name", &[name]));
         let page = |token| async move {
             let reply = send!(action::DESCRIBE_GROUPS, call.clone().set_next_token(token))?;
             Ok((reply.security_groups().iter().filter_map(|group| parse(group.group_id())).collect(), reply.next_token))
         };
-        let default = all_pages(action::DESCRIBE_GROUPS, page).await?.pop();
-        default.ok_or_else(|| CloudError::unanswered(action::DESCRIBE_GROUPS, "the VPC has no default"))
+        let missing = format!("the VPC of {subnet} has no security group named {name}");
+        let found = all_pages(action::DESCRIBE_GROUPS, page).await?.pop();
+        found.ok_or_else(|| CloudError::new(action::DESCRIBE_GROUPS, "InvalidGroup.NotFound", missing))
     }
 
     async fn describe_image_volumes(&self, image: &ImageId) -> Result<ImageVolumes, CloudError> {

@@ -182,6 +182,8 @@ pub struct Instance {
     pub state_reason: String,
     /// Its type's name.
     pub instance_type: String,
+    /// Its image.
+    pub image: Option<ImageId>,
     /// How it was bought.
     pub market: CapacityType,
     /// Its subnet.
@@ -216,6 +218,7 @@ impl Instance {
             state,
             state_reason: String::new(),
             instance_type: String::new(),
+            image: None,
             market: CapacityType::OnDemand,
             subnet: None,
             ip: None,

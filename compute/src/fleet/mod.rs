@@ -48,6 +48,7 @@ use self::workers::obtain::WaitingPod;
 use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, prices, records, sync};
 use crate::agent::Agents;
 use crate::archive::LogArchive;
+use crate::class::ParameterStore;
 use crate::cost::PriceList;
 use crate::ec2::{Ec2, Ec2Client};
 pub use crate::settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
@@ -62,6 +63,7 @@ pub struct FleetParts {
     ca_pem: String,
     groups: Option<Arc<dyn GroupSource>>,
     namespaces: Option<kube::Client>,
+    parameters: Option<Arc<dyn ParameterStore>>,
     prices: Option<Arc<dyn PriceList>>,
     records: Option<(LogArchive, Duration)>,
     events: EventSink,
@@ -85,6 +87,7 @@ impl FleetParts {
             ca_pem,
             groups: None,
             namespaces: None,
+            parameters: None,
             prices: None,
             records: None,
             events,
@@ -103,6 +106,11 @@ impl FleetParts {
     /// watches the namespaces.
     pub fn namespace_classes(self, client: kube::Client) -> Self {
         Self { namespaces: Some(client), ..self }
+    }
+
+    /// Lets classes name images by SSM parameter, or name none. `aws_sdk_ssm::Client` is such a store.
+    pub fn parameters(self, store: Arc<dyn ParameterStore>) -> Self {
+        Self { parameters: Some(store), ..self }
     }
 
     /// Has the cheapest type launched. Without it, types go by size and a class with a budget launches nothing.
@@ -135,6 +143,7 @@ impl FleetParts {
 #[derive(Clone)]
 pub struct Fleet {
     context: Arc<Context>,
+    parameters: Option<Arc<dyn ParameterStore>>,
     prices: Option<Arc<dyn PriceList>>,
     records: Option<(LogArchive, Duration)>,
     stopped: CancellationToken,
@@ -149,7 +158,7 @@ impl Fleet {
         settings.validate()?;
         let (
             settings,
-            FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, prices, records, events, gate, clock },
+            FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, parameters, prices, records, events, gate, clock },
         ) = (Arc::new(settings), parts);
         let mut model = Model::new(settings.clone(), ca_pem, rand::random(), Instant::now());
         namespaces.iter().for_each(|_| model.await_namespaces());
@@ -171,7 +180,7 @@ impl Fleet {
             planned,
             boot_failure_turn,
         };
-        Ok(Self { context: Arc::new(context), prices, records, stopped })
+        Ok(Self { context: Arc::new(context), parameters, prices, records, stopped })
     }
 
     /// Does the fleet's work, and never returns. Only one process may run a node's fleet at a time.
@@ -185,6 +194,7 @@ impl Fleet {
         tasks.spawn(classes::watch(context.clone()));
         tasks.spawn(classes::watch_namespaces(context.clone()));
         tasks.spawn(classes::list_instance_types(context.clone()));
+        tasks.spawn(classes::look_up_images(context.clone(), self.parameters.clone()));
         tasks.spawn(classes::write_status(context.clone()));
         tasks.spawn(groups::watch_policies(context.clone()));
         tasks.spawn(garbage_collection::run(context.clone()));

@@ -28,6 +28,9 @@ pub(super) async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc
         // None of the fields that are refused can be edited.
         return std::future::pending().await;
     }
+    if let Some(cause) = spec::lacks_credentials(&entry.pod()) {
+        entry.event(PodEvent::warning(cause));
+    }
     let (for_waiting, for_events, volumes_lost) =
         (Arc::downgrade(entry), Arc::downgrade(entry), Arc::new(Notify::new()));
     let tell_lost = volumes_lost.clone();

@@ -15,6 +15,13 @@
   {{- end -}}
   {{- /* Some renderers drop the version's suffix. */ -}}
   {{- $eks := or (contains "-eks-" .Capabilities.KubeVersion.Version) (.Capabilities.APIVersions.Has "metrics.eks.amazonaws.com/v1") -}}
+  {{- /* EKS's own DaemonSets avoid nodes with this label, and its load balancer controller needs it. */ -}}
+  {{- range $eks | ternary $settings.nodes list -}}
+    {{- $_ = set . "labels" (merge (.labels | default dict) (dict "eks.amazonaws.com/compute-type" "fargate")) -}}
+  {{- end -}}
+  {{- if contains ":" (dig "spec" "clusterIP" "" (lookup "v1" "Service" "default" "kubernetes")) -}}
+    {{- fail "this cluster's pods and Services have IPv6 addresses, and Solopod's instances have only IPv4" -}}
+  {{- end -}}
   {{- if and $eks (not ($settings.kubeletApi).certificate) -}}
     {{- $request := dict "source" "request" "signerName" "beta.eks.amazonaws.com/app-serving" "approve" true -}}
     {{- $_ = set $defaults "kubeletApi" (dict "certificate" $request) -}}

@@ -33,8 +33,8 @@ pub struct IamPolicyArgs {
     /// the classes' instance profiles.
     #[arg(long = "role", value_name = "ROLE")]
     roles: Vec<String>,
-    /// A customer managed KMS key that no class names but volumes need, by id or ARN: the account's default key for
-    /// EBS, or the key of an encrypted image. May be repeated.
+    /// A customer managed KMS key that no class names but that is needed, by id or ARN: the account's default key for
+    /// EBS, or the key of an encrypted image or of the log bucket. May be repeated.
     #[arg(long = "kms-key", value_name = "KEY")]
     kms_keys: Vec<String>,
 }
@@ -88,7 +88,7 @@ fn read_classes(path: &Path) -> Result<Vec<InstanceClassSpec>> {
 }
 
 /// The statements, and what their reader should know.
-fn statements(
+pub fn statements(
     settings: &Settings,
     classes: &[InstanceClassSpec],
     roles: &[String],
@@ -121,7 +121,7 @@ fn statements(
         if settings.ecr_login {
             all.extend(Permissions::ecr_images(&settings.agent, &arns));
         }
-        all.extend(Permissions::log_archive(&settings.log_archive, &arns)?);
+        all.extend(Permissions::log_archive(&settings.log_archive, &arns, kms_keys)?);
     }
     all.extend(groups.policies.enabled.then(eni::permissions::group_lookup));
     if groups.branches.enabled || !settings.node_identity.is_empty() {

@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod history;
 pub mod iam_policy;
 pub mod import;
+pub mod init;
 pub mod manifests;
 pub mod nodes;
 pub mod output;

@@ -26,11 +26,11 @@ impl SinceArgs {
             archive.s3.is_some() || archive.folder.is_dir(),
             "the records are in the controller's directory {folder}; run this there, with `kubectl exec`"
         );
-        let region = match archive.s3 {
-            Some(_) => connect::aws(settings.region.as_deref()).await?.region().map(ToString::to_string),
-            None => None,
+        let archive = match archive.s3 {
+            Some(_) => connect::archive(archive, &connect::aws(settings.region.as_deref()).await?).await?,
+            None => LogArchive::open(archive, None).context("logArchive")?,
         };
-        let records = LogArchive::open(archive, region.as_deref()).context("logArchive")?.records(since).await?;
+        let records = archive.records(since).await?;
         Ok((records, since))
     }
 }

@@ -1,5 +1,6 @@
 //! Finding the installation that a command is about.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +13,10 @@ use compute::ec2::SdkEc2;
 use compute::fleet::{FleetSettings, KubeCluster};
 use eni::branch::Installation;
 use eni::identity::IDENTITY_KEY;
-use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Service};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
-use provider_core::Clock;
+use provider_core::{Clock, ProviderId};
 use provider_core::cloud::Gate;
 use provider_core::kubelet::ReleaseNodes;
 use provider_core::leader::LeaderElection;
@@ -44,11 +45,8 @@ pub struct TargetArgs {
 }
 
 impl TargetArgs {
-    /// A client that gives up on a silent API server, as a person is waiting.
     pub async fn client(&self) -> Result<Client> {
-        let mut config = self.cluster.config().await?;
-        (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT / 3), Some(TIMEOUT));
-        Ok(config.try_into()?)
+        client(&self.cluster).await
     }
 
     pub async fn settings(&self) -> Result<Settings> {
@@ -86,6 +84,26 @@ impl TargetArgs {
             }
         }
     }
+}
+
+/// A client that gives up on a silent API server, as a person is waiting.
+pub async fn client(cluster: &ClusterArgs) -> Result<Client> {
+    let mut config = cluster.config().await?;
+    (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT / 3), Some(TIMEOUT));
+    Ok(config.try_into()?)
+}
+
+/// The ordinary nodes that are EC2 instances.
+pub async fn ec2_nodes(client: &Client) -> Result<Vec<(ProviderId, Node)>> {
+    let ordinary = ListParams::default().labels("type!=virtual-kubelet");
+    let nodes = Api::<Node>::all(client.clone()).list(&ordinary).await.context("cannot list Nodes")?;
+    Ok(nodes.into_iter().filter_map(|node| Some((ProviderId::of(&node).ok()?, node))).collect())
+}
+
+pub async fn service_address(client: &Client, namespace: &str, name: &str) -> Result<Option<IpAddr>> {
+    let service = Api::<Service>::namespaced(client.clone(), namespace).get_opt(name).await;
+    let service = service.with_context(|| format!("cannot read the Service {namespace}/{name}"))?;
+    Ok(service.and_then(|service| service.spec?.cluster_ip?.parse().ok()))
 }
 
 /// Who leads, if anyone. It takes up to the Lease's duration to be sure that nobody does.

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use compute::InstancePods;
 use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
 use compute::cost::AwsPriceList;
 use compute::ec2::SdkEc2;
-use compute::fleet::{Fleet, FleetParts, KubeCluster};
+use compute::fleet::{Fleet, FleetParts, FleetSettings, KubeCluster};
 use compute::volumes::Volumes;
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
@@ -62,6 +62,10 @@ pub async fn run(leader: &Leader<'_>, starting: Starting) -> Result<()> {
 
 async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()>) -> Result<KubeletHandle> {
     let Leader { replica, settings, kube, .. } = leader;
+    ensure!(settings.address.is_none_or(|address| address.is_ipv4()), connect::NO_IPV6);
+    let mut fleet_settings = settings.fleet_in_cluster(cluster_uid(kube).await, nodes);
+    fleet_settings.kubernetes_version = Some(minor_version(kube).await);
+    fleet_settings.agent.find_programs().context("agent.pushFrom")?;
     let archive = replica.archive.open(settings, &replica.aws)?;
     let authority = authority_secrets(leader, &settings.installation()).load().await?;
     let ecr = settings.ecr_login.then(|| Arc::new(EcrImages::new(&replica.aws).mirrors(settings.agent.mirror_hosts())));
@@ -69,6 +73,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let agents = GrpcAgents::builder(authority.clone())
         .certificate_lifetime(settings.agent_certificate_lifetime.0)
         .ecr_images(ecr.clone())
+        .programs(fleet_settings.agent.programs.clone())
         .fence(move || fence.is_held());
     let agents = Arc::new(agents.build()?);
     let (ec2, gate) = (Arc::new(SdkEc2::new(&leader.ec2)), replica.gate.with_own_metrics());
@@ -77,9 +82,10 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let cluster = Arc::new(KubeCluster::new(kube.clone()));
     let parts = FleetParts::new(ec2, agents.clone(), cluster, authority.certificate_pem())
         .gate(gate)
+        .parameters(Arc::new(aws_sdk_ssm::Client::new(&replica.aws)))
         .prices(Arc::new(AwsPriceList::new(&replica.aws)))
         .records(archive.clone(), settings.log_archive.keep_records_for.0);
-    let fleet = fleet(leader, nodes, parts).await?;
+    let fleet = fleet(leader, fleet_settings, parts)?;
     let (routes, watch_routes) = services::watch(kube.clone());
     let network_policies = NetworkPolicies::new(kube.clone());
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents.clone(), archive.clone())
@@ -125,7 +131,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     Ok(handle)
 }
 
-async fn fleet(leader: &Leader<'_>, nodes: &ReleaseNodes, parts: FleetParts) -> Result<Fleet> {
+fn fleet(leader: &Leader<'_>, settings: FleetSettings, parts: FleetParts) -> Result<Fleet> {
     let recorder = leader.recorder.clone();
     let mut parts = parts
         .namespace_classes(leader.kube.clone())
@@ -133,7 +139,18 @@ async fn fleet(leader: &Leader<'_>, nodes: &ReleaseNodes, parts: FleetParts) -> 
     if leader.settings.security_groups.policies.enabled {
         parts = parts.groups(leader.replica.policies.source());
     }
-    Ok(Fleet::new(leader.settings.fleet_in_cluster(cluster_uid(&leader.kube).await, nodes), parts)?)
+    Ok(Fleet::new(settings, parts)?)
+}
+
+async fn minor_version(client: &kube::Client) -> String {
+    let mut backoff = RETRY;
+    loop {
+        match connect::minor_version(client).await {
+            Ok(version) => return version,
+            Err(error) => tracing::warn!(error = error_chain(&error), "cannot read the cluster's version"),
+        }
+        backoff.wait().await;
+    }
 }
 
 async fn cluster_uid(client: &kube::Client) -> Option<String> {
@@ -173,7 +190,8 @@ async fn listen(address: IpAddr, node: &VirtualNode) -> Result<TcpListener> {
         Err(_) if node.is_draining => TcpListener::bind((address, 0)).await,
         bound => bound,
     };
-    listener.with_context(|| format!("cannot listen on {address} port {} for node {}", node.port, node.name))
+    let hint = if node.port == 10250 { "; on Fargate or a host's network, set another in nodes[].port" } else { "" };
+    listener.with_context(|| format!("cannot listen on {address} port {} for node {}{hint}", node.port, node.name))
 }
 
 async fn log_summaries(fleet: Fleet, period: Duration) {

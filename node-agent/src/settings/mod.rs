@@ -50,6 +50,8 @@ pub struct Settings {
     pub security_groups: SecurityGroupSettings,
     /// The InstanceClass of a pod if neither it nor its namespace names one.
     pub default_class: String,
+    /// The name of the security group of a class that names none.
+    pub default_security_group_name: Option<String>,
     /// The most instances at one time, pools included.
     pub max_instances: u32,
     /// How often EC2 is listed, to find leaked and lost instances.
@@ -92,6 +94,7 @@ impl Default for Settings {
             namespace_webhook: None,
             security_groups: SecurityGroupSettings::default(),
             default_class: fleet.default_class,
+            default_security_group_name: None,
             max_instances: fleet.max_instances,
             sweep_interval: fleet.sweep_interval,
             agent: fleet.agent,
@@ -158,6 +161,7 @@ impl Settings {
             ("agentCertificateLifetime", self.agent_certificate_lifetime, 20),
             ("summaryInterval", self.summary_interval, 1),
             ("pods.giveUpAfter", self.pods.give_up_after, 10),
+            ("pods.startTimeout", self.pods.start_timeout, 1),
             ("pods.archiveTimeLimit", self.pods.archive_time_limit, 1),
         ];
         for (key, interval, least) in least_times {
@@ -177,6 +181,7 @@ impl Settings {
         let mut fleet = FleetSettings::new(&self.cluster, self.nodes.clone());
         fleet.release = Some(self.installation());
         fleet.default_class.clone_from(&self.default_class);
+        fleet.default_security_group_name.clone_from(&self.default_security_group_name);
         fleet.max_instances = self.max_instances;
         fleet.sweep_interval = self.sweep_interval;
         fleet.agent = self.agent.clone();
@@ -208,7 +213,7 @@ pub fn ca_secret(installation: &str) -> (&str, String) {
     (namespace, format!("{release}-ca"))
 }
 
-fn is_label(text: &str) -> bool {
+pub fn is_label(text: &str) -> bool {
     let is_plain = text.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
     is_plain && (1..=63).contains(&text.len()) && !text.starts_with('-') && !text.ends_with('-')
 }

@@ -67,6 +67,13 @@ impl Arns {
         format!("arn:{}:ecr:{region}:{account}:repository/{name}", self.partition)
     }
 
+    /// An SSM parameter. AWS's own belong to no account.
+    pub fn parameter(&self, name: &str) -> String {
+        let account = if name.starts_with("/aws/service/") { "" } else { "*" };
+        let name = name.split(':').next().unwrap_or_default().trim_start_matches('/');
+        format!("arn:{}:ssm:{}:{account}:parameter/{name}", self.partition, self.region)
+    }
+
     /// A bucket, or objects in one.
     pub fn s3(&self, path: &str) -> String {
         format!("arn:{}:s3:::{path}", self.partition)

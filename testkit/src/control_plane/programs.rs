@@ -38,7 +38,11 @@ pub(super) fn write_credentials(dir: &Path, authority: &Authority, settings: &Bu
     names.extend(service.match_indices('.').map(|(end, _)| &service[..end]));
     authority.identity().save(dir, "ca")?;
     authority.server(&names)?.save(dir, "serving")?;
-    authority.client("kube-apiserver-kubelet-client", Some("system:masters"))?.save(dir, "kubelet-client")?;
+    // As on EKS, kubelets must trust the cluster's CA, which is not that of the API server's clients. Only the controller
+    // manager publishes it.
+    let of_cluster = settings.controller_manager.then(Authority::new).transpose()?;
+    write(dir, "cluster-ca.crt", &String::from_iter([authority].into_iter().chain(&of_cluster).map(Authority::certificate)))?;
+    of_cluster.as_ref().unwrap_or(authority).client("kube-apiserver-kubelet-client", Some("system:masters"))?.save(dir, "kubelet-client")?;
     let signer = KeyPair::generate().map_err(Error::Certificate)?;
     write(dir, "tokens.key", &signer.serialize_pem())?;
     write(dir, "tokens.pub", &signer.public_key_pem())?;
@@ -90,7 +94,7 @@ pub(super) fn scheduler(dir: &Path) -> Result<Process, Error> {
 pub(super) fn controller_manager(dir: &Path) -> Result<Process, Error> {
     // It creates its plug-in directory, by default under /usr. A new node stays tainted until it next looks at nodes.
     let flags = format!(
-        "{CONTROLLER_FLAGS} --service-account-private-key-file=tokens.key --root-ca-file=ca.crt
+        "{CONTROLLER_FLAGS} --service-account-private-key-file=tokens.key --root-ca-file=cluster-ca.crt
          --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key --flex-volume-plugin-dir=plugins
          --node-monitor-period=1s"
     );

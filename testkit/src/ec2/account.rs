@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::{Image, SecurityGroup, Subnet};
+use super::{Image, SecurityGroup, SecurityGroupRule, Subnet};
 
 /// The account's id.
 pub const ID: &str = "123456789012";
@@ -21,13 +21,13 @@ pub const VPC: &str = "vpc-0a000000000000001";
 /// As on EC2, the first four addresses of a subnet and its last are never handed out.
 pub const SUBNETS: [&str; 3] = ["subnet-0a000000000000001", "subnet-0a000000000000002", "subnet-0a000000000000003"];
 
-/// The group `default`, which a launch gets when it names none.
+/// The group `default`, which a launch gets when it names none. It admits its own members.
 pub const GROUP_DEFAULT: &str = "sg-0a000000000000001";
-/// The group `agent`.
+/// The group `agent`, which has no rule.
 pub const GROUP_AGENT: &str = "sg-0a000000000000002";
-/// The group `web`, tagged `tier=web`.
+/// The group `web`, tagged `tier=web`. It admits TCP 80.
 pub const GROUP_WEB: &str = "sg-0a000000000000003";
-/// The group `database`, tagged `tier=database`.
+/// The group `database`, tagged `tier=database`. It admits TCP 5432 from `web`.
 pub const GROUP_DATABASE: &str = "sg-0a000000000000004";
 
 /// A Linux image for `x86_64`.
@@ -38,6 +38,9 @@ pub const IMAGE_ARM64: &str = "ami-0a000000000000002";
 pub const IMAGE_MAC_ARM64: &str = "ami-0a000000000000003";
 /// A macOS image for `x86_64_mac` (`mac1.metal`).
 pub const IMAGE_MAC_X86_64: &str = "ami-0a000000000000004";
+/// Amazon's images for `x86_64`, for `arm64`, and for `x86_64` with accelerators. SSM's public parameters name them.
+/// In a sandbox they hold no agent.
+pub const IMAGES_OF_AMAZON: [&str; 3] = ["ami-0e000000000000001", "ami-0e000000000000002", "ami-0e000000000000003"];
 
 pub(super) fn subnets() -> impl Iterator<Item = Subnet> {
     (0..3).map(|n| {
@@ -49,20 +52,23 @@ pub(super) fn subnets() -> impl Iterator<Item = Subnet> {
 
 pub(super) fn groups() -> [SecurityGroup; 4] {
     [
-        SecurityGroup::new(GROUP_DEFAULT, "default"),
-        SecurityGroup::new(GROUP_AGENT, "agent"),
-        SecurityGroup::new(GROUP_WEB, "web").tag("tier", "web"),
-        SecurityGroup::new(GROUP_DATABASE, "database").tag("tier", "database"),
+        SecurityGroup::new(GROUP_DEFAULT, "default").admit(SecurityGroupRule::all(GROUP_DEFAULT)),
+        SecurityGroup { egress: Vec::new(), ..SecurityGroup::new(GROUP_AGENT, "agent") },
+        SecurityGroup::new(GROUP_WEB, "web").tag("tier", "web").admit(SecurityGroupRule::port("tcp", 80, "0.0.0.0/0")),
+        SecurityGroup::new(GROUP_DATABASE, "database").tag("tier", "database").admit(SecurityGroupRule::port("tcp", 5432, GROUP_WEB)),
     ]
 }
 
-pub(super) fn images() -> [Image; 4] {
+pub(super) fn images() -> [Image; 7] {
     let mac = |image| Image { root_device: "/dev/sda1".into(), root_size_gib: 100, ..image };
     [
         Image::new(IMAGE_X86_64, "linux-x86_64", "x86_64"),
         Image::new(IMAGE_ARM64, "linux-arm64", "arm64"),
         mac(Image::new(IMAGE_MAC_ARM64, "macos-arm64", "arm64_mac")),
         mac(Image::new(IMAGE_MAC_X86_64, "macos-x86_64", "x86_64_mac")),
+        Image::new(IMAGES_OF_AMAZON[0], "amazon-x86_64", "x86_64"),
+        Image::new(IMAGES_OF_AMAZON[1], "amazon-arm64", "arm64"),
+        Image::new(IMAGES_OF_AMAZON[2], "amazon-x86_64-accelerated", "x86_64"),
     ]
 }
 

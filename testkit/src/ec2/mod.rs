@@ -38,15 +38,15 @@ mod settings;
 mod simulator;
 mod wire;
 
-pub use calls::Call;
+pub use calls::{Access, Call};
 pub use faults::Fault;
 pub use front::sdk_config_for;
 pub use hypervisor::{Hypervisor, Machine};
 pub use resources::{
     Association, Attachment, AttachmentState, EventCode, Host, HostState, Image, Instance, InstanceState, Interface,
-    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, Snapshot, StateReason, Subnet, Tags, Volume,
+    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, SecurityGroupRule, Snapshot, StateReason, Subnet, Tags, Volume,
     VolumeSpec,
 };
 pub use seeds::{InstanceSeed, InterfaceSeed, VolumeSeed};
-pub use settings::{Bucket, CapacityPool, CapacityReservation, Delays, Quotas, Settings, Throttle};
+pub use settings::{Bucket, CapacityPool, CapacityReservation, Delays, EksCluster, Quotas, Settings, Throttle};
 pub use simulator::{Simulator, SimulatorError};

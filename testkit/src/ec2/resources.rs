@@ -413,14 +413,48 @@ pub struct SecurityGroup {
     pub id: String,
     /// Its name.
     pub name: String,
+    /// What it lets in.
+    #[serde(default)]
+    pub ingress: Vec<SecurityGroupRule>,
+    /// What it lets out.
+    #[serde(default)]
+    pub egress: Vec<SecurityGroupRule>,
     /// Its tags.
     pub tags: Tags,
 }
 
+/// What a security group lets through.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecurityGroupRule {
+    /// A protocol such as `tcp` with its first and last port, or `None` for all traffic.
+    pub ports: Option<(String, u16, u16)>,
+    /// A group's id, or a range of addresses.
+    pub peer: String,
+}
+
+impl SecurityGroupRule {
+    /// All traffic.
+    pub fn all(peer: &str) -> Self {
+        Self { ports: None, peer: peer.into() }
+    }
+
+    /// One port.
+    pub fn port(protocol: &str, port: u16, peer: &str) -> Self {
+        Self { ports: Some((protocol.into(), port, port)), peer: peer.into() }
+    }
+}
+
 impl SecurityGroup {
-    /// A group without tags.
+    /// A group without tags that, as on EC2, lets nothing in and everything out.
     pub fn new(id: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { id: id.into(), name: name.into(), tags: Tags::new() }
+        Self { id: id.into(), name: name.into(), ingress: Vec::new(), egress: vec![SecurityGroupRule::all("0.0.0.0/0")], tags: Tags::new() }
+    }
+
+    /// Adds an inbound rule.
+    #[must_use]
+    pub fn admit(mut self, rule: SecurityGroupRule) -> Self {
+        self.ingress.push(rule);
+        self
     }
 
     /// Adds a tag.

@@ -29,6 +29,12 @@ pub struct Settings {
     pub denied_resources: BTreeSet<String>,
     /// Pairs of instance type and zone that are not offered: launching one gives `Unsupported`.
     pub not_offered: BTreeSet<(String, String)>,
+    /// SSM parameters by name. Those of the EKS-optimized images exist without an entry.
+    pub parameters: BTreeMap<String, String>,
+    /// What EKS's `DescribeCluster` knows.
+    pub eks_cluster: Option<EksCluster>,
+    /// Refuses a whole launch if a quota leaves no room for its `MaxCount`, as EC2 has been seen to.
+    pub quotas_refuse_whole_launches: bool,
     /// Targeted capacity reservations, by id.
     pub capacity_reservations: BTreeMap<String, CapacityReservation>,
     /// Refuses trunk interfaces and associations, as EC2 does unless it has enabled them for the account.
@@ -60,6 +66,15 @@ impl Settings {
         };
         Self { delays, throttles: Throttle::published(), ..Self::default() }
     }
+}
+
+/// An EKS cluster in the account's VPC.
+#[derive(Clone, Debug)]
+pub struct EksCluster {
+    /// Its name.
+    pub name: String,
+    /// The id of its control plane's security group.
+    pub security_group: String,
 }
 
 /// Room for instances of one type in one zone, even while that is sold out.

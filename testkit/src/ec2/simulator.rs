@@ -17,6 +17,7 @@ use super::{
     Call, CapacityPool, EventCode, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed,
     Settings, Snapshot, Subnet, Volume, VolumeSeed, front,
 };
+use super::{Access, SecurityGroup};
 
 /// A simulated AWS account. Clones share it.
 #[derive(Clone)]
@@ -242,6 +243,11 @@ impl Simulator {
         Ok(self.write(|cloud| cloud.add_subnet(subnet))?)
     }
 
+    /// Adds or replaces a security group.
+    pub fn add_group(&self, group: SecurityGroup) {
+        self.write(|cloud| cloud.all.groups.insert(group.id.clone(), group));
+    }
+
     /// Adds or replaces an image.
     pub fn add_image(&self, image: Image) {
         self.write(|cloud| cloud.all.images.insert(image.id.clone(), image));
@@ -279,6 +285,11 @@ impl Simulator {
     /// The latest 10,000 calls, oldest first.
     pub fn calls(&self) -> Vec<Call> {
         self.read(|cloud| cloud.log.recent.iter().cloned().collect())
+    }
+
+    /// What IAM would have had to allow for the calls that succeeded, each once, and up to 10,000.
+    pub fn accesses(&self) -> Vec<Access> {
+        self.read(|cloud| cloud.log.accesses.iter().cloned().collect())
     }
 
     /// How often each action was called, failed calls included.

@@ -100,6 +100,9 @@ pub(super) struct Options {
     /// Add the node `kubelet`, with the real kubelet, containerd and kube-proxy; needs root
     #[arg(long)]
     pub kubelet: bool,
+    /// Make that node an instance of an EKS cluster, and let security groups filter all packets; needs root
+    #[arg(long, conflicts_with = "no_op_agents")]
+    pub eks: bool,
     /// Lay these node-agent settings (YAML or JSON) over the sandbox's
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,

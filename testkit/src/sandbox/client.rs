@@ -118,6 +118,22 @@ impl Sandbox {
         self.ask(Request::Snapshot).await
     }
 
+    /// What IAM would have had to allow for the calls so far.
+    ///
+    /// # Errors
+    /// If the sandbox cannot be reached.
+    pub async fn accesses(&self) -> Result<Vec<crate::ec2::Access>> {
+        self.ask(Request::Accesses).await
+    }
+
+    /// Adds or replaces a security group.
+    ///
+    /// # Errors
+    /// If the sandbox cannot be reached.
+    pub async fn add_group(&self, group: crate::ec2::SecurityGroup) -> Result<()> {
+        self.ask(Request::AddGroup(group)).await
+    }
+
     /// Runs a command as root on a machine: an instance by its id, or a replica as `node-agent-N`.
     ///
     /// # Errors

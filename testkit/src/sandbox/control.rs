@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::ec2::EventCode;
+use crate::ec2::{EventCode, SecurityGroup};
 
 const MESSAGE_LIMIT: u32 = 256 << 20;
 
@@ -30,6 +30,8 @@ pub(super) enum Request {
     },
     Leader,
     Calls,
+    Accesses,
+    AddGroup(SecurityGroup),
     Snapshot,
     NetworkChanges,
     Exec {

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Gets the programs that the sandbox needs; with `kubelet`, `tests`, `vms` or `arm`, also those that they need.
+# Gets the programs that the sandbox needs; with `kubelet`, `tests`, `vms`, `arm` or `image`, also those that they need.
 # A program that is already in the cache folder or on PATH is left alone.
 set -eu
 
@@ -7,6 +7,7 @@ KUBERNETES=1.34.3
 ETCD=3.6.5
 COREDNS=1.12.1
 HELM=3.19.0
+IAM_SIMULATE=0.1.173
 DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables,postgresql-17
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/solopod
@@ -175,8 +176,12 @@ for_tests() {
   have docker-registry || from_deb docker-registry docker-registry ||
     lack "docker-registry (the CNCF Distribution registry, under that name)"
   have promtool || from_deb prometheus promtool || from_deb promtool promtool || lack "promtool (part of Prometheus)"
-  have aws moto_server || from_pypi awscli 'moto[server]' ||
-    lack "aws and moto_server (pip install awscli 'moto[server]')"
+  have aws moto_server cfn-lint || from_pypi awscli 'moto[server]' cfn-lint ||
+    lack "aws, moto_server and cfn-lint (pip install awscli 'moto[server]' cfn-lint)"
+  have node npm || from_system npm npm || lack "node and npm"
+  [ -d "$cache/iam-simulate/node_modules/@cloud-copilot/iam-simulate" ] ||
+    npm install --ignore-scripts --prefix "$cache/iam-simulate" "@cloud-copilot/iam-simulate@$IAM_SIMULATE" >&2 ||
+    lack "npm's @cloud-copilot/iam-simulate"
   grep -sqx "$DEBIAN_PROGRAMS" "$cache/debian.list" || debian_layer || lack "mmdebstrap, and a way to Debian's packages"
 }
 
@@ -222,6 +227,7 @@ case ${1:-} in
   kubelet) for_kubelet ;;
   vms) for_vms ;;
   arm) for_vms; for_arm ;;
+  image) for_arm; have buildah || from_system buildah buildah || lack buildah ;;
 esac
 
 if [ -n "$missing" ]; then

@@ -90,7 +90,7 @@ cloud_final_modules: [scripts_per_once, scripts_per_boot, scripts_per_instance, 
 END
 
 # Debian's own initrd is far too slow under emulation. The second disk holds this instance's files as a tar archive,
-# and the third holds the agent.
+# and a third holds the agent, unless the image has none.
 initrd=$out/initrd.d
 mkdir -p "$initrd/bin" "$initrd/dev" "$initrd/root"
 cp "$root/usr/bin/busybox" "$initrd/bin/sh"
@@ -106,7 +106,7 @@ mount -t devtmpfs dev /dev
 . /modules
 mount -t ext4 /dev/vda /root
 tar -xf /dev/vdb -C /root
-mount -t ext4 -o ro /dev/vdc /root/usr/local/bin
+[ ! -e /dev/vdc ] || mount -t ext4 -o ro /dev/vdc /root/usr/local/bin
 exec switch_root /root /sbin/init
 END
 chmod +x "$initrd/init"

@@ -3,7 +3,10 @@
 
 mod controller;
 mod helm;
+mod image;
 mod installing;
+#[path = "../support/moto.rs"]
+mod moto;
 mod manifests;
 mod rendering;
 mod running;

@@ -7,6 +7,7 @@ mod cost;
 mod examples;
 mod faults;
 mod harness;
+mod installing;
 mod kubelet;
 mod library;
 mod monitoring;

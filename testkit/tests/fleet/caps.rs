@@ -62,3 +62,12 @@ async fn a_cap_holds_through_a_restart_before_ec2_lists_the_instances() {
     sleep(10 * MINUTE).await;
     assert_eq!(rig.ec2.snapshot().instances.len(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_fills_a_quota_that_refuses_whole_launches() {
+    let rig = Rig::new(json!({}));
+    rig.ec2.configure(|it| (it.quotas.instances, it.quotas_refuse_whole_launches) = (Some(5), true));
+    let burst = Vec::from_iter((0..40).map(|index| rig.submit(crate::rig::plain(&format!("p{index}")))));
+    burst[39].waits_for("QuotaExceeded").await;
+    assert_eq!(rig.live().len(), 5);
+}

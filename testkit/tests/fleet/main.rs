@@ -9,6 +9,7 @@ mod cost;
 mod failures;
 mod fallback;
 mod hosts;
+mod images;
 mod launches;
 mod ownership;
 mod pools;

@@ -8,7 +8,7 @@ use provider_core::cloud::iam::check_dry_run;
 use provider_core::{Architecture, CheckResult, ImageId, OperatingSystem, VirtualNode};
 
 use super::{Preflight, REPORT_IT};
-use crate::class::{ClassError, Classes, Environment, InstanceClassSpec, Requirements, ResolvedClass};
+use crate::class::{ClassError, Classes, Environment, InstanceClassSpec, KnownImages, Requirements, ResolvedClass, image_parameters, look_up};
 use crate::ec2::{InstanceType, action};
 use crate::fleet::{Launch, Offering};
 
@@ -24,7 +24,11 @@ impl Preflight {
                 (Err(why), _) => all.push(CheckResult::failed(subject, why, EDIT_CLASS)),
                 (Ok(_), None) => all.push(CheckResult::skipped(subject, "the instance types are not known")),
                 (Ok(class), Some(types)) => {
-                    for (node, requirements) in self.all_requirements(name, &class.spec, types, &mut all) {
+                    let mut known = KnownImages::new();
+                    for parameter in image_parameters(&class.spec, &self.settings, types) {
+                        known.insert(parameter.clone(), look_up(&aws_sdk_ssm::Client::new(&self.aws), &parameter).await);
+                    }
+                    for (node, requirements) in self.all_requirements(name, &class.spec, types, &known, &mut all) {
                         if images.insert((requirements.launch_spec.image.clone(), node.os, node.architecture)) {
                             all.push(self.image(&requirements.launch_spec.image, node).await);
                         }
@@ -42,10 +46,11 @@ impl Preflight {
         name: &str,
         spec: &InstanceClassSpec,
         types: &[InstanceType],
+        images: &KnownImages,
         results: &mut Vec<CheckResult>,
     ) -> Vec<(&VirtualNode, Requirements)> {
         let (spec, subject) = (Arc::new(spec.clone()), format!("class {name}"));
-        let environment = Environment { settings: &self.settings, ca_pem: "", types, zones: &Default::default() };
+        let environment = Environment { settings: &self.settings, ca_pem: "", types, zones: &Default::default(), images };
         let (mut all_requirements, mut misfit) = (Vec::new(), None);
         for node in &self.settings.nodes {
             match ResolvedClass::new(name, &spec, node, environment) {
@@ -101,8 +106,9 @@ impl Preflight {
             let launch = Launch::new(requirements.launch_spec.clone(), offering, 1);
             let dry_run = async {
                 let token = format!("preflight-{:032x}", rand::random::<u128>());
-                let request =
-                    launch.request(&self.settings, &token, self.ec2.image_volumes(&launch.launch_spec.image).await?);
+                let volumes = self.ec2.image_volumes(&launch.launch_spec.image).await?;
+                let groups = self.ec2.launch_groups(&self.settings, &launch.launch_spec.owner.groups).await?;
+                let request = launch.request(&self.settings, &token, volumes, groups);
                 let mut call = self.sdk.launch_call(&request).dry_run(true);
                 if requirements.launch_spec.hosts.is_some() {
                     call = call.placement(aws_sdk_ec2::types::Placement::builder().tenancy("host".into()).build());

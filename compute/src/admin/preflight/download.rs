@@ -27,10 +27,10 @@ pub(super) async fn check(
 ) -> CheckResult {
     let subject = format!("agent for {}/{}", os.as_str(), architecture.as_str());
     let Some(download) = agent.downloads.iter().find(|it| (it.os, it.architecture) == (os, architecture)) else {
-        return CheckResult::skipped(
-            subject,
-            "agent.downloads has none, so the images must hold /usr/local/bin/vm-agent",
-        );
+        return match agent.programs.iter().find(|it| (OperatingSystem::Linux, it.architecture) == (os, architecture)) {
+            Some(program) => CheckResult::passed(subject, format!("the controller sends it ({})", program.sha256)),
+            None => CheckResult::skipped(subject, "there is none here, so the controller's image or the AMI must hold it"),
+        };
     };
     // The query of a signed URL is a secret.
     let shown = download.url.split('?').next().unwrap_or_default();

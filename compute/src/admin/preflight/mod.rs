@@ -3,6 +3,7 @@
 mod classes;
 mod download;
 mod network;
+pub mod rules;
 mod volumes;
 
 use std::collections::BTreeSet;
@@ -12,7 +13,7 @@ use aws_config::SdkConfig;
 use aws_sdk_ec2::types::Tag;
 use provider_core::cloud::iam::check_dry_run;
 use provider_core::cloud::{ErrorClass, Gate};
-use provider_core::{CheckResult, CheckStatus};
+use provider_core::{CheckResult, CheckStatus, InstanceId};
 
 use crate::class::{Classes, InstanceClassSpec};
 use crate::ec2::{Ec2Client, Instance, SdkEc2, action};
@@ -28,13 +29,19 @@ pub struct Preflight {
     aws: SdkConfig,
     sdk: SdkEc2,
     ec2: Ec2Client,
+    nodes: Vec<InstanceId>,
 }
 
 impl Preflight {
     /// It checks the permissions of the credentials in `aws`.
     pub fn new(aws: &SdkConfig, settings: FleetSettings) -> Self {
         let sdk = SdkEc2::new(&aws_sdk_ec2::Client::new(aws));
-        Self { settings, aws: aws.clone(), ec2: Ec2Client::new(Arc::new(sdk.clone()), Gate::default()), sdk }
+        Self { settings, aws: aws.clone(), ec2: Ec2Client::new(Arc::new(sdk.clone()), Gate::default()), sdk, nodes: Vec::new() }
+    }
+
+    /// Also checks the way between instances and these ordinary nodes, where the controller and DNS may run.
+    pub fn nodes(self, nodes: Vec<InstanceId>) -> Self {
+        Self { nodes, ..self }
     }
 
     /// Checks permissions, subnets, groups, each class with its images, and the agent's downloads.
@@ -56,7 +63,7 @@ impl Preflight {
             all.extend(self.changes(ours, &specs).await);
             all.extend(self.volumes(ours).await);
             all.extend(self.hosts(&specs).await);
-            all.extend(self.network(&specs).await);
+            all.extend(self.network(classes).await);
             all.extend(self.classes(classes, types.as_deref().ok()).await);
         }
         let platforms: BTreeSet<_> = self.settings.nodes.iter().map(|node| (node.os, node.architecture)).collect();

@@ -1,26 +1,41 @@
 //! Checks of subnets and security groups.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use aws_sdk_ec2::types::{IpPermission, SecurityGroup, Subnet};
+use aws_sdk_ec2::types::{RouteTable, SecurityGroup, Subnet};
+use provider_core::cloud::CloudError;
 use provider_core::cloud::iam::check_dry_run;
 use provider_core::{CheckResult, SecurityGroupId, SubnetId};
 
+use super::rules::Rules;
 use super::{Preflight, REPORT_IT, permission};
-use crate::class::InstanceClassSpec;
+use crate::admin::iam::DESCRIBE_ROUTE_TABLES;
+use crate::class::Classes;
 use crate::ec2::action::DESCRIBE_GROUPS;
 use crate::ec2::{MAX_FILTER_VALUES, action, filter};
-use crate::settings::AgentSettings;
 
 const FEW_ADDRESSES: i32 = 16;
 const NOT_FOUND: &str = "it is not in this account and region";
 const AGENT_GROUP: &str = "agent.securityGroup";
 
 impl Preflight {
-    pub(super) async fn network(&self, classes: &[&InstanceClassSpec]) -> Vec<CheckResult> {
-        let (client, agent) = (&self.sdk.client, &self.settings.agent);
-        let subnet_ids = distinct(self.settings.nodes.iter().flat_map(|node| &node.subnets));
-        let group_ids = distinct(classes.iter().flat_map(|class| &class.security_groups).chain(&agent.security_group));
+    pub(super) async fn network(&self, classes: &Classes) -> Vec<CheckResult> {
+        let (client, settings) = (&self.sdk.client, &self.settings);
+        let named = async {
+            let mut by_class = BTreeMap::new();
+            for (name, class) in classes.iter().filter_map(|(name, class)| Some((name, class.as_ref().ok()?))) {
+                by_class.insert(name, self.ec2.launch_groups(settings, &class.spec.security_groups).await?);
+            }
+            Ok::<_, CloudError>((by_class, self.ec2.with_agent_group(settings, &[]).await?))
+        };
+        let (by_class, of_agent) = match named.await {
+            Ok(named) => named,
+            Err(error) => return vec![CheckResult::failed("security groups", error, "deploy the stack, or change the name")],
+        };
+        let nodes = self.ec2.instances_by_id(&self.nodes).await.unwrap_or_default();
+        let subnet_ids = distinct(settings.nodes.iter().flat_map(|node| &node.subnets));
+        let own_ids = distinct(by_class.values().flatten().chain(&of_agent));
+        let group_ids = distinct(own_ids.iter().copied().chain(nodes.values().flat_map(|node| &node.groups)));
         macro_rules! describe {
             ($action:expr, $request:expr, $key:expr, $ids:expr) => {
                 async {
@@ -44,10 +59,26 @@ impl Preflight {
         }
         if let Ok(groups) = &groups {
             let vpcs = subnets.iter().flatten().filter_map(Subnet::vpc_id).collect();
-            all.extend(group_ids.iter().map(|id| check_group(id, groups, &vpcs)));
-            all.extend(check_agent_port(agent, groups));
+            all.extend(own_ids.iter().map(|id| check_group(id, groups, &vpcs)));
+            let ranges = subnets.iter().flatten().filter_map(|subnet| subnet.cidr_block()?.parse().ok()).collect();
+            let rules = Rules { groups, nodes: nodes.values().collect(), subnets: ranges };
+            all.extend(rules.check_agent(&of_agent, settings.agent.port));
+            all.extend(by_class.iter().flat_map(|(class, own)| rules.check_class(class, own)));
         }
+        all.extend(self.routes(&subnets.unwrap_or_default()).await);
         all
+    }
+
+    async fn routes(&self, subnets: &[Subnet]) -> Vec<CheckResult> {
+        let vpcs = distinct(subnets.iter().filter_map(Subnet::vpc_id));
+        if vpcs.is_empty() {
+            return Vec::new();
+        }
+        let call = self.sdk.client.describe_route_tables().filters(filter("vpc-id", &vpcs));
+        match self.ec2.gate.call_sdk(DESCRIBE_ROUTE_TABLES, || call.clone().into_paginator().items().send().try_collect()).await {
+            Ok(tables) => subnets.iter().filter_map(|subnet| check_route(subnet, &tables)).collect(),
+            Err(error) => vec![CheckResult::skipped("routes", error)],
+        }
     }
 }
 
@@ -82,20 +113,21 @@ fn check_group(id: &SecurityGroupId, groups: &[SecurityGroup], vpcs: &BTreeSet<&
     }
 }
 
-fn check_agent_port(agent: &AgentSettings, groups: &[SecurityGroup]) -> Option<CheckResult> {
-    let (subject, port) = ("agent's port", i32::from(agent.port));
-    let remedy = format!("give {AGENT_GROUP} a group that admits TCP port {port} from where node-agent runs");
-    let Some(id) = &agent.security_group else {
-        return Some(CheckResult::warning(subject, "it is open only if each pod's own groups open it", remedy));
+/// `None` if its instances have a way out.
+fn check_route(subnet: &Subnet, tables: &[RouteTable]) -> Option<CheckResult> {
+    let in_vpc = || tables.iter().filter(|table| table.vpc_id() == subnet.vpc_id());
+    let own = in_vpc().find(|table| table.associations().iter().any(|it| it.subnet_id() == subnet.subnet_id()));
+    let table = own.or_else(|| in_vpc().find(|table| table.associations().iter().any(|it| it.main() == Some(true))))?;
+    let is_public = subnet.map_public_ip_on_launch() == Some(true);
+    let why = match table.routes().iter().find(|route| route.destination_cidr_block() == Some("0.0.0.0/0")) {
+        None => "it has no default route",
+        Some(route) if !is_public && route.gateway_id().is_some_and(|id| id.starts_with("igw-")) => {
+            "it leads to an internet gateway, and gives no public addresses"
+        }
+        Some(_) => return None,
     };
-    let opens = |rule: &IpPermission| match (rule.ip_protocol(), rule.from_port(), rule.to_port()) {
-        (Some("tcp" | "6"), Some(from), Some(to)) => (from..=to).contains(&port),
-        (protocol, ..) => protocol == Some("-1"),
-    };
-    Some(match find(id, groups)?.ip_permissions().iter().any(opens) {
-        true => CheckResult::passed(subject, format!("{id} has a rule for port {port}")),
-        false => CheckResult::warning(subject, format!("{id} has no rule for port {port}"), remedy),
-    })
+    let remedy = "nothing, if pods pull only through VPC endpoints or a proxy; else route it to a NAT gateway";
+    Some(CheckResult::warning(format!("route of {}", subnet.subnet_id()?), why, remedy))
 }
 
 #[cfg(test)]
@@ -114,21 +146,21 @@ mod tests {
     }
 
     #[test]
-    fn a_group_must_be_in_the_vpc_and_open_the_port() {
-        let id: SecurityGroupId = "sg-1".parse().unwrap();
-        let group = |protocol, to| {
-            let rule = IpPermission::builder().ip_protocol(protocol).from_port(1).to_port(to).build();
-            [SecurityGroup::builder().group_id("sg-1").vpc_id("vpc-1").ip_permissions(rule).build()]
+    fn a_group_must_be_in_the_vpc() {
+        let groups = [SecurityGroup::builder().group_id("sg-1").vpc_id("vpc-1").build()];
+        let verdict = |vpc| check_group(&"sg-1".parse().unwrap(), &groups, &[vpc].into()).verdict;
+        assert_eq!(["vpc-1", "vpc-2"].map(verdict), [Passed, Failed]);
+    }
+
+    #[test]
+    fn an_internet_gateway_is_no_way_out_without_a_public_address() {
+        use aws_sdk_ec2::types::{Route, RouteTableAssociation};
+
+        let is_warned = |(range, gateway): (&str, &str)| {
+            let table = RouteTable::builder().associations(RouteTableAssociation::builder().main(true).build());
+            let table = table.routes(Route::builder().destination_cidr_block(range).gateway_id(gateway).build());
+            check_route(&Subnet::builder().subnet_id("subnet-1").build(), &[table.build()]).is_some()
         };
-        assert_eq!(
-            ["vpc-1", "vpc-2"].map(|vpc| check_group(&id, &group("tcp", 1), &[vpc].into()).verdict),
-            [Passed, Failed]
-        );
-        let agent = AgentSettings { port: 500, security_group: Some(id), ..AgentSettings::default() };
-        let verdict = |(protocol, to)| check_agent_port(&agent, &group(protocol, to)).unwrap().verdict;
-        assert_eq!(
-            [("tcp", 500), ("tcp", 499), ("udp", 500), ("-1", 1)].map(verdict),
-            [Passed, Warning, Warning, Passed]
-        );
+        assert_eq!([("0.0.0.0/0", "vgw-1"), ("0.0.0.0/0", "igw-1"), ("10.0.0.0/8", "local")].map(is_warned), [false, true, true]);
     }
 }

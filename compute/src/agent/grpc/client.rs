@@ -1,5 +1,6 @@
 //! What all agents' connections share, and an agent's bootstrap.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,19 +13,22 @@ use vm_agent_proto::v1;
 use super::channel::{self, quick};
 use crate::agent::bootstrap::{BootstrapAction, Bootstrapped, PeerCertificate, decide};
 use crate::agent::dial::Dialler;
-use crate::agent::{AgentError, Authority, EcrImages};
+use crate::agent::push::Pusher;
+use crate::agent::{AgentError, AgentProgram, Authority, EcrImages};
 
 /// Settings for [`GrpcAgents`](super::GrpcAgents).
 pub struct GrpcAgentsBuilder {
     pub(super) authority: Authority,
     pub(super) certificate_lifetime: Duration,
     pub(super) ecr: Option<Arc<EcrImages>>,
+    pub(super) programs: Vec<AgentProgram>,
     pub(super) may_act: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
 pub(super) struct GrpcClient {
     pub(super) settings: GrpcAgentsBuilder,
     pub(super) dialler: Dialler,
+    pub(super) pusher: Arc<Pusher>,
     pub(super) bootstrapped: Mutex<Bootstrapped>,
 }
 
@@ -36,7 +40,14 @@ impl GrpcClient {
         address: SocketAddr,
     ) -> Result<(v1::Description, Timestamp), AgentError> {
         let (clock, lifetime) = (Clock::default(), self.settings.certificate_lifetime);
-        let dialled = self.dialler.dial(id, address).await?;
+        if self.pusher.is_pushing(address) {
+            return Err(AgentError::Unreachable("the agent is being sent to it".into()));
+        }
+        let dialled = self.dialler.dial(id, address).await.inspect_err(|error| {
+            if speaks_no_tls(error) && !self.bootstrapped.lock().contains(id) {
+                self.pusher.begin(address);
+            }
+        })?;
         let mut client = channel::over(dialled.stream);
         let description = quick(client.describe(v1::Empty {})).await?;
         let peer = PeerCertificate {
@@ -68,4 +79,10 @@ impl GrpcClient {
             Err(AgentError::Unreachable("this replica no longer leads".into()))
         }
     }
+}
+
+fn speaks_no_tls(error: &AgentError) -> bool {
+    let AgentError::Unreachable(cause) = error else { return false };
+    let inner = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+    matches!(inner.and_then(|it| it.downcast_ref()), Some(rustls::Error::InvalidMessage(_)))
 }

@@ -18,7 +18,8 @@ pub use self::client::GrpcAgentsBuilder;
 use self::client::GrpcClient;
 use self::handle::GrpcAgent;
 use super::dial::Dialler;
-use super::{Agent, AgentError, Agents, Authority, AuthorityError, EcrImages};
+use super::push::Pusher;
+use super::{Agent, AgentError, AgentProgram, Agents, Authority, AuthorityError, EcrImages};
 
 /// Reaches agents over the network.
 #[derive(Clone)]
@@ -31,6 +32,7 @@ impl GrpcAgents {
             authority,
             certificate_lifetime: Duration::from_secs(30 * 24 * 3600),
             ecr: None,
+            programs: Vec::new(),
             may_act: Box::new(|| true),
         }
     }
@@ -55,6 +57,11 @@ impl GrpcAgentsBuilder {
         Self { ecr, ..self }
     }
 
+    /// Sends these to instances that wait for one. They are from [`AgentSettings`](crate::fleet::AgentSettings).
+    pub fn programs(self, programs: Vec<AgentProgram>) -> Self {
+        Self { programs, ..self }
+    }
+
     /// Changes no agent while `may_act` is false, as it is for a leader whose lease has lapsed.
     pub fn fence(self, may_act: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { may_act: Box::new(may_act), ..self }
@@ -66,7 +73,8 @@ impl GrpcAgentsBuilder {
     /// If no client certificate can be made from the authority.
     pub fn build(self) -> Result<GrpcAgents, AuthorityError> {
         let dialler = Dialler::new(self.authority.clone()).map_err(AuthorityError::Tls)?;
-        Ok(GrpcAgents(Arc::new(GrpcClient { settings: self, dialler, bootstrapped: Mutex::default() })))
+        let pusher = Pusher::new(self.programs.clone());
+        Ok(GrpcAgents(Arc::new(GrpcClient { settings: self, dialler, pusher, bootstrapped: Mutex::default() })))
     }
 }
 

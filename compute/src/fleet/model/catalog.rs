@@ -8,7 +8,7 @@ use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
 use crate::class::{
-    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, Pool, ResolvedClass, annotations,
+    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, KnownImages, Pool, ResolvedClass, annotations, image_parameters,
 };
 use crate::ec2::InstanceType;
 use crate::settings::FleetSettings;
@@ -39,6 +39,7 @@ pub struct Catalog {
     pub classes: BTreeMap<String, Class>,
     pub zones: BTreeMap<SubnetId, String>,
     pub types: Option<InstanceTypes>,
+    images: KnownImages,
     pub has_classes: bool,
     pub class_error: Option<Cause>,
     pub namespace_error: Option<Cause>,
@@ -56,6 +57,7 @@ impl Catalog {
             classes,
             zones,
             types,
+            images: KnownImages::new(),
             has_classes,
             class_error,
             type_error,
@@ -119,13 +121,40 @@ impl Catalog {
 
     pub fn set_types(&mut self, types: Vec<InstanceType>, zones: BTreeMap<SubnetId, String>) {
         (self.types, self.zones, self.type_error) = (Some(types.into()), zones, None);
+        self.resolve_all();
+    }
+
+    /// Each parameter that a class needs, and whether it has been asked for.
+    pub fn image_parameters(&self) -> BTreeMap<String, bool> {
+        let specs = self.classes.values().filter_map(|class| class.spec.as_ref().ok());
+        let names = specs.flat_map(|spec| Some(image_parameters(spec, &self.settings, self.types.as_ref()?))).flatten();
+        names.map(|name| (name.clone(), self.images.contains_key(&name))).collect()
+    }
+
+    /// An image that is known stays so through an error. Returns whether anything has changed.
+    pub fn set_images(&mut self, images: KnownImages) -> bool {
+        let before = self.images.clone();
+        let is_news = |(name, found): &(String, Result<_, _>)| found.is_ok() || before.get(name).is_none_or(Result::is_err);
+        self.images.extend(images.into_iter().filter(is_news));
+        if self.images != before {
+            self.resolve_all();
+        }
+        self.images != before
+    }
+
+    pub fn lacks_image(&self, class: &str) -> bool {
+        let resolved = self.classes.get(class).into_iter().flat_map(|class| class.by_node.values());
+        resolved.into_iter().any(|it| matches!(it, Err(ClassError::ImageUnknown(_))))
+    }
+
+    fn resolve_all(&mut self) {
         let classes = std::mem::take(&mut self.classes).into_iter();
         self.classes = classes.map(|(name, class)| (name.clone(), self.resolve(&name, class))).collect();
     }
 
     fn resolve(&self, name: &str, class: Class) -> Class {
         let Some(types) = &self.types else { return class };
-        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types, zones: &self.zones };
+        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types, zones: &self.zones, images: &self.images };
         let for_node = |node| match &class.spec {
             Ok(spec) => ResolvedClass::new(name, spec, node, environment).map(Arc::new),
             Err(why) => Err(ClassError::Invalid(why.clone())),

@@ -46,7 +46,8 @@ impl Model {
         if !self.catalog.knows_class_of(pod) {
             return Err(self.catalog.namespace_error.clone());
         }
-        Ok((self.catalog.resolved(self.catalog.class_of(pod), node_group(node_name(pod)))?.clone(), types))
+        let resolved = self.catalog.resolved(self.catalog.class_of(pod), node_group(node_name(pod)));
+        Ok((resolved.map_err(|cause| Some(cause).filter(|it| it.reason != PROVISIONING))?.clone(), types))
     }
 
     /// The pod can have no instance for now, so none from before a restart is kept for it.

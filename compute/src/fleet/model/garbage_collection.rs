@@ -122,6 +122,7 @@ impl Model {
                 id: instance.id.clone(),
                 class: owner.class.clone(),
                 spec_hash: owner.spec_hash.clone(),
+                image: instance.image.clone(),
                 offering: Offering { instance_type: instance.instance_type.clone(), market: instance.market, subnet },
                 stage: match instance.state {
                     InstanceState::Stopping => Stage::Stopping,

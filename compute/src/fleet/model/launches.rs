@@ -35,6 +35,7 @@ impl Model {
                 id: instance.id.clone(),
                 class: owner.class.clone(),
                 spec_hash: owner.spec_hash.clone(),
+                image: Some(launch.launch_spec.image.clone()),
                 offering: launch.offering.clone(),
                 stage: Stage::Booting,
                 for_pods: launch.for_pods,
@@ -66,8 +67,8 @@ impl Model {
         let subnet = Unavailable::Subnet(offering.subnet.clone());
         let refused = |subnet| Unavailable::refused(&launch_spec, &offering.instance_type, offering.market, subnet);
         let is_throttled = error.class == ErrorClass::Throttled && error.action == action::RUN_INSTANCES;
-        // EC2 limits the instances of one call, and does not publish the limit.
-        let is_too_large = error.code == "ResourceCountExceeded" && count > 1;
+        // EC2 limits the instances of one call, and does not publish the limit. It may refuse a whole call that passes a quota.
+        let is_too_large = count > 1 && (error.code == "ResourceCountExceeded" || error.class == ErrorClass::Quota);
         match (error.class, host) {
             _ if is_throttled || is_too_large => self.batch_size = (self.batch_size.min(count) / 2).max(1),
             _ if error.code == "IdempotentInstanceTerminated" => {}
@@ -76,6 +77,10 @@ impl Model {
             }
             (class, Some(host)) if class == ErrorClass::NoCapacity || error.code.contains("Host") => {
                 self.mark_unavailable(Unavailable::Host(host), HOST_REFUSED_FOR, explain(error));
+            }
+            // EC2 also says that of a request that will never work, and then only its message tells.
+            (ErrorClass::NoCapacity, _) if error.code == "Unsupported" => {
+                self.mark_insufficient_capacity(&offering, &format!("{}: {}", error.code, error.message));
             }
             (ErrorClass::NoCapacity, _) => self.mark_insufficient_capacity(&offering, &error.code),
             (ErrorClass::SubnetFull, _) => {

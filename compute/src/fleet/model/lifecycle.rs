@@ -99,7 +99,8 @@ impl Model {
         let (owner, began) = (&instance.owner, instance.switched_at.unwrap_or(instance.known_since));
         let why = match reason {
             StateReason::UnusableKmsKey => format!(
-                "{why}. Check that the controller may use the KMS key of its volumes (`node-agent iam-policy --kms-key`)"
+                "{why}. Check that the controller may use the KMS key of its volumes (`node-agent iam-policy --kms-key`), \
+                 and for Spot that the role AWSServiceRoleForEC2Spot has a grant on it"
             ),
             _ => format!(
                 "{why}. Check the image, userData and bootTimeout of InstanceClass {}, and that the agent's port can be \

@@ -11,7 +11,7 @@ use super::effects::Effect;
 use super::instances::{ManagedInstance, Role};
 use super::planner::Stage;
 use super::state::Model;
-use crate::class::{ClassError, ClassUsage, Classes, InstanceClassStatus};
+use crate::class::{ClassError, ClassUsage, Classes, InstanceClassStatus, KnownImages};
 use crate::ec2::InstanceType;
 use crate::fleet::metrics::Readings;
 use crate::fleet::status::{FleetStatus, InstancePhase, InstanceStatus};
@@ -38,6 +38,16 @@ impl Model {
         }
         self.instances.mark_all_changed();
         self.effects.push(Effect::WakeAllPods);
+    }
+
+    pub fn image_parameters(&self) -> BTreeMap<String, bool> {
+        self.catalog.image_parameters()
+    }
+
+    pub fn images_looked_up(&mut self, images: KnownImages) {
+        if self.catalog.set_images(images) {
+            self.effects.push(Effect::WakeAllPods);
+        }
     }
 
     pub fn await_namespaces(&mut self) {

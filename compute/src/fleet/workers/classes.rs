@@ -8,14 +8,15 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
 use provider_core::pod::Cause;
 use provider_core::{Watch, error_chain};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::context::{Context, RETRY};
-use crate::class::annotations;
+use crate::class::{KnownImages, ParameterStore, annotations, look_up};
 use crate::ec2::explain;
 use crate::fleet::model::Model;
 
 const REFRESH_TYPES: Duration = Duration::from_hours(12);
+const REFRESH_IMAGES: Duration = Duration::from_hours(1);
 const STATUS_PAUSE: Duration = Duration::from_secs(1);
 const WRITE_TIME_LIMIT: Duration = Duration::from_secs(30);
 
@@ -48,6 +49,30 @@ pub async fn list_instance_types(context: Arc<Context>) {
         let pause = if result.is_ok() { REFRESH_TYPES } else { backoff.step() };
         context.controller.update(|model| model.types_listed(result));
         sleep(pause).await;
+    }
+}
+
+pub async fn look_up_images(context: Arc<Context>, store: Option<Arc<dyn ParameterStore>>) {
+    let (controller, mut backoff, mut due) = (&context.controller, RETRY, Instant::now());
+    let mut changes = controller.watch_all_pods();
+    loop {
+        let (is_due, mut images) = (Instant::now() >= due, KnownImages::new());
+        for (name, _) in controller.read(Model::image_parameters).into_iter().filter(|(_, was_asked)| is_due || !was_asked) {
+            let found = match &store {
+                Some(store) => timeout(WRITE_TIME_LIMIT, look_up(&**store, &name)).await.unwrap_or_else(|late| Err(late.to_string())),
+                None => Err("this controller reads no parameters".into()),
+            };
+            images.insert(name.clone(), found.inspect_err(|why| tracing::warn!(parameter = name, "no image: {why}")));
+        }
+        if images.values().any(Result::is_err) {
+            due = Instant::now() + backoff.step();
+        } else if is_due {
+            (due, backoff) = (Instant::now() + REFRESH_IMAGES, RETRY);
+        }
+        controller.update(|model| model.images_looked_up(images));
+        let _ = timeout_at(due, changes.changed()).await;
+        // Each new namespace is a change too.
+        sleep(Duration::from_millis(100)).await;
     }
 }
 

@@ -31,7 +31,7 @@ pub async fn of_policies(context: &Context, pod: &Pod) -> Result<Vec<SecurityGro
 pub async fn apply(context: &Context, id: &InstanceId, pod: &Pod) -> Result<(), Cause> {
     let policy = of_policies(context, pod).await?;
     let wanted =
-        if policy.is_empty() { of_launch(context, id).await? } else { context.settings.with_agent_group(&policy) };
+        if policy.is_empty() { of_launch(context, id).await? } else { with_agent_group(context, &policy).await? };
     set(context, id, wanted).await
 }
 
@@ -39,18 +39,19 @@ pub async fn apply(context: &Context, id: &InstanceId, pod: &Pod) -> Result<(), 
 pub async fn revoke(context: &Context, id: &InstanceId, granted: Vec<SecurityGroupId>) -> Result<(), Cause> {
     let own = of_launch(context, id).await?;
     let Some(current) = context.instance(id, |it| it.observed.groups.clone()) else { return Ok(()) };
-    let for_agent = context.settings.with_agent_group(&[]);
+    let for_agent = with_agent_group(context, &[]).await?;
     let fallback = if for_agent.is_empty() { &own } else { &for_agent };
     match without_revoked(&current, &[granted, own.clone()].concat(), fallback) {
-        Some(kept) => set(context, id, context.settings.with_agent_group(&kept)).await,
+        Some(kept) => set(context, id, with_agent_group(context, &kept).await?).await,
         None => Ok(()),
     }
 }
 
 /// The groups that an instance has when no policy selects its pod.
 async fn of_launch(context: &Context, id: &InstanceId) -> Result<Vec<SecurityGroupId>, Cause> {
+    let own = context.instance(id, |instance| instance.owner.groups.clone()).unwrap_or_default();
+    let named = context.ec2.launch_groups(&context.settings, &own).await.map_err(|error| explain(&error))?;
     let known = context.instance(id, |instance| {
-        let named = context.settings.with_agent_group(&instance.owner.groups);
         (if named.is_empty() { instance.launch_groups.clone() } else { Some(named) }, instance.observed.subnet.clone())
     });
     match known {
@@ -58,6 +59,10 @@ async fn of_launch(context: &Context, id: &InstanceId) -> Result<Vec<SecurityGro
         Some((None, Some(subnet))) => Ok(vec![context.ec2.default_group(&subnet).await.map_err(|it| explain(&it))?]),
         known => Ok(known.and_then(|(groups, _)| groups).unwrap_or_default()),
     }
+}
+
+async fn with_agent_group(context: &Context, groups: &[SecurityGroupId]) -> Result<Vec<SecurityGroupId>, Cause> {
+    context.ec2.with_agent_group(&context.settings, groups).await.map_err(|error| explain(&error))
 }
 
 async fn set(context: &Context, id: &InstanceId, wanted: Vec<SecurityGroupId>) -> Result<(), Cause> {

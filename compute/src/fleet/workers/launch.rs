@@ -34,15 +34,16 @@ async fn send(
     let (ec2, mut backoff) = (&context.ec2, LAUNCH_RETRY);
     // The first launch of an image looks it up, and waits out an outage as the launch itself would.
     let request = loop {
-        match ec2.image_volumes(&launch.launch_spec.image).await {
+        let groups = ec2.launch_groups(&context.settings, &launch.launch_spec.owner.groups);
+        match async { Ok::<_, CloudError>((ec2.image_volumes(&launch.launch_spec.image).await?, groups.await?)) }.await {
             Err(error) if error.class.is_transient() => {
                 tracing::warn!("{error}");
                 context.controller.update(|model| model.launch_delayed(token, &error));
             }
-            volumes => {
-                let volumes = volumes?;
+            found => {
+                let (volumes, groups) = found?;
                 context.controller.update(|model| model.image_described(&launch.launch_spec.image, volumes.root_gib));
-                break launch.request(&context.settings, token, volumes);
+                break launch.request(&context.settings, token, volumes, groups);
             }
         }
         backoff.wait().await;

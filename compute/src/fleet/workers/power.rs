@@ -58,6 +58,10 @@ pub async fn terminate(worker: &InstanceWorker<'_>) -> Option<()> {
             break;
         }
         tracing::warn!(instance = %worker.id(), "{error}");
+        // A policy that goes by tags denies an id that EC2 has forgotten, since that has none.
+        if error.class == ErrorClass::Denied {
+            let _ = worker.context.refresh(worker.id()).await;
+        }
         worker.context.controller.termination_failed(worker.id(), error);
         backoff.wait().await;
     }

@@ -16,7 +16,7 @@ use provider_core::Instance;
 use provider_core::pod::{Cause, ContainerKind, DesiredPod, ResolvedContainer, recorded_containers};
 use vm_agent_proto::v1;
 
-pub(super) use refusal::refusal;
+pub(super) use refusal::{lacks_credentials, refusal};
 
 use crate::untrusted::nanos;
 use crate::volumes::PodVolume;

@@ -5,15 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aws_config::SdkConfig;
 use compute::admin::Preflight;
+use compute::archive::ArchiveSettings;
 use compute::class::Classes;
 use eni::ec2::{InterfaceApi, SdkEc2};
 use eni::permissions::DryRunChecks;
-use k8s_openapi::api::core::v1::Node;
-use kube::api::ListParams;
-use kube::{Api, Client};
+use kube::Client;
 use provider_core::cloud::iam::check_dry_run;
 use provider_core::cloud::{CloudError, ErrorClass, Gate};
-use provider_core::{CheckResult, Clock, ProviderId, SubnetId, error_chain};
+use provider_core::{CheckResult, Clock, SubnetId, error_chain};
 use tokio::time::timeout;
 
 use crate::commands::target;
@@ -38,7 +37,16 @@ pub async fn check(settings: &Settings, kube: Option<&Client>, classes: &Classes
         }
     }
     if !settings.nodes.is_empty() {
-        all.extend(Preflight::new(&aws, settings.fleet()).run(classes).await);
+        let (mut fleet, mut nodes) = (settings.fleet(), Vec::new());
+        if let Some(kube) = kube {
+            fleet.kubernetes_version = connect::minor_version(kube).await.ok();
+            nodes.extend(target::ec2_nodes(kube).await.into_iter().flatten().map(|(id, _)| id.instance));
+        }
+        if let Err(error) = fleet.agent.find_programs() {
+            all.push(CheckResult::failed("agent.pushFrom", error, "make its files readable"));
+        }
+        all.extend(Preflight::new(&aws, fleet).nodes(nodes).run(classes).await);
+        all.push(archive(&settings.log_archive, &aws).await);
         if settings.ecr_login {
             all.push(ecr(&aws).await);
         }
@@ -57,6 +65,21 @@ async fn identity(aws: &SdkConfig) -> Result<String> {
     let call = aws_sdk_sts::Client::new(aws).get_caller_identity().send();
     let reply = timeout(TIME_LIMIT, call).await.context("STS did not answer in time")??;
     Ok(format!("{} in {}", reply.arn().unwrap_or_default(), aws.region().map_or("", AsRef::as_ref)))
+}
+
+async fn archive(settings: &ArchiveSettings, aws: &SdkConfig) -> CheckResult {
+    const SUBJECT: &str = "log archive";
+    if settings.s3.is_none() && !settings.folder.is_dir() {
+        return CheckResult::skipped(SUBJECT, "its directory is not on this machine");
+    }
+    let check = async { anyhow::Ok(timeout(TIME_LIMIT, connect::archive(settings, aws).await?.check()).await??) };
+    match check.await {
+        Ok(()) => CheckResult::passed(SUBJECT, "an object was written, read and deleted"),
+        Err(error) => {
+            let remedy = "a bucket must exist in this region, and its own KMS key needs `iam-policy --kms-key`";
+            CheckResult::failed(SUBJECT, error_chain(&*error), remedy)
+        }
+    }
 }
 
 async fn ecr(aws: &SdkConfig) -> CheckResult {
@@ -108,9 +131,7 @@ async fn branches(
 }
 
 async fn subnet_of_a_node(aws: &SdkConfig, kube: Option<&Client>) -> Option<SubnetId> {
-    let ordinary = ListParams::default().labels("type!=virtual-kubelet").limit(20);
-    let nodes = Api::<Node>::all(kube?.clone()).list(&ordinary).await.ok()?;
-    let id = nodes.iter().find_map(|node| ProviderId::of(node).ok())?.instance;
+    let id = target::ec2_nodes(kube?).await.ok()?.into_iter().next()?.0.instance;
     let ec2 = SdkEc2::new(&aws_sdk_ec2::Client::new(aws), Gate::default());
     Some(ec2.instances(&[id]).await.ok()?.pop()?.subnet)
 }

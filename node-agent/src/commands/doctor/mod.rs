@@ -2,8 +2,10 @@
 
 mod account;
 mod cluster;
+mod launch;
 mod rbac;
 
+use std::net::IpAddr;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -11,16 +13,18 @@ use clap::Args;
 use provider_core::{CheckResult, CheckStatus};
 
 use super::output::{OutputArgs, table};
-use super::target::TargetArgs;
+use super::target::{self, TargetArgs};
+use crate::connect;
 
 #[derive(Args)]
 #[command(after_help = "\
 AWS permissions are those of whoever runs it, so run it in the controller's pod to check the controller's.
-It changes nothing, except that with branch interfaces on it makes one trunk interface and deletes it.
+Without --launch it only writes and deletes one object in the log archive and, with branch interfaces on, one trunk interface.
 The exit code is 1 if a check failed.
 
 Examples:
   node-agent doctor --config config.yaml
+  node-agent doctor --launch
   kubectl -n solopod exec deploy/solopod -- node-agent doctor")]
 pub struct DoctorArgs {
     #[command(flatten)]
@@ -28,6 +32,8 @@ pub struct DoctorArgs {
     /// The controller's service account. The default is the setting `release`.
     #[arg(long, value_name = "NAME")]
     service_account: Option<String>,
+    #[command(flatten)]
+    launch: launch::LaunchArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -53,14 +59,26 @@ async fn examine(args: &DoctorArgs) -> Vec<CheckResult> {
         let remedy = "set it to the address that `kubectl -n kube-system get service kube-dns` shows";
         all.push(CheckResult::warning("kubelet.clusterDns", "it is empty, so pods cannot look up Services", remedy));
     }
+    // The cloud controller manager takes such a name for an id, and deletes the Node if it is not Ready.
+    for node in settings.nodes.iter().filter(|node| node.name.starts_with("i-") || node.name.starts_with("fargate-")) {
+        all.push(CheckResult::warning(format!("name of {}", node.name), "EKS may delete a Node of such a name", "rename it"));
+    }
     let client = cluster::reach(&args.target, &mut all).await;
     let mut classes = Default::default();
     if let Some(client) = &client {
+        if let Ok(Some(IpAddr::V6(_))) = target::service_address(client, "default", "kubernetes").await
+            && !settings.nodes.is_empty()
+        {
+            all.push(CheckResult::failed("addresses", connect::NO_IPV6, "use an IPv4 cluster"));
+        }
         all.extend(rbac::check(client, &settings, args.service_account.as_deref()).await);
         all.extend(cluster::running(client, &settings).await);
         classes = cluster::classes(client, &settings, &mut all).await;
     }
     all.extend(account::check(&settings, client.as_ref(), &classes).await);
+    if let Some(client) = client.as_ref().filter(|_| args.launch.launch) {
+        all.extend(launch::check(client, &settings, &args.launch).await);
+    }
     all
 }
 

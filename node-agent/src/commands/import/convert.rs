@@ -66,6 +66,9 @@ pub fn convert(text: &str) -> Result<Imported> {
         let (groups, subnets) = (Vec::new(), Vec::new());
         pools.push(Pool { size: 0, image, instance_type: None, groups, profile: None, key_pair: None, subnets });
     }
+    let initial: Vec<SecurityGroupId> = source.take_all("VMConfig.InitialSecurityGroups")?;
+    pools.iter_mut().filter(|pool| pool.groups.is_empty()).for_each(|pool| pool.groups.clone_from(&initial));
+    let named_groups: BTreeSet<_> = pools.iter().flat_map(|pool| &pool.groups).chain(&initial).collect();
     let nodes = nodes(&pools, management.as_ref(), &mut notes)?;
     settings["nodes"] = nodes.values().map(node_settings).collect();
     if let Some(subnet) = management.filter(|id| nodes.values().all(|node| !node.subnets.contains(id))) {
@@ -85,7 +88,7 @@ pub fn convert(text: &str) -> Result<Imported> {
     let boot_timeout =
         boot_timeout.filter(|seconds| *seconds > 300).map(|seconds| HumanDuration::from_secs(seconds.into()));
     let class = |(index, pool): (usize, &Pool)| {
-        class(index, pool, &nodes[&pool.platform()], default_image.as_ref(), boot_timeout)
+        class(index, pool, &nodes[&pool.platform()], default_image.as_ref(), &named_groups, boot_timeout)
     };
     let classes = pools.iter().enumerate().map(class).collect::<Result<Vec<_>>>()?;
     Settings::parse(&settings.to_string()).context("the result would not be valid")?;
@@ -187,6 +190,7 @@ fn class(
     pool: &Pool,
     node: &VirtualNode,
     default_image: Option<&ImageId>,
+    named_groups: &BTreeSet<&SecurityGroupId>,
     boot_timeout: Option<HumanDuration>,
 ) -> Result<Value> {
     let is_mac = node.os == OperatingSystem::Darwin;
@@ -200,7 +204,7 @@ fn class(
         "bootTimeout": boot_timeout.filter(|time| !is_mac || *time > HumanDuration::from_secs(1800)),
         "warmPool": (pool.size > 0).then(|| json!({"running": pool.size})),
         "dedicatedHosts": is_mac.then(|| json!({"maxAllocated": 0})),
-        "overrides": [{"namespaces": ["*"], "subnets": node.subnets, "images": Vec::from_iter(other_image)}],
+        "overrides": [{"namespaces": ["*"], "subnets": node.subnets, "images": Vec::from_iter(other_image), "securityGroups": named_groups}],
     });
     spec.as_object_mut().into_iter().for_each(|spec| spec.retain(|_, value| !value.is_null()));
     serde_json::from_value::<InstanceClassSpec>(spec.clone())?;

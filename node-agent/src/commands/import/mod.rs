@@ -22,7 +22,7 @@ Examples:
   node-agent import-config config.json --only settings > config.yaml
   node-agent import-config config.json --only classes | kubectl apply -f -")]
 pub struct ImportArgs {
-    /// The JSON configuration of aws-virtual-kubelet.
+    /// The JSON configuration of aws-virtual-kubelet, or the ConfigMap that holds it.
     file: PathBuf,
     /// Prints only this part.
     #[arg(long, value_enum, value_name = "PART")]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use crate::settings::parse;
@@ -14,7 +14,15 @@ pub struct Source(BTreeMap<String, (String, Value)>);
 
 impl Source {
     pub fn parse(text: &str) -> Result<Self> {
-        let root: Value = parse::from_text(text)?;
+        let documents = parse::documents(text)?;
+        let objects = documents.iter().flat_map(|it| it["items"].as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+        let maps = objects.filter(|it| it["kind"] == "ConfigMap").filter_map(|it| it["data"].as_object());
+        let files: Vec<_> = maps.flatten().filter(|(name, _)| name.ends_with(".json")).collect();
+        let root: Value = match files[..] {
+            [] => parse::from_text(text)?,
+            [(name, file)] => parse::from_text(file.as_str().unwrap_or_default()).with_context(|| format!("in {name}"))?,
+            _ => bail!("the ConfigMaps hold several JSON files; expected only that of aws-virtual-kubelet"),
+        };
         ensure!(root.is_object(), "expected a JSON object with keys such as ClusterName");
         let mut source = Self(BTreeMap::new());
         source.add(String::new(), root)?;

@@ -18,7 +18,7 @@ fn each_key_is_carried_over_or_listed() {
     assert_eq!(imported.settings, settings);
     let first = json!({"images": {"amd64": "ami-0a"}, "instanceTypes": ["g4dn.xlarge"], "securityGroups": ["sg-0a", "sg-0b"],
         "instanceProfile": "builder", "keyPair": "ops", "bootTimeout": "10m", "warmPool": {"running": 3},
-        "overrides": [{"namespaces": ["*"], "subnets": ["subnet-0a", "subnet-0b"], "images": ["ami-0d"]}]});
+        "overrides": [{"namespaces": ["*"], "subnets": ["subnet-0a", "subnet-0b"], "images": ["ami-0d"], "securityGroups": ["sg-0a", "sg-0b"]}]});
     assert_eq!(imported.classes[0]["spec"], first);
     assert_eq!(imported.classes[1]["spec"]["dedicatedHosts"]["maxAllocated"], 0);
     assert_eq!(imported.classes[2]["spec"]["warmPool"]["running"], 10);
@@ -34,7 +34,9 @@ fn each_key_is_carried_over_or_listed() {
 fn spellings_of_one_file_agree() {
     let clean = convert(SAMPLE).unwrap();
     let quoted = SAMPLE.replace(": 3,", r#": " 3","#).replace("Region", "REGION");
-    for text in [SAMPLE.to_lowercase(), SAMPLE.replace("  ", "\t").replace('\n', "\r\n"), quoted] {
+    let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"config.json": SAMPLE}});
+    let (in_yaml, in_list) = (format!("# Ours\n---\n{}", serde_saphyr::to_string(&map).unwrap()), json!({"items": [map]}));
+    for text in [in_yaml, in_list.to_string(), SAMPLE.to_lowercase(), SAMPLE.replace("  ", "\t").replace('\n', "\r\n"), quoted] {
         let imported = convert(&text).unwrap();
         assert_eq!((&imported.settings, &imported.classes), (&clean.settings, &clean.classes), "{text}");
     }
@@ -42,8 +44,9 @@ fn spellings_of_one_file_agree() {
 
 #[test]
 fn a_file_without_pools_gives_one_class_in_the_management_subnet() {
-    let imported =
-        convert(r#"{"ManagementSubnet": "subnet-1", "VMConfig": {"DefaultAMI": "ami-1"}, "Colour": 1}"#).unwrap();
+    let machines = json!({"DefaultAMI": "ami-1", "InitialSecurityGroups": ["sg-1"]});
+    let imported = convert(&json!({"ManagementSubnet": "subnet-1", "VMConfig": machines, "Colour": 1}).to_string()).unwrap();
+    assert_eq!(imported.classes[0]["spec"]["securityGroups"], json!(["sg-1"]));
     assert_eq!(imported.settings["nodes"][0]["subnets"], json!(["subnet-1"]));
     assert_eq!(imported.settings["region"], "us-west-2");
     assert_eq!(imported.classes[0]["spec"]["images"], json!({"amd64": "ami-1"}));

@@ -3,7 +3,7 @@
 use super::listing::Listing;
 use crate::ec2::cloud::Cloud;
 use crate::ec2::wire::{ApiError, ApiResult, Params, Xml};
-use crate::ec2::{Image, SecurityGroup, Subnet, VolumeSpec, account};
+use crate::ec2::{Image, SecurityGroup, SecurityGroupRule, Subnet, VolumeSpec, account};
 
 const IMAGES: Listing<Image> = Listing {
     id_param: "ImageId",
@@ -104,7 +104,31 @@ pub(super) fn describe_groups(cloud: &mut Cloud, params: &Params, xml: &mut Xml)
         xml.text("groupName", &group.name);
         xml.text("ownerId", account::ID);
         xml.text("vpcId", account::VPC);
+        xml.list("ipPermissions", &group.ingress, write_rule);
+        xml.list("ipPermissionsEgress", &group.egress, write_rule);
         xml.tags(&group.tags);
+    });
+    Ok(())
+}
+
+fn write_rule(xml: &mut Xml, SecurityGroupRule { ports, peer }: &SecurityGroupRule) {
+    xml.text("ipProtocol", ports.as_ref().map_or("-1", |(protocol, ..)| protocol));
+    xml.optional("fromPort", ports.as_ref().map(|(_, first, _)| first));
+    xml.optional("toPort", ports.as_ref().map(|(.., last)| last));
+    let (list, key) = if peer.starts_with("sg-") { ("groups", "groupId") } else { ("ipRanges", "cidrIp") };
+    xml.list(list, [peer], |xml, peer| xml.text(key, peer));
+}
+
+/// The VPC has only its main table, which leads to a NAT gateway.
+pub(super) fn describe_route_tables(_: &mut Cloud, _: &Params, xml: &mut Xml) -> ApiResult {
+    xml.list("routeTableSet", ["rtb-0a000000000000001"], |xml, id| {
+        xml.text("routeTableId", id);
+        xml.text("vpcId", account::VPC);
+        xml.list("associationSet", [true], |xml, is_main| xml.text("main", is_main));
+        xml.list("routeSet", ["nat-0a000000000000001"], |xml, gateway| {
+            xml.text("destinationCidrBlock", "0.0.0.0/0");
+            xml.text("natGatewayId", gateway);
+        });
     });
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! The API: from a request's parameters to its reply.
 
+mod access;
+mod cluster;
 mod ecr;
 mod hosts;
 mod instance_types;
@@ -46,6 +48,7 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DescribeInstanceTypes", instance_types::describe),
     ("DescribeInstances", instances::describe),
     ("DescribeNetworkInterfaces", interfaces::describe),
+    ("DescribeRouteTables", inventory::describe_route_tables),
     ("DescribeSecurityGroups", inventory::describe_groups),
     ("DescribeSpotPriceHistory", prices::describe_spot_prices),
     ("DescribeSubnets", inventory::describe_subnets),
@@ -84,6 +87,7 @@ pub(super) fn handle(cloud: &mut Cloud, target: Option<&str>, form: &[u8]) -> Ou
     let service = Service::of(target, &action);
     let request_id = request_id(cloud);
     let writes_foreign = writes_foreign(cloud, &action, &params);
+    let mut accesses = access::of(cloud, &action, &params);
 
     let (response, delay) = with_faults(cloud, &action, |cloud| {
         admit(cloud, &action, &params)?;
@@ -93,8 +97,9 @@ pub(super) fn handle(cloud: &mut Cloud, target: Option<&str>, form: &[u8]) -> Ou
         Some(result) => result.as_ref().err().map(|error| error.code.clone()),
         None => Some("Disconnected".to_owned()),
     };
+    accesses.retain(|_| error.is_none());
     form.remove("UserData");
-    cloud.log.record(Call { time: cloud.wall_time(), action, params: form, error }, writes_foreign);
+    cloud.log.record(Call { time: cloud.wall_time(), action, params: form, error }, writes_foreign, accesses);
     Outcome { delay, response: response.map(|result| service.respond(result, &request_id)) }
 }
 

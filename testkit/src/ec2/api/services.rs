@@ -3,7 +3,7 @@
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::{Value, json};
 
-use super::{call_ec2, ecr, prices};
+use super::{call_ec2, cluster, ecr, prices};
 use crate::ec2::account;
 use crate::ec2::cloud::Cloud;
 use crate::ec2::wire::{ApiError, ApiResult, Form, Params, Xml};
@@ -17,12 +17,16 @@ pub(super) enum Service {
     Sts,
     Ecr,
     Pricing,
+    Ssm,
+    Eks,
 }
 
 impl Service {
     pub fn of(target: Option<&str>, action: &str) -> Self {
         match (target, action) {
             (Some(_), "GetProducts") => Self::Pricing,
+            (Some(_), "GetParameter") => Self::Ssm,
+            (Some(_), "DescribeCluster") => Self::Eks,
             (Some(_), _) => Self::Ecr,
             (None, "GetCallerIdentity") => Self::Sts,
             (None, _) => Self::Ec2,
@@ -41,6 +45,8 @@ impl Service {
             }
             Self::Sts => Ok(caller_identity(request_id)),
             Self::Ecr => Ok(ecr::call(cloud, action, params)?.to_string()),
+            Self::Ssm => Ok(cluster::get_parameter(cloud, params)?.to_string()),
+            Self::Eks => Ok(cluster::describe(cloud, params)?.to_string()),
             Self::Pricing => Ok(prices::get_products(params)?.to_string()),
         }
     }
@@ -51,7 +57,7 @@ impl Service {
         *response.status_mut() = status;
         let content_type = match self {
             Self::Ec2 | Self::Sts => "text/xml;charset=UTF-8",
-            Self::Ecr | Self::Pricing => "application/x-amz-json-1.1",
+            Self::Ecr | Self::Pricing | Self::Ssm | Self::Eks => "application/x-amz-json-1.1",
         };
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
         if let Ok(request_id) = HeaderValue::from_str(request_id) {
@@ -74,7 +80,7 @@ impl Service {
                 xml.element("Error", details);
                 xml.text("RequestId", request_id);
             }),
-            Self::Ecr | Self::Pricing => json!({"__type": error.code, "message": error.message}).to_string(),
+            Self::Ecr | Self::Pricing | Self::Ssm | Self::Eks => json!({"__type": error.code, "message": error.message}).to_string(),
         }
     }
 }

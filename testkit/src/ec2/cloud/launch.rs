@@ -97,6 +97,9 @@ impl Cloud {
             Some(id) => self.fit_reservation(&mut room, id, sized, zone).map(|()| Vec::new())?,
             None => self.fit_placement(&mut room, &spec.placement, sized, zone, spec.market)?,
         };
+        if self.settings.quotas_refuse_whole_launches && room.count < max {
+            self.fit_placement(&mut Room::between(max, max), &spec.placement, sized, zone, spec.market)?;
+        }
         self.fit_interfaces(&mut room, &spec.interface.subnet_id)?;
         self.take_instance_tokens("RunInstances", room.count)?;
 

@@ -31,6 +31,11 @@ pub(super) async fn serve_api(simulator: Simulator, listener: TcpListener) -> io
     server::serve(listener, move |_, request| {
         let simulator = simulator.clone();
         async move {
+            // EKS names its action by the path.
+            if let Some(name) = request.uri().path().strip_prefix("/clusters/") {
+                let body = serde_json::json!({"name": name}).to_string();
+                return call_api(&simulator, Some("DescribeCluster"), body.as_bytes()).await;
+            }
             let target = request.headers().get(TARGET_HEADER).and_then(|target| target.to_str().ok());
             let form = request.uri().query().map_or(request.body().as_ref(), str::as_bytes);
             call_api(&simulator, target, form).await

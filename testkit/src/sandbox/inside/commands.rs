@@ -57,6 +57,8 @@ async fn answer(world: Arc<World>, mut stream: UnixStream) -> Result<()> {
             Request::WindUp { patience } => json!(world.teardown(patience).await?),
             Request::Leader => json!(replica::leader(&world.replicas).await?),
             Request::Calls => json!(world.ec2.call_counts()),
+            Request::Accesses => json!(world.ec2.accesses()),
+            Request::AddGroup(group) => json!(world.ec2.add_group(group)),
             Request::Snapshot => json!(world.ec2.snapshot()),
             Request::NetworkChanges => json!(*world.network_changes.lock()),
             Request::Exec { machine, command } => json!(world.exec(&machine, &command).await?),

@@ -50,6 +50,14 @@ impl Programs {
         let agent = tools::find_own("vm-agent")?;
         Ok(Self(vec![("vm-agent", agent), ("runc", tools::find("runc")?), ("nft", tools::find("nft")?)]))
     }
+
+    pub fn of_image(&self, image_id: &str) -> Self {
+        Self(self.0.iter().filter(|(name, _)| *name != "vm-agent" || has_agent(image_id)).cloned().collect())
+    }
+}
+
+pub fn has_agent(image_id: &str) -> bool {
+    !crate::ec2::account::IMAGES_OF_AMAZON.contains(&image_id)
 }
 
 pub struct Disk {

@@ -20,8 +20,8 @@ use crate::registry;
 use crate::sandbox::layout::{CLUSTER_DNS, FEATURE_GATES, HUB, KUBELET_NODE, SandboxDir};
 use crate::tools::{self, Process};
 
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 255, 4);
-const POD_RANGE: &str = "10.3.0.0/16";
+pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 255, 4);
+pub const POD_RANGE: &str = "10.3.0.0/16";
 const PROGRAMS: [&str; 9] =
     ["kubelet", "kube-proxy", "containerd", "containerd-shim-runc-v2", "runc", "nft", "ptp", "host-local", "loopback"];
 const READY_LIMIT: Duration = Duration::from_secs(180);
@@ -101,7 +101,7 @@ fn write_settings(dir: &Path, cgroup: &Path, plane: &ControlPlane, settings: &Se
     });
     fs::create_dir(dir.join("cni"))?;
     for (name, text) in [
-        ("ca.crt", plane.authority().certificate().to_owned()),
+        ("ca.crt", fs::read_to_string(dir.with_file_name("control-plane").join("cluster-ca.crt"))?),
         ("cni/pods.conflist", network.to_string()),
         ("containerd.toml", containerd),
         ("hosts", format!("127.0.0.1 localhost\n::1 localhost\n{HUB} {}\n", registry::HOST)),

@@ -161,7 +161,7 @@ impl Image {
         self.network.join(VPC, machine.private_ip)?;
         super::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWPID)?;
         rustix::system::sethostname(hostname.as_bytes())?;
-        disk.mount(&self.programs)?;
+        disk.mount(&self.programs.of_image(&machine.image_id))?;
 
         let mut init = Command::new("/bin/sh");
         init.args(["-c", INIT, "init", if machine.first_boot { "first" } else { "again" }]);

@@ -5,6 +5,7 @@ mod class;
 mod commands;
 mod disk;
 mod dns;
+mod eks;
 mod foreign;
 mod kubelet;
 mod machines;
@@ -13,6 +14,7 @@ mod no_op;
 mod objects;
 mod provisioner;
 mod replica;
+mod security_groups;
 mod settings;
 mod teardown;
 mod vms;
@@ -96,7 +98,7 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
         Some(file) => format!("node-agent refused the sandbox's settings with {} laid over them", file.display()),
         None => "node-agent refused the sandbox's settings".to_owned(),
     })?;
-    let network = Network::create()?;
+    let network = Network::create(options.eks)?;
     let machines = Arc::new(Machines::new(dir.clone(), network.clone(), options.public_images)?);
     let vms = options.vms.then(|| VirtualMachines::new(dir.clone(), network.clone(), options.public_images));
     let vms = vms.transpose()?.map(Arc::new);
@@ -119,7 +121,11 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     services.spawn(async move { Err(dns.ended().await.into()) });
     services.spawn(async { Err(plane_failure.await.into()) });
 
-    let kubelet = options.kubelet.then(|| kubelet::start(&dir, &network, &plane, &settings)).transpose()?;
+    if options.eks {
+        eks::add_groups(&ec2);
+        services.spawn(security_groups::enforce(ec2.clone(), api_server.port()));
+    }
+    let kubelet = (options.kubelet || options.eks).then(|| kubelet::start(&dir, &network, &plane, &settings)).transpose()?;
 
     let client = plane.client().await?;
     objects::install(&plane, &settings.namespace, &manifests).await?;
@@ -136,6 +142,9 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
     leader.await_outcome("fill the warm pool", class::warm(&client, options.warm)).await?;
     if let Some(node) = &kubelet {
         kubelet::await_ready(node, &client).await?;
+        if options.eks {
+            eks::join_node(&ec2, &client).await?;
+        }
         services.spawn(node.ended().map(|error| Err(error.into())));
     }
 

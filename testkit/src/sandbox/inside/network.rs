@@ -27,11 +27,13 @@ pub const CONTROLLERS: Segment = Segment { bridge: "controllers", gateway: CONTR
 #[derive(Clone)]
 pub struct Network {
     ip: PathBuf,
+    /// Machines on one bridge reach each other only by way of the hub.
+    is_routed: bool,
 }
 
 impl Network {
-    pub fn create() -> Result<Self> {
-        let network = Self { ip: tools::find("ip")? };
+    pub fn create(is_routed: bool) -> Result<Self> {
+        let network = Self { ip: tools::find("ip")?, is_routed };
         let mut script = "link set lo up\n".to_owned();
         for Segment { bridge, gateway, prefix } in [VPC, CONTROLLERS] {
             // A machine that is dialled just before it boots is asked for again soon, not after a second.
@@ -43,6 +45,10 @@ impl Network {
         }
         script += &format!("address add {}/32 dev {}\n", METADATA.ip(), VPC.bridge);
         network.run(&script).context("could not build the sandbox's network")?;
+        if is_routed {
+            fs::write(format!("/proc/sys/net/ipv4/conf/{}/proxy_arp_pvlan", VPC.bridge), "1")?;
+            network.run(&format!("ntable change name arp_cache dev {} proxy_delay 0\n", VPC.bridge))?;
+        }
         network.set_partitioned(false)?;
         Ok(network)
     }
@@ -66,7 +72,7 @@ impl Network {
             mac(address)
         ))?;
         move_into_link_name_space(sandbox.as_fd(), None)?;
-        self.run(&format!("link set {port} master {bridge} up\n"))?;
+        self.run(&self.plug(&port, bridge))?;
         move_into_link_name_space(own.as_fd(), None)?;
         Ok(own)
     }
@@ -74,7 +80,7 @@ impl Network {
     /// Adds a tap device to the VPC for a virtual machine that has `address`, and returns its name.
     pub fn add_tap(&self, address: Ipv4Addr) -> io::Result<String> {
         let tap = port_name(address);
-        self.run(&format!("tuntap add dev {tap} mode tap\nlink set {tap} master {} up\n", VPC.bridge))?;
+        self.run(&format!("tuntap add dev {tap} mode tap\n{}", self.plug(&tap, VPC.bridge)))?;
         Ok(tap)
     }
 
@@ -98,6 +104,11 @@ impl Network {
     /// Frees an address at once; the kernel takes its time over an abandoned namespace.
     pub fn unplug(&self, address: Ipv4Addr) {
         let _ = self.run(&format!("link delete {}\n", port_name(address)));
+    }
+
+    fn plug(&self, port: &str, bridge: &str) -> String {
+        let isolate = if self.is_routed { format!("link set {port} type bridge_slave isolated on\n") } else { String::new() };
+        format!("link set {port} master {bridge}\n{isolate}link set {port} up\n")
     }
 
     fn run(&self, script: &str) -> io::Result<()> {

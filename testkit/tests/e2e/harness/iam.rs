@@ -1,25 +1,35 @@
-//! Holds `node-agent iam-policy` to the calls that the simulator saw.
+//! Holds `node-agent iam-policy` to the calls that the simulator saw, by an evaluator that others wrote.
 
-use serde_json::Value;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use testkit::ec2::{Access, account};
 use testkit::sandbox::Sandbox;
+use testkit::tools;
+use tokio::io::AsyncWriteExt;
 
 /// Stands in for the classes that a test has made and deleted again.
 pub const EVERY_FEATURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/every-feature.yaml");
 
+/// The policy is for the cluster's classes, and those that `flags` name.
 pub async fn assert_allows_all_calls(sandbox: &Sandbox, flags: &[&str]) {
-    let output = super::node_agent(sandbox, &[&["iam-policy"], flags].concat()).await;
+    let classes = sandbox.command("kubectl").args(["get", "instanceclasses", "--output=json"]).output().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, if classes.status.success() { &classes.stdout[..] } else { b"{}" }).unwrap();
+    let arguments = [&["iam-policy", "--classes", file.path().to_str().unwrap()], flags].concat();
+    let output = super::node_agent(sandbox, &arguments).await;
     let policy: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:#?}"));
-    let statements = policy["Statement"].as_array().unwrap().iter();
-    let allowed: Vec<_> =
-        statements.flat_map(|it| it["Action"].as_array().unwrap()).filter_map(Value::as_str).collect();
-    for action in sandbox.call_counts().await.unwrap().into_keys() {
-        let needed = match action.as_str() {
-            // Anyone may call it.
-            "GetCallerIdentity" => continue,
-            "BatchGetImage" | "GetDownloadUrlForLayer" => format!("ecr:{action}"),
-            "GetProducts" => format!("pricing:{action}"),
-            _ => format!("ec2:{action}"),
-        };
-        assert!(allowed.contains(&needed.as_str()), "{needed} was called, but iam-policy allows only {allowed:?}");
-    }
+    assert_eq!(denied(&policy, &sandbox.accesses().await.unwrap()).await, "", "{policy}");
+}
+
+/// A line for each.
+pub async fn denied(policy: &Value, accesses: &[Access]) -> String {
+    let mut node = tokio::process::Command::new(tools::find("node").unwrap());
+    node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/harness/iam.mjs")).arg(tools::cache_dir().join("iam-simulate"));
+    let mut node = node.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let input = json!({"policy": policy, "account": account::ID, "accesses": accesses}).to_string();
+    node.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
+    let output = node.wait_with_output().await.unwrap();
+    assert!(output.status.success(), "the evaluator failed; `make setup` installs it");
+    String::from_utf8(output.stdout).unwrap()
 }

@@ -109,3 +109,11 @@ async fn an_agent_that_cannot_start_says_why_in_the_pods_event() {
     space.apply(with(pod("waits", spec("true")), space.own_class(broken).await)).await;
     space.warning("waits", "vm-agent: cannot set up the runtime").await;
 }
+
+#[tokio::test]
+#[ignore = "run by make test-vm"]
+async fn a_machine_with_no_agent_and_no_route_out_is_sent_one() {
+    let (_agents, cluster) = crate::installing::pushing(&["--vms"]).await;
+    crate::installing::runs_on_the_default_image(&cluster, &cluster.space().await).await;
+    cluster.finish().await;
+}

@@ -42,14 +42,16 @@ impl Planner<'_> {
             && on.iter().all(is_done)
             && off.iter().all(|member| member.stage == Stage::Stopped);
         let mut members = [on, off].concat();
-        let is_old =
-            |member: &Supply| member.unclaimed.is_some_and(|unclaimed| unclaimed.expires_at(pool) <= self.snapshot.now);
+        let has_old_image = |it: &Unclaimed| it.image.as_ref().is_some_and(|id| *id != pool.requirements.launch_spec.image);
+        let is_old = |member: &Supply| {
+            member.unclaimed.is_some_and(|it| it.expires_at(pool) <= self.snapshot.now || has_old_image(it))
+        };
         if is_whole
             && let Some(index) = members.iter().position(is_old)
             && self.launchable(&pool.requirements, 1).0 == 1
             && let Some(unclaimed) = members.remove(index).unclaimed
         {
-            self.terminate(unclaimed, "it is older than warmPool.maxAge");
+            self.terminate(unclaimed, "it is older than warmPool.maxAge, or than its class's image");
         }
         self.refill(pool, &members, (size - members.len()) as u32);
     }

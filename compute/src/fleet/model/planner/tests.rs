@@ -93,6 +93,7 @@ impl World {
             id: format!("i-{}", self.serial).parse().unwrap(),
             class: launch_spec.owner.class.clone(),
             spec_hash: launch_spec.spec_hash().into(),
+            image: None,
             offering,
             stage: Stage::Booting,
             for_pods: false,

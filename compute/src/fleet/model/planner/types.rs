@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use provider_core::pod::{Cause, PodEvent};
-use provider_core::{CapacityReservationId, HostId, ImageId, InstanceId, SubnetId};
+use provider_core::{CapacityReservationId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 use tokio::time::Instant;
 
 use crate::class::{LaunchSpec, Pool, Requirements};
@@ -37,6 +37,7 @@ pub struct Unclaimed {
     pub id: InstanceId,
     pub class: String,
     pub spec_hash: String,
+    pub image: Option<ImageId>,
     pub offering: Offering,
     pub stage: Stage,
     /// It was launched or started for a waiting pod, not for a pool.
@@ -77,7 +78,7 @@ impl Launch {
         Self { launch_spec, offering, host: None, reservation: None, count, for_pods: true, last_error: None }
     }
 
-    pub fn request(&self, settings: &FleetSettings, client_token: &str, volumes: ImageVolumes) -> LaunchRequest {
+    pub fn request(&self, settings: &FleetSettings, client_token: &str, volumes: ImageVolumes, groups: Vec<SecurityGroupId>) -> LaunchRequest {
         let Self { launch_spec, offering, .. } = self;
         let mut tags = launch_spec.tags.clone();
         tags.extend(launch_spec.owner.write(settings));
@@ -88,7 +89,7 @@ impl Launch {
             instance_type: offering.instance_type.clone(),
             market: offering.market,
             subnet: offering.subnet.clone(),
-            groups: settings.with_agent_group(&launch_spec.owner.groups),
+            groups,
             profile: launch_spec.profile.clone(),
             key_pair: launch_spec.key_pair.clone(),
             root_volume: launch_spec.root_volume(volumes.root_gib).map(|volume| (volumes.root_device, volume)),

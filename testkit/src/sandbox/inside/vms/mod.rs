@@ -176,6 +176,7 @@ impl Image {
             format!("file={},format=raw,readonly=on", option(&self.agent_disk)),
         ]
         .iter()
+        .take(if super::disk::has_agent(&machine.image_id) { 3 } else { 2 })
         .enumerate()
         {
             qemu.arg("-drive").arg(format!("{drive},if=none,id=disk{index}"));
