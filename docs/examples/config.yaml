@@ -22,19 +22,22 @@ nodes:
 #   solopod: {subnet: subnet-0123456789abcdef0, securityGroups: [], prefix: fargate-}
 
 defaultClass: default
+defaultSecurityGroupName: solopod-pods  # for classes that name no group
 maxInstances: 1000
 sweepInterval: 2m
 
 agent:
   port: 9440
   securityGroup: sg-0123456789abcdef0   # admits that port from node-agent
+  securityGroupName: null               # the same, by name
+  pushFrom: /usr/local/lib/solopod      # the agents that the controller sends
   registryMirrors:
     docker.io: https://123456789012.dkr.ecr.us-east-1.amazonaws.com/v2/docker-hub
     quay.io: https://harbor.example.com/v2/quay
   proxy: http://proxy.example.com:3128
   noProxy: [.example.com, 10.0.0.0/8]
   caCertificates: null                  # PEM text, for a private CA
-  downloads:                            # for images that do not hold vm-agent
+  downloads:                            # instead of being sent the agent
     - os: linux
       architecture: amd64
       url: s3://example-artifacts/solopod/vm-agent
@@ -67,10 +70,12 @@ pods:
   unreadyAfter: 15s
   giveUpAfter: 10m
   archiveTimeLimit: 1m
+  startTimeout: 5m
 
 logArchive:
   s3: s3://example-logs/solopod
   # folder: /var/lib/solopod/logs
+  keepRecordsFor: 2160h
 
 securityGroups:
   policies:

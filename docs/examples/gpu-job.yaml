@@ -1,15 +1,11 @@
-# A job with one GPU. The machine image must have the NVIDIA driver and toolkit. Replace its id with your own.
+# A job with one GPU. The default machine image for these types has NVIDIA's driver and toolkit.
 apiVersion: solopod.io/v1alpha1
 kind: InstanceClass
 metadata:
   name: gpu
 spec:
-  images:
-    amd64: ami-0a000000000000001
   instanceTypes: [g5.*, g4dn.*]
   rootVolume: {sizeGiB: 100, type: gp3}
-  # The agent hands devices to containers through CDI specs.
-  userData: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml
   bootTimeout: 10m
   maxInstances: 4
 ---

@@ -35,4 +35,4 @@ spec:
       containers:
         - name: build
           image: none # Kubernetes requires an image, but the command runs directly on the Mac.
-          command: [/usr/bin/xcodebuild, -version]
+          command: [/usr/bin/clang, --version] # AWS's image has the Command Line Tools, and no Xcode.

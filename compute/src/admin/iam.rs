@@ -163,7 +163,9 @@ impl<'a> Permissions<'a> {
         named.extend(self.settings.nodes.iter().flat_map(|node| &node.subnets).map(|id| ("subnet", id.as_str())));
         for class in self.classes {
             let images = self.settings.nodes.iter().filter_map(|node| class.images.get(node.architecture));
-            named.extend(images.filter_map(|it| if let ImageSource::Id(id) = it { Some(("image", id.as_str())) } else { None }));
+            named.extend(
+                images.filter_map(|it| if let ImageSource::Id(id) = it { Some(("image", id.as_str())) } else { None }),
+            );
             named.extend(class.key_pair.as_deref().map(|name| ("key-pair", name)));
             named.extend(class.capacity_reservations.iter().map(|id| ("capacity-reservation", id.as_str())));
             for rule in &class.overrides {
@@ -184,7 +186,8 @@ impl<'a> Permissions<'a> {
             ids.extend(class.overrides.iter().flat_map(|rule| &rule.security_groups).map(String::as_str));
         }
         // A launch that names no group gets the VPC's default one, whose id is not known here. Nor is that of a name.
-        let has_names = self.settings.agent.security_group_name.is_some() || self.settings.default_security_group_name.is_some();
+        let has_names =
+            self.settings.agent.security_group_name.is_some() || self.settings.default_security_group_name.is_some();
         if has_names || ids.is_empty() || (agent.is_none() && self.any(|class| class.security_groups.is_empty())) {
             ids.push("*");
         }
@@ -205,11 +208,16 @@ impl<'a> Permissions<'a> {
     }
 
     /// The statements for a log archive in S3; none for a directory. Its bucket may be encrypted with one of `keys`.
-    pub fn log_archive(archive: &ArchiveSettings, arns: &Arns, keys: &[String]) -> Result<Vec<Statement>, ArchiveError> {
+    pub fn log_archive(
+        archive: &ArchiveSettings,
+        arns: &Arns,
+        keys: &[String],
+    ) -> Result<Vec<Statement>, ArchiveError> {
         let Some((bucket, prefix)) = archive.bucket()? else { return Ok(Vec::new()) };
         let objects = if prefix.is_empty() { format!("{bucket}/*") } else { format!("{bucket}/{prefix}/*") };
         let uses = ["AbortMultipartUpload", "DeleteObject", "GetObject", "PutObject"];
-        let encrypt = Statement::allow("EncryptLogs", "kms", &["Decrypt", "GenerateDataKey"], keys.iter().map(|it| key_arn(it)));
+        let encrypt =
+            Statement::allow("EncryptLogs", "kms", &["Decrypt", "GenerateDataKey"], keys.iter().map(|it| key_arn(it)));
         let encrypt = encrypt.when("StringLike", "kms:ViaService", &["s3.*.amazonaws.com"]);
         let all = [
             // Without the right to list the bucket, S3 answers "denied" in place of "not found".

@@ -37,8 +37,11 @@ impl AgentProgram {
             let path = dir.join(format!("vm-agent-linux-{}", architecture.as_str()));
             match std::fs::read(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-                read => Some(read.map(|bytes| {
-                    Self { architecture, sha256: hex::encode(digest(&SHA256, &bytes)), size: bytes.len(), path }
+                read => Some(read.map(|bytes| Self {
+                    architecture,
+                    sha256: hex::encode(digest(&SHA256, &bytes)),
+                    size: bytes.len(),
+                    path,
                 })),
             }
         };

@@ -12,12 +12,12 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use object_store::{ObjectStore, ObjectStoreExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
 use provider_core::cloud::iam::Arns;
 use provider_core::kubelet::KubeletHandle;
 use provider_core::{BoxError, HumanDuration, PodUid, VirtualNode, error_chain};

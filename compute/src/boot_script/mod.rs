@@ -131,10 +131,12 @@ fn quote_class_script(script: &str) -> Result<String, UserDataError> {
 
 fn get_agent(agent: &AgentSettings, node: &VirtualNode) -> Result<String, shlex::QuoteError> {
     let download = agent.downloads.iter().find(|it| (it.os, it.architecture) == (node.os, node.architecture));
-    let program = agent.programs.iter().find(|it| (OperatingSystem::Linux, it.architecture) == (node.os, node.architecture));
+    let program =
+        agent.programs.iter().find(|it| (OperatingSystem::Linux, it.architecture) == (node.os, node.architecture));
     let unless_there = match (download, program) {
         (Some(download), _) => {
-            let fetch = if matches!(Location::of(&download.url), Some(Location::S3)) { "from_s3" } else { "from_https" };
+            let fetch =
+                if matches!(Location::of(&download.url), Some(Location::S3)) { "from_s3" } else { "from_https" };
             shlex::try_join(["download", fetch, &download.url, &download.sha256.to_ascii_lowercase()])?
         }
         (None, Some(AgentProgram { size, sha256, .. })) => {

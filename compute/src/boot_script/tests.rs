@@ -223,10 +223,12 @@ fn the_receiver_replaces_another_agent_and_takes_only_the_right_bytes() {
     machine.install("usr/local/bin/vm-agent", "an older one");
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     fs::write(machine.0.path().join("vm-agent-linux-amd64"), AGENT).unwrap();
-    let mut agent = AgentSettings { port: address.port(), push_from: Some(machine.0.path().into()), ..Default::default() };
+    let mut agent =
+        AgentSettings { port: address.port(), push_from: Some(machine.0.path().into()), ..Default::default() };
     agent.find_programs().unwrap();
     let send = |bytes: &[u8]| {
-        let connect = || TcpStream::connect(address).inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).ok();
+        let connect =
+            || TcpStream::connect(address).inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).ok();
         let (mut stream, mut greeting) = ((0..6000).find_map(|_| connect()).unwrap(), String::new());
         stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         stream.read_to_string(&mut greeting).unwrap();

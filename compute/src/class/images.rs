@@ -98,7 +98,8 @@ impl TryFrom<String> for ImageSource {
     /// EC2 itself writes a parameter as `resolve:ssm:NAME`.
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let name = text.strip_prefix("resolve:ssm:").or(text.starts_with('/').then_some(&text));
-        let is_name = |name: &&str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/:".contains(c));
+        let is_name =
+            |name: &&str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/:".contains(c));
         let source = name.filter(is_name).map(|name| Self::Parameter(name.into())).or(text.parse().ok().map(Self::Id));
         source.ok_or("expected an image id such as ami-0123456789abcdef0, or the path of an SSM parameter")
     }

@@ -15,12 +15,14 @@ pub(crate) use for_pod::USUAL_ROOT_GIB;
 pub(crate) use images::{GET_PARAMETER, KnownImages, look_up};
 pub use images::{ImageSource, Images, ParameterStore};
 pub(crate) use launch_spec::LaunchSpec;
-pub(crate) use resolved::{ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass, image_parameters};
+pub(crate) use resolved::{
+    ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass, image_parameters,
+};
 pub(crate) use selectors::topology;
 pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
-    Budget, ClassUsage, DedicatedHosts, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy,
-    Overhead, OverrideRule, WarmPool,
+    Budget, ClassUsage, DedicatedHosts, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,
+    OverrideRule, WarmPool,
 };
 
 pub use crate::boot_script::Runtime;

@@ -144,7 +144,8 @@ impl ResolvedClass {
         check(spec).map_err(invalid)?;
         let (architecture, is_mac) = (node.architecture.as_str(), node.os == OperatingSystem::Darwin);
         let unfit = |what| ClassError::NotForNode(format!("{what}, which node {} needs", node.name));
-        let source_for = |instance_type| spec.images.source(node, environment.settings.kubernetes_version.as_deref(), instance_type);
+        let source_for =
+            |instance_type| spec.images.source(node, environment.settings.kubernetes_version.as_deref(), instance_type);
         let image_source = source_for(None).ok_or_else(|| unfit(format!("images has no {architecture}")))?;
         let types = allowed_types(spec, node, environment.types);
         if types.is_empty() {
@@ -155,7 +156,8 @@ impl ResolvedClass {
             ImageSource::Parameter(name) => match environment.images.get(name) {
                 Some(Ok(id)) => Ok(id.clone()),
                 known => {
-                    let why = known.and_then(|it| it.as_ref().err()).map(|why| format!("the SSM parameter {name}: {why}"));
+                    let why =
+                        known.and_then(|it| it.as_ref().err()).map(|why| format!("the SSM parameter {name}: {why}"));
                     Err(ClassError::ImageUnknown(why))
                 }
             },
@@ -202,8 +204,15 @@ impl ResolvedClass {
             boot_timeout: spec.boot_timeout.map_or(Duration::from_mins(if is_mac { 30 } else { 5 }), |time| time.0),
         };
         let (launch_spec, zones) = (launch_spec.hashed(), environment.zones.clone());
-        let mut resolved =
-            Self { spec: spec.clone(), node: node.clone(), launch_spec, types: types.into(), zones, accelerated_images, pool: None };
+        let mut resolved = Self {
+            spec: spec.clone(),
+            node: node.clone(),
+            launch_spec,
+            types: types.into(),
+            zones,
+            accelerated_images,
+            pool: None,
+        };
         resolved.pool = resolved.plan_pool().map_err(invalid)?;
         Ok(resolved)
     }
@@ -290,12 +299,18 @@ impl ResolvedClass {
 }
 
 /// The SSM parameters that a class needs for these nodes.
-pub(crate) fn image_parameters(spec: &InstanceClassSpec, settings: &FleetSettings, all: &[InstanceType]) -> BTreeSet<String> {
+pub(crate) fn image_parameters(
+    spec: &InstanceClassSpec,
+    settings: &FleetSettings,
+    all: &[InstanceType],
+) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for node in &settings.nodes {
         let types = allowed_types(spec, node, all);
         for instance_type in types.iter().filter(|it| it.gpus > 0).map(Some).chain([None]) {
-            if let Some(ImageSource::Parameter(name)) = spec.images.source(node, settings.kubernetes_version.as_deref(), instance_type) {
+            if let Some(ImageSource::Parameter(name)) =
+                spec.images.source(node, settings.kubernetes_version.as_deref(), instance_type)
+            {
                 names.insert(name);
             }
         }

@@ -44,7 +44,13 @@ pub fn spec(mut fields: Value) -> InstanceClassSpec {
 
 pub fn resolved(name: &str, fields: Value) -> Result<ResolvedClass, Cause> {
     let settings = settings();
-    let environment = Environment { settings: &settings, ca_pem: "CA", types: &types(), zones: &zones(), images: &KnownImages::new() };
+    let environment = Environment {
+        settings: &settings,
+        ca_pem: "CA",
+        types: &types(),
+        zones: &zones(),
+        images: &KnownImages::new(),
+    };
     ResolvedClass::new(name, &Arc::new(spec(fields)), &settings.nodes[0], environment)
         .map_err(|error| error.cause(name))
 }
@@ -205,7 +211,13 @@ fn a_fraction_of_a_gpu_is_used_only_if_the_class_names_its_family() {
     for (pattern, expected) in [("*", "g5.xlarge"), ("g6*", "g5.xlarge"), ("g6f.*", "g6f.large")] {
         let (spec, environment) = (
             spec(json!({"instanceTypes": [pattern, "g5.*"]})),
-            Environment { settings: &settings, ca_pem: "CA", types: &types, zones: &zones(), images: &KnownImages::new() },
+            Environment {
+                settings: &settings,
+                ca_pem: "CA",
+                types: &types,
+                zones: &zones(),
+                images: &KnownImages::new(),
+            },
         );
         let class = ResolvedClass::new("gpu", &Arc::new(spec), &settings.nodes[0], environment).unwrap();
         assert_eq!(class.resolve(&pod, &types).unwrap().types[0].name, expected, "{pattern}");

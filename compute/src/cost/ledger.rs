@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::dollars::Dollars;
 use super::record::{Ending, Record};
 
 /// An instance can be seen to end before its pod's worker has said why.
 const AWAIT_ENDING: SignedDuration = SignedDuration::from_mins(1);
 /// While the archive takes none, the oldest go. Each has been logged.
 const MAX_UNWRITTEN: usize = 50_000;
+const MAX_UNPRICED: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Ledger {
@@ -23,6 +25,8 @@ pub(crate) struct Ledger {
     inherited: BTreeSet<String>,
     /// For records that may still come from the archive. `None` once it has been read.
     early_endings: Option<BTreeMap<String, Ending>>,
+    /// Complete, but for a price that was not known yet.
+    unpriced: Vec<Record>,
     unlogged: Vec<Record>,
     is_archived: bool,
 }
@@ -98,6 +102,7 @@ impl Ledger {
             let (own, is_final) = (self.records.remove(&id), record.is_complete());
             self.awaiting.remove(&id);
             if is_final && own.as_ref().is_none_or(|own| own.ended_at.is_some()) {
+                self.keep_if_unpriced(&record);
                 continue;
             }
             record.ending = record.ending.or(early.remove(&id));
@@ -119,6 +124,21 @@ impl Ledger {
             }
             self.records.insert(id.clone(), record);
             self.complete_if_due(&id, now);
+        }
+    }
+
+    /// Prices the instances that ended before their price was known.
+    pub fn price_ended(&mut self, price: impl Fn(&Record) -> Option<Dollars>) {
+        let mend = |record: &mut Record| price(record).map(|hourly| record.price_ended(hourly)).is_some();
+        self.complete.extend(self.unpriced.extract_if(.., mend));
+        for id in self.awaiting.keys().cloned().collect::<Vec<_>>() {
+            self.edit(&id, |record| _ = record.lacks_price() && mend(record));
+        }
+    }
+
+    fn keep_if_unpriced(&mut self, record: &Record) {
+        if self.is_archived && record.lacks_price() && self.unpriced.len() < MAX_UNPRICED {
+            self.unpriced.push(record.clone());
         }
     }
 
@@ -146,6 +166,7 @@ impl Ledger {
         } else if let Some(record) = self.records.remove(id) {
             self.awaiting.remove(id);
             self.changed.remove(id);
+            self.keep_if_unpriced(&record);
             self.unlogged.extend(record.pod.is_some().then(|| record.clone()));
             if self.complete.len() >= MAX_UNWRITTEN {
                 self.complete.pop_front();

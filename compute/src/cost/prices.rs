@@ -51,6 +51,12 @@ impl Prices {
         spot.or(self.list.instances.get(instance_type)).copied().or_else(of_mac)
     }
 
+    /// The same, but no stand-in while the Spot prices have yet to come: it would be billed for that time.
+    pub fn billed(&self, instance_type: &str, market: CapacityType, zone: &str) -> Option<Dollars> {
+        let is_early = self.list.instances.is_empty() || market == CapacityType::Spot && self.spot.is_empty();
+        self.instance(instance_type, market, zone).filter(|_| !is_early)
+    }
+
     pub fn host(&self, type_or_family: &str) -> Option<Dollars> {
         self.list.hosts.get(type_or_family.split('.').next()?).copied()
     }

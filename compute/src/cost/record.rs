@@ -155,6 +155,17 @@ impl Record {
         self.hourly = hourly.or(self.hourly);
     }
 
+    pub(crate) fn lacks_price(&self) -> bool {
+        self.hourly.is_none() && !self.instance_type.is_empty() && !self.is_host()
+    }
+
+    pub(crate) fn price_ended(&mut self, hourly: Dollars) {
+        let until = |end: Option<Timestamp>| end.map(|end| between(self.started_at, end)).unwrap_or_default();
+        (self.accrued, self.pool_cost) =
+            (hourly.over(until(self.ended_at).max(LEAST_BILLED)), hourly.over(until(self.claimed_at)));
+        self.hourly = Some(hourly);
+    }
+
     pub(crate) fn stop(&mut self, now: Timestamp) {
         if let Some(since) = self.running_since.take() {
             self.accrued = self.accrued + self.present_price().over(LEAST_BILLED.saturating_sub(between(since, now)));

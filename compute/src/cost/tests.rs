@@ -73,6 +73,17 @@ fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
 }
 
 #[test]
+fn an_instance_that_ends_before_prices_are_known_gets_its_cost_later() {
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger.open("i-1", || Record { instance_type: "m5.large".into(), ..Record::new("i-1", at(0)) });
+    ledger.end("i-1", at(30), at(30));
+    ledger.price_ended(|_| None);
+    ledger.price_ended(|_| Some(dollars("2")));
+    assert_eq!(latest(ledger.take_unwritten())["i-1"].cost(at(99)), dollars("1"));
+}
+
+#[test]
 fn a_late_write_of_a_deposed_leader_does_not_reopen_a_record() {
     let ended = |minutes| {
         let mut record = running("i-1", "1");

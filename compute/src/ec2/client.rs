@@ -121,7 +121,11 @@ impl Ec2Client {
         Ok(all.into_iter().collect())
     }
 
-    async fn named_group(&self, settings: &FleetSettings, name: Option<&str>) -> Result<Option<SecurityGroupId>, CloudError> {
+    async fn named_group(
+        &self,
+        settings: &FleetSettings,
+        name: Option<&str>,
+    ) -> Result<Option<SecurityGroupId>, CloudError> {
         let Some((name, subnet)) = name.zip(settings.nodes.iter().find_map(|node| node.subnets.first())) else {
             return Ok(None);
         };

@@ -158,7 +158,20 @@ impl Fleet {
         settings.validate()?;
         let (
             settings,
-            FleetParts { ec2, agents, cluster, ca_pem, groups, namespaces, parameters, prices, records, events, gate, clock },
+            FleetParts {
+                ec2,
+                agents,
+                cluster,
+                ca_pem,
+                groups,
+                namespaces,
+                parameters,
+                prices,
+                records,
+                events,
+                gate,
+                clock,
+            },
         ) = (Arc::new(settings), parts);
         let mut model = Model::new(settings.clone(), ca_pem, rand::random(), Instant::now());
         namespaces.iter().for_each(|_| model.await_namespaces());

@@ -16,10 +16,10 @@ use eni::identity::IDENTITY_KEY;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Service};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
-use provider_core::{Clock, ProviderId};
 use provider_core::cloud::Gate;
 use provider_core::kubelet::ReleaseNodes;
 use provider_core::leader::LeaderElection;
+use provider_core::{Clock, ProviderId};
 
 use crate::connect::{self, ClusterArgs};
 use crate::settings::Settings;

@@ -41,8 +41,16 @@ pub(super) fn write_credentials(dir: &Path, authority: &Authority, settings: &Bu
     // As on EKS, kubelets must trust the cluster's CA, which is not that of the API server's clients. Only the controller
     // manager publishes it.
     let of_cluster = settings.controller_manager.then(Authority::new).transpose()?;
-    write(dir, "cluster-ca.crt", &String::from_iter([authority].into_iter().chain(&of_cluster).map(Authority::certificate)))?;
-    of_cluster.as_ref().unwrap_or(authority).client("kube-apiserver-kubelet-client", Some("system:masters"))?.save(dir, "kubelet-client")?;
+    write(
+        dir,
+        "cluster-ca.crt",
+        &String::from_iter([authority].into_iter().chain(&of_cluster).map(Authority::certificate)),
+    )?;
+    of_cluster
+        .as_ref()
+        .unwrap_or(authority)
+        .client("kube-apiserver-kubelet-client", Some("system:masters"))?
+        .save(dir, "kubelet-client")?;
     let signer = KeyPair::generate().map_err(Error::Certificate)?;
     write(dir, "tokens.key", &signer.serialize_pem())?;
     write(dir, "tokens.pub", &signer.public_key_pem())?;

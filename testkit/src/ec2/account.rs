@@ -55,7 +55,9 @@ pub(super) fn groups() -> [SecurityGroup; 4] {
         SecurityGroup::new(GROUP_DEFAULT, "default").admit(SecurityGroupRule::all(GROUP_DEFAULT)),
         SecurityGroup { egress: Vec::new(), ..SecurityGroup::new(GROUP_AGENT, "agent") },
         SecurityGroup::new(GROUP_WEB, "web").tag("tier", "web").admit(SecurityGroupRule::port("tcp", 80, "0.0.0.0/0")),
-        SecurityGroup::new(GROUP_DATABASE, "database").tag("tier", "database").admit(SecurityGroupRule::port("tcp", 5432, GROUP_WEB)),
+        SecurityGroup::new(GROUP_DATABASE, "database")
+            .tag("tier", "database")
+            .admit(SecurityGroupRule::port("tcp", 5432, GROUP_WEB)),
     ]
 }
 

@@ -44,8 +44,8 @@ pub use front::sdk_config_for;
 pub use hypervisor::{Hypervisor, Machine};
 pub use resources::{
     Association, Attachment, AttachmentState, EventCode, Host, HostState, Image, Instance, InstanceState, Interface,
-    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, SecurityGroupRule, Snapshot, StateReason, Subnet, Tags, Volume,
-    VolumeSpec,
+    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, SecurityGroupRule, Snapshot, StateReason,
+    Subnet, Tags, Volume, VolumeSpec,
 };
 pub use seeds::{InstanceSeed, InterfaceSeed, VolumeSeed};
 pub use settings::{Bucket, CapacityPool, CapacityReservation, Delays, EksCluster, Quotas, Settings, Throttle};

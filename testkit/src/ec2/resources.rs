@@ -447,7 +447,13 @@ impl SecurityGroupRule {
 impl SecurityGroup {
     /// A group without tags that, as on EC2, lets nothing in and everything out.
     pub fn new(id: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { id: id.into(), name: name.into(), ingress: Vec::new(), egress: vec![SecurityGroupRule::all("0.0.0.0/0")], tags: Tags::new() }
+        Self {
+            id: id.into(),
+            name: name.into(),
+            ingress: Vec::new(),
+            egress: vec![SecurityGroupRule::all("0.0.0.0/0")],
+            tags: Tags::new(),
+        }
     }
 
     /// Adds an inbound rule.

@@ -13,11 +13,11 @@ use tokio::sync::watch;
 
 use super::cloud::Cloud;
 use super::wire::ApiError;
+use super::{Access, SecurityGroup};
 use super::{
     Call, CapacityPool, EventCode, Fault, Host, Hypervisor, Image, Instance, InstanceSeed, Interface, InterfaceSeed,
     Settings, Snapshot, Subnet, Volume, VolumeSeed, front,
 };
-use super::{Access, SecurityGroup};
 
 /// A simulated AWS account. Clones share it.
 #[derive(Clone)]

@@ -22,7 +22,9 @@ async fn offer(sandbox: &Sandbox, port: u16, address: SocketAddr) {
     let offered = sandbox.offer(port).await.unwrap();
     tokio::spawn(async move {
         while let Ok((mut near, _)) = offered.accept().await {
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await });
+            tokio::spawn(async move {
+                tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await
+            });
         }
     });
 }
@@ -37,7 +39,8 @@ async fn deploy_groups(sandbox: &Sandbox, stack: &Value) {
     let rule = |it: &Value| {
         let peer = it["CidrIp"].as_str().map_or_else(|| id(&it["SourceSecurityGroupId"]), str::to_owned);
         let port = |key| it[key].as_u64().unwrap() as u16;
-        let ports = (it["IpProtocol"] != "-1").then(|| (text(&it["IpProtocol"]).into(), port("FromPort"), port("ToPort")));
+        let ports =
+            (it["IpProtocol"] != "-1").then(|| (text(&it["IpProtocol"]).into(), port("FromPort"), port("ToPort")));
         SecurityGroupRule { ports, peer }
     };
     for (name, resource) in resources {
@@ -47,7 +50,11 @@ async fn deploy_groups(sandbox: &Sandbox, stack: &Value) {
             "AWS::EC2::SecurityGroup" => {
                 let mut group = SecurityGroup::new(id(&json!({"Fn::GetAtt": [name]})), text(&own["GroupName"]));
                 (group.ingress, group.egress) = (rules("SecurityGroupIngress"), rules("SecurityGroupEgress"));
-                own["Tags"].as_array().into_iter().flatten().fold(group, |it, tag| it.tag(text(&tag["Key"]), text(&tag["Value"])))
+                own["Tags"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .fold(group, |it, tag| it.tag(text(&tag["Key"]), text(&tag["Value"])))
             }
             "AWS::EC2::SecurityGroupIngress" => {
                 sandbox.snapshot().await.unwrap().groups[text(&own["GroupId"])].clone().admit(rule(own))
@@ -60,7 +67,8 @@ async fn deploy_groups(sandbox: &Sandbox, stack: &Value) {
 
 /// Builds the image, and serves it under this name.
 async fn publish(dir: &Path, name: &str) -> (Process, SocketAddr) {
-    let (programs, address) = (dir.join("programs"), TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap());
+    let (programs, address) =
+        (dir.join("programs"), TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap());
     std::fs::create_dir(&programs).unwrap();
     for program in ["node-agent", "vm-agent"] {
         let mut strip = Command::new("strip");
@@ -98,7 +106,11 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     let (_moto, s3) = start_moto(dir).await.unwrap();
     let node_agent = async |arguments: &[&str]| {
         let mut command = sandbox.command("node-agent");
-        command.args(arguments).args(["--namespace", NAMESPACE, "--release", NAME]).current_dir(dir).env_remove("SOLOPOD_CONFIG");
+        command
+            .args(arguments)
+            .args(["--namespace", NAMESPACE, "--release", NAME])
+            .current_dir(dir)
+            .env_remove("SOLOPOD_CONFIG");
         command.env("AWS_ENDPOINT_URL_S3", format!("http://{s3}")).env("AWS_ALLOW_HTTP", "true");
         let output = tokio::process::Command::from(command).output().await.unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -111,7 +123,16 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     let (stack, values) = (read("stack.yaml"), read("values.yaml"));
     deploy_groups(&sandbox, &stack).await;
     let bucket = format!("http://{s3}/{}", text(&stack["Resources"]["LogBucket"]["Properties"]["BucketName"]));
-    reqwest::Client::builder().no_proxy().build().unwrap().put(bucket).send().await.unwrap().error_for_status().unwrap();
+    reqwest::Client::builder()
+        .no_proxy()
+        .build()
+        .unwrap()
+        .put(bucket)
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap();
     let repository = text(&stack["Resources"]["Repository"]["Properties"]["RepositoryName"]);
     assert_eq!(values["image"]["repository"], format!("{ecr}/{repository}"));
     let (_registry, registry) = publish(dir, &format!("{repository}:{}", env!("CARGO_PKG_VERSION"))).await;
@@ -126,7 +147,15 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     let release = Release::in_cluster(sandbox.kubeconfig());
     release.kubectl(&["delete", "instanceclass", "default"]).await;
     let (values, stand_ins) = (dir.join("values.yaml"), release.write("stand-ins.json", &stand_ins.to_string()));
-    let flags = ["--create-namespace", "--wait", "--take-ownership", "--values", values.to_str().unwrap(), "--values", &stand_ins];
+    let flags = [
+        "--create-namespace",
+        "--wait",
+        "--take-ownership",
+        "--values",
+        values.to_str().unwrap(),
+        "--values",
+        &stand_ins,
+    ];
     if let Err(error) = release.run("helm", &[&["install", NAME, crate::helm::CHART], &flags[..]].concat()).await {
         panic!("{error}\n{}", release.kubectl(&["describe", "pods"]).await);
     }
@@ -134,9 +163,12 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     let said = node_agent(&["doctor", "--launch", "--image", BUSYBOX]).await;
     assert!(said.contains("warnings: 0, failed: 0") && said.contains("launch: archived logs"), "{said}");
     let controller = release.kubectl(&["get", "pods", "--output=jsonpath={.items[0].status.podIP}"]).await;
-    let script = format!("nslookup kubernetes.default.svc.cluster.local >/dev/null && ! nc -w 2 {controller} 9090 </dev/null && echo kept out");
+    let script = format!(
+        "nslookup kubernetes.default.svc.cluster.local >/dev/null && ! nc -w 2 {controller} 9090 </dev/null && echo kept out"
+    );
     let spec = json!({"spec": {"runtimeClassName": "solopod"}}).to_string();
-    let run = ["run", "untrusted", "--image", BUSYBOX, "--restart=Never", "--overrides", &spec, "--", "sh", "-c", &script];
+    let run =
+        ["run", "untrusted", "--image", BUSYBOX, "--restart=Never", "--overrides", &spec, "--", "sh", "-c", &script];
     release.kubectl(&run).await;
     release.kubectl(&["wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/untrusted", crate::helm::TIMEOUT]).await;
     assert_eq!(release.kubectl(&["logs", "untrusted"]).await, "kept out\n");

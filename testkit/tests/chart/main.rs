@@ -5,8 +5,8 @@ mod controller;
 mod helm;
 mod image;
 mod installing;
+mod manifests;
 #[path = "../support/moto.rs"]
 mod moto;
-mod manifests;
 mod rendering;
 mod running;

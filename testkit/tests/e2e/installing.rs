@@ -13,14 +13,22 @@ use crate::harness::{Cluster, TestNamespace, iam, node_agent};
 pub async fn pushing(flags: &[&str]) -> (TempDir, Cluster) {
     let (dir, architecture) = (TempDir::new().unwrap(), if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" });
     let mut strip = std::process::Command::new("strip");
-    strip.arg(tools::find_own("vm-agent").unwrap()).arg("-o").arg(dir.path().join(format!("vm-agent-linux-{architecture}")));
+    strip
+        .arg(tools::find_own("vm-agent").unwrap())
+        .arg("-o")
+        .arg(dir.path().join(format!("vm-agent-linux-{architecture}")));
     assert!(strip.status().unwrap().success());
     let cluster = Cluster::with_settings(json!({"agent": {"pushFrom": dir.path()}}), flags).await;
     (dir, cluster)
 }
 
 pub async fn runs_on_the_default_image(cluster: &Cluster, space: &TestNamespace) {
-    space.apply(with(pod("bare", spec("echo ran")), space.own_class(json!({"images": null, "securityGroups": [GROUP_WEB]})).await)).await;
+    space
+        .apply(with(
+            pod("bare", spec("echo ran")),
+            space.own_class(json!({"images": null, "securityGroups": [GROUP_WEB]})).await,
+        ))
+        .await;
     let id = instance(&space.ended("bare", "Succeeded").await);
     assert_eq!(space.logs("bare").await, "ran\n");
     assert!(IMAGES_OF_AMAZON.contains(&&*cluster.snapshot().await.unwrap().instances[&id].image_id));
@@ -33,24 +41,42 @@ async fn a_class_needs_no_image_and_groups_decide_who_reaches_whom() {
     runs_on_the_default_image(&cluster, &space).await;
 
     let serves = format!("httpd -p 80; httpd -p 5432; {IDLE}");
-    let member = |name, group| with(pod(name, spec(&serves)), json!({"metadata": {"annotations": {"compute.amazonaws.com/security-groups": group}}}));
+    let member = |name, group| {
+        with(
+            pod(name, spec(&serves)),
+            json!({"metadata": {"annotations": {"compute.amazonaws.com/security-groups": group}}}),
+        )
+    };
     space.apply(member("web", GROUP_WEB)).await;
     space.apply(member("database", GROUP_DATABASE)).await;
     space.start("other", spec(IDLE)).await;
     let address = async |name| space.ready(name).await["status"]["podIP"].as_str().unwrap().to_owned();
     let (web, database) = (address("web").await, address("database").await);
-    let reaches = async |from, to: String| space.exec(from, &format!("nc -w 2 {to} </dev/null && echo yes; true")).await == "yes\n";
-    space.eventually("web to reach the database", async || reaches("web", format!("{database} 5432")).await.then_some(())).await;
+    let reaches = async |from, to: String| {
+        space.exec(from, &format!("nc -w 2 {to} </dev/null && echo yes; true")).await == "yes\n"
+    };
+    space
+        .eventually("web to reach the database", async || {
+            reaches("web", format!("{database} 5432")).await.then_some(())
+        })
+        .await;
     assert!(reaches("other", format!("{web} 80")).await);
-    for (from, to) in [("other", format!("{database} 5432")), ("web", format!("{database} 80")), ("other", format!("{web} 9440"))] {
+    for (from, to) in
+        [("other", format!("{database} 5432")), ("web", format!("{database} 80")), ("other", format!("{web} 9440"))]
+    {
         assert!(!reaches(from, to.clone()).await, "{from} reached {to}");
     }
 
-    let selector = json!({"podSelector": {"matchLabels": {"tier": "web"}}, "securityGroups": {"groupIds": [GROUP_WEB]}});
+    let selector =
+        json!({"podSelector": {"matchLabels": {"tier": "web"}}, "securityGroups": {"groupIds": [GROUP_WEB]}});
     let policy = json!({"apiVersion": "vpcresources.k8s.aws/v1beta1", "kind": "SecurityGroupPolicy", "metadata": {"name": "web"}});
     space.apply(with(policy, json!({"spec": selector}))).await;
     space.kubectl(&["label", "pod", "other", "tier=web"]).await;
-    space.eventually("the policy to open the way", async || reaches("other", format!("{database} 5432")).await.then_some(())).await;
+    space
+        .eventually("the policy to open the way", async || {
+            reaches("other", format!("{database} 5432")).await.then_some(())
+        })
+        .await;
     cluster.finish().await;
 }
 
@@ -74,7 +100,11 @@ async fn doctor_runs_one_pod_and_removes_it_whatever_happens() {
 
     // The evaluator can say no.
     let other = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&other, json!({"cluster": "another", "nodes": [{"name": "a", "subnets": ["subnet-1"]}]}).to_string()).unwrap();
+    std::fs::write(
+        &other,
+        json!({"cluster": "another", "nodes": [{"name": "a", "subnets": ["subnet-1"]}]}).to_string(),
+    )
+    .unwrap();
     let policy = node_agent(&cluster, &["iam-policy", "--config", other.path().to_str().unwrap()]).await.stdout;
     let denied = iam::denied(&serde_json::from_str(&policy).unwrap(), &cluster.accesses().await.unwrap()).await;
     assert!(denied.contains("ec2:TerminateInstances") && denied.contains(":subnet/"), "{denied}");
@@ -85,7 +115,8 @@ async fn doctor_runs_one_pod_and_removes_it_whatever_happens() {
 async fn a_pod_that_expects_pod_identity_is_told() {
     let space = TestNamespace::new().await;
     let mut expects = spec("true");
-    expects["containers"][0]["env"] = json!([{"name": "AWS_CONTAINER_CREDENTIALS_FULL_URI", "value": "http://169.254.170.23/v1/credentials"}]);
+    expects["containers"][0]["env"] =
+        json!([{"name": "AWS_CONTAINER_CREDENTIALS_FULL_URI", "value": "http://169.254.170.23/v1/credentials"}]);
     space.apply(pod("p", expects)).await;
     assert_eq!(space.warning("p", "no AWS credentials").await["reason"], "PodIdentityUnsupported");
 }

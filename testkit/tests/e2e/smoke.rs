@@ -126,7 +126,7 @@ async fn pods_that_cannot_run_say_why_and_cost_no_instance() {
     for (object, cause) in [
         (annotated("type", "compute.amazonaws.com/instance-type", "z9.colossal"), "z9.colossal"),
         (annotated("tags", "compute.amazonaws.com/tags", "{not json"), "compute.amazonaws.com/tags"),
-        (pod("claim", claim), "not supported"),
+        (pod("claim", claim), "does not exist"),
     ] {
         let name = space.apply(object).await["metadata"]["name"].as_str().unwrap().to_owned();
         space.warning(&name, cause).await;

@@ -47,5 +47,8 @@ async fn groups_are_found_by_name_and_the_default_one_gives_way_to_any_other() {
     let instance = rig.run("p").await;
     assert_eq!(instance.groups, [GROUP_AGENT, GROUP_WEB]);
     rig.set_policy(Some(vec![GROUP_DATABASE]));
-    until("it has the policy's group", || rig.ec2.instance(&instance.id).unwrap().groups == [GROUP_AGENT, GROUP_DATABASE]).await;
+    until("it has the policy's group", || {
+        rig.ec2.instance(&instance.id).unwrap().groups == [GROUP_AGENT, GROUP_DATABASE]
+    })
+    .await;
 }

@@ -182,7 +182,8 @@ impl Rig {
     pub fn join(world: Arc<World>, settings: FleetSettings) -> Self {
         let ec2 = world.ec2.clone();
         let parts = FleetParts::new(Arc::new(SdkEc2::new(&ec2.client())), world.clone(), world.clone(), "CA");
-        let (parts, listener) = (parts.parameters(Arc::new(aws_sdk_ssm::Client::new(&ec2.sdk_config()))), world.clone());
+        let (parts, listener) =
+            (parts.parameters(Arc::new(aws_sdk_ssm::Client::new(&ec2.sdk_config()))), world.clone());
         let parts = parts.events(move |_, event| listener.events.lock().push(event.cause));
         let parts = world.archive.get().into_iter().fold(parts, |parts, archive| {
             parts.prices(Arc::new(AwsPriceList::new(&ec2.sdk_config()))).records(archive.clone(), 1000 * HOUR)

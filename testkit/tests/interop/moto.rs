@@ -1,10 +1,6 @@
 //! `compute`'s EC2 client and log archive against moto, an AWS stand-in that was written elsewhere.
 
 use std::env;
-use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use compute::archive::{ArchiveSettings, LogArchive};
@@ -13,7 +9,6 @@ use compute::ec2::{Ec2, InstanceFilter, InstanceState, LaunchRequest, SdkEc2};
 use provider_core::cloud::ErrorClass;
 use provider_core::{PodUid, VolumeId};
 use testkit::ec2::account;
-use testkit::tools::{Process, find};
 
 use crate::moto_server::start_moto;
 

@@ -8,7 +8,10 @@ use provider_core::cloud::iam::check_dry_run;
 use provider_core::{Architecture, CheckResult, ImageId, OperatingSystem, VirtualNode};
 
 use super::{Preflight, REPORT_IT};
-use crate::class::{ClassError, Classes, Environment, InstanceClassSpec, KnownImages, Requirements, ResolvedClass, image_parameters, look_up};
+use crate::class::{
+    ClassError, Classes, Environment, InstanceClassSpec, KnownImages, Requirements, ResolvedClass, image_parameters,
+    look_up,
+};
 use crate::ec2::{InstanceType, action};
 use crate::fleet::{Launch, Offering};
 
@@ -26,7 +29,8 @@ impl Preflight {
                 (Ok(class), Some(types)) => {
                     let mut known = KnownImages::new();
                     for parameter in image_parameters(&class.spec, &self.settings, types) {
-                        known.insert(parameter.clone(), look_up(&aws_sdk_ssm::Client::new(&self.aws), &parameter).await);
+                        known
+                            .insert(parameter.clone(), look_up(&aws_sdk_ssm::Client::new(&self.aws), &parameter).await);
                     }
                     for (node, requirements) in self.all_requirements(name, &class.spec, types, &known, &mut all) {
                         if images.insert((requirements.launch_spec.image.clone(), node.os, node.architecture)) {
@@ -50,7 +54,8 @@ impl Preflight {
         results: &mut Vec<CheckResult>,
     ) -> Vec<(&VirtualNode, Requirements)> {
         let (spec, subject) = (Arc::new(spec.clone()), format!("class {name}"));
-        let environment = Environment { settings: &self.settings, ca_pem: "", types, zones: &Default::default(), images };
+        let environment =
+            Environment { settings: &self.settings, ca_pem: "", types, zones: &Default::default(), images };
         let (mut all_requirements, mut misfit) = (Vec::new(), None);
         for node in &self.settings.nodes {
             match ResolvedClass::new(name, &spec, node, environment) {

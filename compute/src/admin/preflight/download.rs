@@ -29,7 +29,9 @@ pub(super) async fn check(
     let Some(download) = agent.downloads.iter().find(|it| (it.os, it.architecture) == (os, architecture)) else {
         return match agent.programs.iter().find(|it| (OperatingSystem::Linux, it.architecture) == (os, architecture)) {
             Some(program) => CheckResult::passed(subject, format!("the controller sends it ({})", program.sha256)),
-            None => CheckResult::skipped(subject, "there is none here, so the controller's image or the AMI must hold it"),
+            None => {
+                CheckResult::skipped(subject, "there is none here, so the controller's image or the AMI must hold it")
+            }
         };
     };
     // The query of a signed URL is a secret.

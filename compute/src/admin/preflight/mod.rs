@@ -36,7 +36,13 @@ impl Preflight {
     /// It checks the permissions of the credentials in `aws`.
     pub fn new(aws: &SdkConfig, settings: FleetSettings) -> Self {
         let sdk = SdkEc2::new(&aws_sdk_ec2::Client::new(aws));
-        Self { settings, aws: aws.clone(), ec2: Ec2Client::new(Arc::new(sdk.clone()), Gate::default()), sdk, nodes: Vec::new() }
+        Self {
+            settings,
+            aws: aws.clone(),
+            ec2: Ec2Client::new(Arc::new(sdk.clone()), Gate::default()),
+            sdk,
+            nodes: Vec::new(),
+        }
     }
 
     /// Also checks the way between instances and these ordinary nodes, where the controller and DNS may run.

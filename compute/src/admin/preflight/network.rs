@@ -30,7 +30,9 @@ impl Preflight {
         };
         let (by_class, of_agent) = match named.await {
             Ok(named) => named,
-            Err(error) => return vec![CheckResult::failed("security groups", error, "deploy the stack, or change the name")],
+            Err(error) => {
+                return vec![CheckResult::failed("security groups", error, "deploy the stack, or change the name")];
+            }
         };
         let nodes = self.ec2.instances_by_id(&self.nodes).await.unwrap_or_default();
         let subnet_ids = distinct(settings.nodes.iter().flat_map(|node| &node.subnets));
@@ -75,7 +77,12 @@ impl Preflight {
             return Vec::new();
         }
         let call = self.sdk.client.describe_route_tables().filters(filter("vpc-id", &vpcs));
-        match self.ec2.gate.call_sdk(DESCRIBE_ROUTE_TABLES, || call.clone().into_paginator().items().send().try_collect()).await {
+        match self
+            .ec2
+            .gate
+            .call_sdk(DESCRIBE_ROUTE_TABLES, || call.clone().into_paginator().items().send().try_collect())
+            .await
+        {
             Ok(tables) => subnets.iter().filter_map(|subnet| check_route(subnet, &tables)).collect(),
             Err(error) => vec![CheckResult::skipped("routes", error)],
         }
@@ -161,6 +168,9 @@ mod tests {
             let table = table.routes(Route::builder().destination_cidr_block(range).gateway_id(gateway).build());
             check_route(&Subnet::builder().subnet_id("subnet-1").build(), &[table.build()]).is_some()
         };
-        assert_eq!([("0.0.0.0/0", "vgw-1"), ("0.0.0.0/0", "igw-1"), ("10.0.0.0/8", "local")].map(is_warned), [false, true, true]);
+        assert_eq!(
+            [("0.0.0.0/0", "vgw-1"), ("0.0.0.0/0", "igw-1"), ("10.0.0.0/8", "local")].map(is_warned),
+            [false, true, true]
+        );
     }
 }

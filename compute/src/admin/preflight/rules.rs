@@ -20,7 +20,8 @@ pub fn admits(rule: &IpPermission, protocol: &str, port: u16, groups: &[Security
         (own, ..) => own == Some("-1"),
     };
     let own_ranges = || rule.ip_ranges().iter().filter_map(|range| range.cidr_ip()?.parse::<IpNet>().ok());
-    let by_group = rule.user_id_group_pairs().iter().any(|pair| groups.iter().any(|id| pair.group_id() == Some(id.as_str())));
+    let by_group =
+        rule.user_id_group_pairs().iter().any(|pair| groups.iter().any(|id| pair.group_id() == Some(id.as_str())));
     is_for_port && (by_group || !ranges.is_empty() && ranges.iter().all(|it| own_ranges().any(|own| own.contains(it))))
 }
 
@@ -36,9 +37,12 @@ impl Rules<'_> {
     pub fn check_agent(&self, ids: &[SecurityGroupId], port: u16) -> Vec<CheckResult> {
         let (subject, rules) = ("agent's port", || self.of(ids).flat_map(SecurityGroup::ip_permissions));
         let remedy = format!("give agent.securityGroup a group that admits TCP port {port} from where node-agent runs");
-        let is_admitted = |node: &&&Instance| rules().any(|rule| admits(rule, "tcp", port, &node.groups, &address(node)));
+        let is_admitted =
+            |node: &&&Instance| rules().any(|rule| admits(rule, "tcp", port, &node.groups, &address(node)));
         let mut all = vec![match self.nodes.iter().find(|node| !is_admitted(node)) {
-            _ if ids.is_empty() => CheckResult::warning(subject, "it is open only if each pod's own groups open it", remedy),
+            _ if ids.is_empty() => {
+                CheckResult::warning(subject, "it is open only if each pod's own groups open it", remedy)
+            }
             Some(node) => CheckResult::warning(subject, format!("no rule admits the node {}", node.id), remedy),
             None if self.nodes.is_empty() => CheckResult::skipped(subject, "no ordinary node is an EC2 instance"),
             None => CheckResult::passed(subject, "every ordinary node is admitted"),
@@ -46,7 +50,11 @@ impl Rules<'_> {
         let to_anywhere = |rule: &IpPermission| rule.ip_ranges().iter().any(|it| it.cidr_ip() == Some("0.0.0.0/0"));
         if self.of(ids).flat_map(SecurityGroup::ip_permissions_egress).any(to_anywhere) {
             let detail = "the agent's group lets every instance out, so no other group can limit a pod's egress";
-            all.push(CheckResult::warning("egress", detail, "revoke its outbound rule, once each class has a group that allows pulls"));
+            all.push(CheckResult::warning(
+                "egress",
+                detail,
+                "revoke its outbound rule, once each class has a group that allows pulls",
+            ));
         }
         all
     }
@@ -72,7 +80,8 @@ impl Rules<'_> {
         let tagged = self.of(ids).filter(names_cluster).count();
         if ids.len() > 1 && tagged != 1 && !self.nodes.is_empty() {
             let detail = format!("{tagged} of its groups are tagged for the cluster, so targets get no rule");
-            let remedy = "nothing, without the AWS Load Balancer Controller; else tag exactly one kubernetes.io/cluster/NAME";
+            let remedy =
+                "nothing, without the AWS Load Balancer Controller; else tag exactly one kubernetes.io/cluster/NAME";
             all.push(CheckResult::warning(format!("load balancers for class {class}"), detail, remedy));
         }
         all
@@ -99,7 +108,11 @@ mod tests {
             ("tcp", 53, "sg-1", &[], false),
         ] {
             let ranges: Vec<_> = ranges.iter().map(|it| it.parse().unwrap()).collect();
-            assert_eq!(admits(&rule, protocol, port, &[group.parse().unwrap()], &ranges), expected, "{group} {ranges:?}");
+            assert_eq!(
+                admits(&rule, protocol, port, &[group.parse().unwrap()], &ranges),
+                expected,
+                "{group} {ranges:?}"
+            );
         }
     }
 }

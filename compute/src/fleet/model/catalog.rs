@@ -8,7 +8,8 @@ use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
 use crate::class::{
-    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, KnownImages, Pool, ResolvedClass, annotations, image_parameters,
+    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, KnownImages, Pool, ResolvedClass,
+    annotations, image_parameters,
 };
 use crate::ec2::InstanceType;
 use crate::settings::FleetSettings;
@@ -134,7 +135,8 @@ impl Catalog {
     /// An image that is known stays so through an error. Returns whether anything has changed.
     pub fn set_images(&mut self, images: KnownImages) -> bool {
         let before = self.images.clone();
-        let is_news = |(name, found): &(String, Result<_, _>)| found.is_ok() || before.get(name).is_none_or(Result::is_err);
+        let is_news =
+            |(name, found): &(String, Result<_, _>)| found.is_ok() || before.get(name).is_none_or(Result::is_err);
         self.images.extend(images.into_iter().filter(is_news));
         if self.images != before {
             self.resolve_all();
@@ -154,7 +156,13 @@ impl Catalog {
 
     fn resolve(&self, name: &str, class: Class) -> Class {
         let Some(types) = &self.types else { return class };
-        let environment = Environment { settings: &self.settings, ca_pem: &self.ca_pem, types, zones: &self.zones, images: &self.images };
+        let environment = Environment {
+            settings: &self.settings,
+            ca_pem: &self.ca_pem,
+            types,
+            zones: &self.zones,
+            images: &self.images,
+        };
         let for_node = |node| match &class.spec {
             Ok(spec) => ResolvedClass::new(name, spec, node, environment).map(Arc::new),
             Err(why) => Err(ClassError::Invalid(why.clone())),

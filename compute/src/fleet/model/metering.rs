@@ -46,7 +46,16 @@ impl Model {
     fn prices_changed(&mut self) {
         self.instances.mark_all_changed();
         self.meter_hosts();
+        self.price_ended();
         self.effects.push(Effect::WakeAllPods);
+    }
+
+    fn price_ended(&mut self) {
+        let prices = &self.prices;
+        self.ledger.price_ended(|record| {
+            let disk = record.disk.as_ref().map(|disk| prices.disk(disk)).unwrap_or_default();
+            Some(prices.billed(&record.instance_type, record.market, &record.zone)? + disk)
+        });
     }
 
     pub fn image_described(&mut self, image: &ImageId, root_gib: u32) {
@@ -145,10 +154,8 @@ impl Model {
 
     /// Without its disk.
     fn price(&self, instance: &Instance) -> Option<Dollars> {
-        // An estimate would be billed for the time until the Spot prices come.
-        let is_early = instance.market == CapacityType::Spot && self.prices.spot.is_empty();
-        let price = self.prices.instance(&instance.instance_type, instance.market, self.zone(instance));
-        let is_known = !self.prices.list.instances.is_empty() && self.catalog.types.is_some() && !is_early;
+        let price = self.prices.billed(&instance.instance_type, instance.market, self.zone(instance));
+        let is_known = self.catalog.types.is_some();
         price.filter(|_| is_known).map(|price| if is_up(instance) { price } else { Dollars::default() })
     }
 
@@ -231,6 +238,7 @@ impl Model {
 
     pub fn records_read(&mut self, stored: BTreeMap<String, Record>) {
         self.ledger.load(stored, self.wall_time);
+        self.price_ended();
         self.instances.mark_all_changed();
     }
 

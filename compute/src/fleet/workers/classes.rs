@@ -57,9 +57,13 @@ pub async fn look_up_images(context: Arc<Context>, store: Option<Arc<dyn Paramet
     let mut changes = controller.watch_all_pods();
     loop {
         let (is_due, mut images) = (Instant::now() >= due, KnownImages::new());
-        for (name, _) in controller.read(Model::image_parameters).into_iter().filter(|(_, was_asked)| is_due || !was_asked) {
+        for (name, _) in
+            controller.read(Model::image_parameters).into_iter().filter(|(_, was_asked)| is_due || !was_asked)
+        {
             let found = match &store {
-                Some(store) => timeout(WRITE_TIME_LIMIT, look_up(&**store, &name)).await.unwrap_or_else(|late| Err(late.to_string())),
+                Some(store) => timeout(WRITE_TIME_LIMIT, look_up(&**store, &name))
+                    .await
+                    .unwrap_or_else(|late| Err(late.to_string())),
                 None => Err("this controller reads no parameters".into()),
             };
             images.insert(name.clone(), found.inspect_err(|why| tracing::warn!(parameter = name, "no image: {why}")));

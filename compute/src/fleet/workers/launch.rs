@@ -35,7 +35,8 @@ async fn send(
     // The first launch of an image looks it up, and waits out an outage as the launch itself would.
     let request = loop {
         let groups = ec2.launch_groups(&context.settings, &launch.launch_spec.owner.groups);
-        match async { Ok::<_, CloudError>((ec2.image_volumes(&launch.launch_spec.image).await?, groups.await?)) }.await {
+        match async { Ok::<_, CloudError>((ec2.image_volumes(&launch.launch_spec.image).await?, groups.await?)) }.await
+        {
             Err(error) if error.class.is_transient() => {
                 tracing::warn!("{error}");
                 context.controller.update(|model| model.launch_delayed(token, &error));

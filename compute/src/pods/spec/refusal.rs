@@ -35,11 +35,13 @@ pub(in crate::pods) fn refusal(pod: &Pod, has_persistent_volumes: bool) -> Optio
 /// EKS's webhook points a pod at an agent that only ordinary nodes have. The pod may do without, so it runs.
 pub(in crate::pods) fn lacks_credentials(pod: &Pod) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
-    let mut variables = spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| it.env.iter().flatten());
+    let mut variables =
+        spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| it.env.iter().flatten());
     let uri = variables.find(|it| it.name == "AWS_CONTAINER_CREDENTIALS_FULL_URI")?.value.as_deref()?;
     let message = "The pod will have no AWS credentials: an instance has no EKS Pod Identity agent. Delete its service \
         account's association, which overrides IRSA, and use IRSA or its class's instanceProfile";
-    (uri.contains("169.254.170.23") || uri.contains("fd00:ec2::23")).then(|| Cause::new("PodIdentityUnsupported", message))
+    (uri.contains("169.254.170.23") || uri.contains("fd00:ec2::23"))
+        .then(|| Cause::new("PodIdentityUnsupported", message))
 }
 
 /// The first of [`NEWER_FIELDS`] below `value` that asks for more than was done before the field existed.

@@ -28,7 +28,12 @@ pub struct LaunchArgs {
     #[arg(long)]
     pub launch: bool,
     /// The image of that pod. It needs `sh` and `nslookup`.
-    #[arg(long, default_value = "public.ecr.aws/docker/library/busybox:stable", value_name = "IMAGE", requires = "launch")]
+    #[arg(
+        long,
+        default_value = "public.ecr.aws/docker/library/busybox:stable",
+        value_name = "IMAGE",
+        requires = "launch"
+    )]
     image: String,
     /// The namespace of that pod.
     #[arg(long, default_value = "default", value_name = "NAMESPACE", requires = "launch")]
@@ -46,7 +51,8 @@ struct Trial<'a> {
 
 pub async fn check(client: &Client, settings: &Settings, args: &LaunchArgs) -> Vec<CheckResult> {
     let name = format!("solopod-doctor-{:08x}", rand::random::<u32>());
-    let (trial, mut all) = (Trial { pods: Api::namespaced(client.clone(), &args.pod_namespace), name, settings }, Vec::new());
+    let (trial, mut all) =
+        (Trial { pods: Api::namespaced(client.clone(), &args.pod_namespace), name, settings }, Vec::new());
     tokio::select! {
         biased;
         _ = tokio::signal::ctrl_c() => all.push(CheckResult::failed("launch", "it was interrupted", "run it again")),
@@ -83,12 +89,14 @@ impl Trial<'_> {
         let placed = self.until(LONG, |pod| recorded_placement(pod)?.parse::<InstanceId>().ok());
         let instance = step(all, "boot", LONG, "see the reason in docs/troubleshooting.md", placed).await?;
         let running = self.until(LONG, |pod| recorded_containers(pod).any(|it| it.ready).then_some(()));
-        step(all, "pull and start", LONG, "give the subnets a way to the registry, or choose an --image", running).await?;
+        step(all, "pull and start", LONG, "give the subnets a way to the registry, or choose an --image", running)
+            .await?;
 
         let remedy = "let the API server reach the controller on each node's port, and see the controller's log";
         step(all, "logs", SHORT, remedy, self.logs()).await;
         step(all, "exec", SHORT, remedy, self.exec("true")).await?;
-        let lookup = format!("nslookup kubernetes.default.svc.{}.", self.settings.kubelet.cluster_domain.trim_end_matches('.'));
+        let lookup =
+            format!("nslookup kubernetes.default.svc.{}.", self.settings.kubelet.cluster_domain.trim_end_matches('.'));
         let remedy = "set kubelet.clusterDns, and let the nodes' group admit UDP and TCP 53 from the agent's";
         step(all, "DNS", SHORT, remedy, self.exec(&lookup)).await;
 
@@ -135,7 +143,8 @@ impl Trial<'_> {
             }
             let (reason, message) = why(&pod);
             troubled_since = troubled_since.or(Some(Instant::now())).filter(|_| !PASSING.contains(&&*reason));
-            if is_terminal(&pod) || began.elapsed() > limit || troubled_since.is_some_and(|it| it.elapsed() > SHORT / 4) {
+            if is_terminal(&pod) || began.elapsed() > limit || troubled_since.is_some_and(|it| it.elapsed() > SHORT / 4)
+            {
                 bail!("{reason}: {message}");
             }
             sleep(POLL).await;
@@ -154,7 +163,11 @@ impl Trial<'_> {
         let mut session = self.pods.exec(&self.name, command, &AttachParams::default().stderr(false)).await?;
         let status = session.take_status().context("the command has no status")?;
         session.stdout().context("the command has no output")?.take(4096).read_to_string(&mut output).await?;
-        ensure!(status.await.is_some_and(|it| it.status.as_deref() == Some("Success")), "`{script}` failed: {}", output.trim());
+        ensure!(
+            status.await.is_some_and(|it| it.status.as_deref() == Some("Success")),
+            "`{script}` failed: {}",
+            output.trim()
+        );
         Ok(())
     }
 
@@ -185,6 +198,7 @@ fn why(pod: &Pod) -> (String, String) {
     let status = pod.status.clone().unwrap_or_default();
     let waiting = recorded_containers(pod).find_map(|it| it.state.clone()?.waiting).map(|it| (it.reason, it.message));
     let unmet = status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
-    let all = [(status.reason, status.message)].into_iter().chain(unmet.map(|it| (it.reason, it.message))).chain(waiting);
+    let all =
+        [(status.reason, status.message)].into_iter().chain(unmet.map(|it| (it.reason, it.message))).chain(waiting);
     all.filter_map(|(reason, message)| Some((reason?, message.unwrap_or_default()))).next().unwrap_or_default()
 }

@@ -61,7 +61,11 @@ async fn examine(args: &DoctorArgs) -> Vec<CheckResult> {
     }
     // The cloud controller manager takes such a name for an id, and deletes the Node if it is not Ready.
     for node in settings.nodes.iter().filter(|node| node.name.starts_with("i-") || node.name.starts_with("fargate-")) {
-        all.push(CheckResult::warning(format!("name of {}", node.name), "EKS may delete a Node of such a name", "rename it"));
+        all.push(CheckResult::warning(
+            format!("name of {}", node.name),
+            "EKS may delete a Node of such a name",
+            "rename it",
+        ));
     }
     let client = cluster::reach(&args.target, &mut all).await;
     let mut classes = Default::default();

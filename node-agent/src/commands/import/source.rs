@@ -15,12 +15,15 @@ pub struct Source(BTreeMap<String, (String, Value)>);
 impl Source {
     pub fn parse(text: &str) -> Result<Self> {
         let documents = parse::documents(text)?;
-        let objects = documents.iter().flat_map(|it| it["items"].as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+        let objects =
+            documents.iter().flat_map(|it| it["items"].as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
         let maps = objects.filter(|it| it["kind"] == "ConfigMap").filter_map(|it| it["data"].as_object());
         let files: Vec<_> = maps.flatten().filter(|(name, _)| name.ends_with(".json")).collect();
         let root: Value = match files[..] {
             [] => parse::from_text(text)?,
-            [(name, file)] => parse::from_text(file.as_str().unwrap_or_default()).with_context(|| format!("in {name}"))?,
+            [(name, file)] => {
+                parse::from_text(file.as_str().unwrap_or_default()).with_context(|| format!("in {name}"))?
+            }
             _ => bail!("the ConfigMaps hold several JSON files; expected only that of aws-virtual-kubelet"),
         };
         ensure!(root.is_object(), "expected a JSON object with keys such as ClusterName");

@@ -35,8 +35,11 @@ fn spellings_of_one_file_agree() {
     let clean = convert(SAMPLE).unwrap();
     let quoted = SAMPLE.replace(": 3,", r#": " 3","#).replace("Region", "REGION");
     let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"config.json": SAMPLE}});
-    let (in_yaml, in_list) = (format!("# Ours\n---\n{}", serde_saphyr::to_string(&map).unwrap()), json!({"items": [map]}));
-    for text in [in_yaml, in_list.to_string(), SAMPLE.to_lowercase(), SAMPLE.replace("  ", "\t").replace('\n', "\r\n"), quoted] {
+    let (in_yaml, in_list) =
+        (format!("# Ours\n---\n{}", serde_saphyr::to_string(&map).unwrap()), json!({"items": [map]}));
+    for text in
+        [in_yaml, in_list.to_string(), SAMPLE.to_lowercase(), SAMPLE.replace("  ", "\t").replace('\n', "\r\n"), quoted]
+    {
         let imported = convert(&text).unwrap();
         assert_eq!((&imported.settings, &imported.classes), (&clean.settings, &clean.classes), "{text}");
     }
@@ -45,7 +48,8 @@ fn spellings_of_one_file_agree() {
 #[test]
 fn a_file_without_pools_gives_one_class_in_the_management_subnet() {
     let machines = json!({"DefaultAMI": "ami-1", "InitialSecurityGroups": ["sg-1"]});
-    let imported = convert(&json!({"ManagementSubnet": "subnet-1", "VMConfig": machines, "Colour": 1}).to_string()).unwrap();
+    let imported =
+        convert(&json!({"ManagementSubnet": "subnet-1", "VMConfig": machines, "Colour": 1}).to_string()).unwrap();
     assert_eq!(imported.classes[0]["spec"]["securityGroups"], json!(["sg-1"]));
     assert_eq!(imported.settings["nodes"][0]["subnets"], json!(["subnet-1"]));
     assert_eq!(imported.settings["region"], "us-west-2");

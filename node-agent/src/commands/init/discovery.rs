@@ -49,7 +49,9 @@ pub async fn find(args: &InitArgs) -> Result<Found> {
     let instances = target::instances(&aws, FleetSettings::new("", Vec::new())).describe(&ids).await?;
     let lacking = |what: &str, flag: &str| match (ids.len(), instances.len()) {
         (0, _) => format!("no node is an EC2 instance, so nothing tells {what}; give {flag}"),
-        (_, 0) => format!("the nodes are not in this account and region, so nothing tells {what}; give --region or {flag}"),
+        (_, 0) => {
+            format!("the nodes are not in this account and region, so nothing tells {what}; give --region or {flag}")
+        }
         _ => format!("the nodes do not tell {what}; give {flag}"),
     };
     let cluster = args.cluster_name.clone().or_else(|| instances.iter().find_map(cluster_in_tags));
@@ -66,7 +68,8 @@ pub async fn find(args: &InitArgs) -> Result<Found> {
 
     let described = aws_sdk_eks::Client::new(&aws).describe_cluster().name(&cluster).send().await;
     let described = described.map_err(|error| CloudError::from_sdk("DescribeCluster", &error));
-    let described = described.with_context(|| format!("found no EKS cluster {cluster}; give --cluster, or install by hand"))?;
+    let described =
+        described.with_context(|| format!("found no EKS cluster {cluster}; give --cluster, or install by hand"))?;
     let network = described.cluster().and_then(|it| it.resources_vpc_config()).context("EKS names no VPC")?;
     let vpc = network.vpc_id().unwrap_or_default().to_owned();
     let ec2 = aws_sdk_ec2::Client::new(&aws);
@@ -78,12 +81,14 @@ pub async fn find(args: &InitArgs) -> Result<Found> {
 
     let agents = Api::<DaemonSet>::namespaced(client, "kube-system").get_opt("eks-pod-identity-agent").await;
     let is_auto_mode = described.cluster().and_then(|it| it.compute_config()?.enabled()) == Some(true);
-    let on_arm = nodes.iter().filter(|(_, node)| node.labels().get("kubernetes.io/arch").is_some_and(|it| it == "arm64"));
+    let on_arm =
+        nodes.iter().filter(|(_, node)| node.labels().get("kubernetes.io/arch").is_some_and(|it| it == "arm64"));
     Ok(Found {
         account: caller.account.unwrap_or_default(),
         region: aws.region().map(ToString::to_string).unwrap_or_default(),
         architecture: if on_arm.count() * 2 > nodes.len() { Architecture::Arm64 } else { Architecture::Amd64 },
-        dns: dns.context("there is no Service kube-system/kube-dns; install the CoreDNS add-on, or give --cluster-dns")?,
+        dns: dns
+            .context("there is no Service kube-system/kube-dns; install the CoreDNS add-on, or give --cluster-dns")?,
         node_groups: groups.security_groups.unwrap_or_default(),
         cluster_group: network.cluster_security_group_id().and_then(|id| id.parse().ok()),
         has_pod_identity: agents.context("cannot read DaemonSets")?.is_some() || is_auto_mode,

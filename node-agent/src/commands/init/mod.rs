@@ -68,7 +68,8 @@ struct Names {
 impl Names {
     fn new(found: &Found, installation: &str) -> Self {
         let whose = format!("{}/{}/{}/{installation}", found.account, found.region, found.cluster);
-        let digest = hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, whose.as_bytes()).as_ref()[..5]);
+        let digest =
+            hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, whose.as_bytes()).as_ref()[..5]);
         let readable: String = found.cluster.chars().filter(char::is_ascii_alphanumeric).take(30).collect();
         let stack = format!("solopod-{}-{digest}", readable.to_ascii_lowercase());
         let suffix = provider_core::cloud::iam::Arns::new(Some(&found.region)).dns_suffix();
@@ -137,7 +138,8 @@ fn next_steps(args: &InitArgs, found: &Found, names: &Names, files: &[PathBuf; 2
     let [stack, values] = files.each_ref().map(|file| shlex::try_quote(&file.to_string_lossy()).map(String::from));
     let (stack, values, InitArgs { namespace, release, .. }) = (stack?, values?, args);
     let (Found { cluster, region, vpc, .. }, Names { stack: name, registry, .. }) = (found, names);
-    let (image, architecture) = (format!("{}:{}", names.repository(), env!("CARGO_PKG_VERSION")), found.architecture.as_str());
+    let (image, architecture) =
+        (format!("{}:{}", names.repository(), env!("CARGO_PKG_VERSION")), found.architecture.as_str());
     let subnets = found.subnets.len();
     Ok(format!(
         "Wrote {stack} and {values} for the cluster {cluster} in {region}, with {subnets} subnets of {vpc}.

@@ -56,18 +56,26 @@ fn groups(found: &Found, names: &Names, settings: &Settings) -> Map<String, Valu
         "VpcId": found.vpc,
         "SecurityGroupEgress": [{"IpProtocol": "-1", "CidrIp": "0.0.0.0/0", "Description": "Pulls, and whatever admits the pod"}],
     });
-    let mut all = Map::from_iter([("AgentGroup", agent), ("PodGroup", pods)].map(|(name, it)| (name.into(), resource("AWS::EC2::SecurityGroup", it))));
+    let mut all = Map::from_iter(
+        [("AgentGroup", agent), ("PodGroup", pods)]
+            .map(|(name, it)| (name.into(), resource("AWS::EC2::SecurityGroup", it))),
+    );
     for (group, id) in found.node_groups.iter().zip(node_ids()) {
         let mut add = |name: String, mut rule: Value| {
             rule["GroupId"] = id.into();
-            all.insert(format!("{name}{}", id.trim_start_matches("sg-")), resource("AWS::EC2::SecurityGroupIngress", rule));
+            all.insert(
+                format!("{name}{}", id.trim_start_matches("sg-")),
+                resource("AWS::EC2::SecurityGroupIngress", rule),
+            );
         };
         for (name, protocol) in [("DnsOverTcp", "tcp"), ("DnsOverUdp", "udp")] {
             add(name.into(), rule(protocol, 53, json!({"Fn::GetAtt": ["AgentGroup", "GroupId"]}), "DNS for Solopod"));
         }
         // EC2 refuses a rule that a group has already.
         for port in settings.nodes.iter().map(|node| node.port).chain([NAMESPACE_WEBHOOK_PORT]) {
-            let is_open = |source| group.ip_permissions().iter().any(|it| admits(it, "tcp", port, std::slice::from_ref(source), &[]));
+            let is_open = |source| {
+                group.ip_permissions().iter().any(|it| admits(it, "tcp", port, std::slice::from_ref(source), &[]))
+            };
             if let Some(source) = found.cluster_group.as_ref().filter(|source| !is_open(source)) {
                 add(format!("Port{port}Of"), rule("tcp", port, json!(source), "The API server to Solopod"));
             }
@@ -103,7 +111,8 @@ fn role(found: &Found, settings: &Settings, class: &Value) -> Result<Map<String,
     all.insert("Role".into(), resource("AWS::IAM::Role", role));
     all.insert("Association".into(), resource("AWS::EKS::PodIdentityAssociation", association));
     if !found.has_pod_identity {
-        let mut add_on = resource("AWS::EKS::Addon", json!({"ClusterName": found.cluster, "AddonName": "eks-pod-identity-agent"}));
+        let mut add_on =
+            resource("AWS::EKS::Addon", json!({"ClusterName": found.cluster, "AddonName": "eks-pod-identity-agent"}));
         // Other pods may come to depend on it, and a later `init` finds it and leaves it out.
         (add_on["DeletionPolicy"], add_on["UpdateReplacePolicy"]) = ("RetainExceptOnCreate".into(), "Retain".into());
         all.insert("PodIdentityAgent".into(), add_on);

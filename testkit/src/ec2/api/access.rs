@@ -88,13 +88,15 @@ pub(super) fn of(cloud: &Cloud, action: &str, params: &Params) -> Vec<Access> {
         "AllocateHosts" => &["dedicated-host"],
         _ => &[],
     };
-    let mut named: Vec<_> = NAMING.iter().flat_map(|name| params.list(name).into_iter().chain(params.get(name))).collect();
+    let mut named: Vec<_> =
+        NAMING.iter().flat_map(|name| params.list(name).into_iter().chain(params.get(name))).collect();
     named.extend(params.get("AttachmentId").and_then(|id| cloud.attached_interface(id)).map(String::as_str));
     let association = params.get("AssociationId").and_then(|id| cloud.all.associations.get(id));
     named.extend(association.iter().flat_map(|it| [&*it.branch_id, &*it.trunk_id]));
     if matches!(action, "ModifyNetworkInterfaceAttribute" | "DetachNetworkInterface") {
         let interfaces = named.iter().filter_map(|id| cloud.all.interfaces.get(*id));
-        named.extend(interfaces.filter_map(|it| Some(it.attachment.as_ref()?.instance_id.as_str())).collect::<Vec<_>>());
+        named
+            .extend(interfaces.filter_map(|it| Some(it.attachment.as_ref()?.instance_id.as_str())).collect::<Vec<_>>());
     }
     let with_request = |(resource, mut context): (String, Context)| {
         context.extend(requested(params));
@@ -103,7 +105,8 @@ pub(super) fn of(cloud: &Cloud, action: &str, params: &Params) -> Vec<Access> {
     let mut all: Vec<_> = named.into_iter().map(|id| with_request(existing(cloud, id))).collect();
     let specifications = params.members("TagSpecification");
     for kind in created {
-        let mut context = specifications.iter().find(|it| it.get("ResourceType") == Some(kind)).map(requested).unwrap_or_default();
+        let mut context =
+            specifications.iter().find(|it| it.get("ResourceType") == Some(kind)).map(requested).unwrap_or_default();
         all.push(access(&own, (arn(kind, "new"), context.clone())));
         if !context.is_empty() {
             context.insert("ec2:CreateAction".into(), action.into());

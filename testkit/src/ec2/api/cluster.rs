@@ -9,14 +9,17 @@ use crate::ec2::wire::{ApiError, ApiResult, Params};
 pub(super) fn describe(cloud: &Cloud, params: &Params) -> ApiResult<Value> {
     let name = params.require("name")?;
     let cluster = cloud.settings.eks_cluster.as_ref().filter(|cluster| cluster.name == name);
-    let cluster = cluster.ok_or_else(|| ApiError::new("ResourceNotFoundException", format!("No cluster found for name: {name}.")))?;
-    let network = json!({"vpcId": account::VPC, "subnetIds": account::SUBNETS, "clusterSecurityGroupId": cluster.security_group});
+    let cluster = cluster
+        .ok_or_else(|| ApiError::new("ResourceNotFoundException", format!("No cluster found for name: {name}.")))?;
+    let network =
+        json!({"vpcId": account::VPC, "subnetIds": account::SUBNETS, "clusterSecurityGroupId": cluster.security_group});
     Ok(json!({"cluster": {"name": name, "status": "ACTIVE", "resourcesVpcConfig": network}}))
 }
 
 pub(super) fn get_parameter(cloud: &Cloud, params: &Params) -> ApiResult<Value> {
     let name = params.require("Name")?;
-    let path = name.strip_prefix("/aws/service/eks/optimized-ami/1.").and_then(|it| it.strip_suffix("/recommended/image_id"));
+    let path =
+        name.strip_prefix("/aws/service/eks/optimized-ami/1.").and_then(|it| it.strip_suffix("/recommended/image_id"));
     let public = match path.and_then(|path| path.split_once("/amazon-linux-2023/")).map(|(_, kind)| kind) {
         Some("x86_64/standard") => Some(IMAGES_OF_AMAZON[0]),
         Some("arm64/standard") => Some(IMAGES_OF_AMAZON[1]),

@@ -80,7 +80,9 @@ impl Service {
                 xml.element("Error", details);
                 xml.text("RequestId", request_id);
             }),
-            Self::Ecr | Self::Pricing | Self::Ssm | Self::Eks => json!({"__type": error.code, "message": error.message}).to_string(),
+            Self::Ecr | Self::Pricing | Self::Ssm | Self::Eks => {
+                json!({"__type": error.code, "message": error.message}).to_string()
+            }
         }
     }
 }

@@ -125,7 +125,8 @@ async fn start(Orders { dir, options, overlay }: Orders, ports: HostPorts, servi
         eks::add_groups(&ec2);
         services.spawn(security_groups::enforce(ec2.clone(), api_server.port()));
     }
-    let kubelet = (options.kubelet || options.eks).then(|| kubelet::start(&dir, &network, &plane, &settings)).transpose()?;
+    let kubelet =
+        (options.kubelet || options.eks).then(|| kubelet::start(&dir, &network, &plane, &settings)).transpose()?;
 
     let client = plane.client().await?;
     objects::install(&plane, &settings.namespace, &manifests).await?;

@@ -107,7 +107,8 @@ impl Network {
     }
 
     fn plug(&self, port: &str, bridge: &str) -> String {
-        let isolate = if self.is_routed { format!("link set {port} type bridge_slave isolated on\n") } else { String::new() };
+        let isolate =
+            if self.is_routed { format!("link set {port} type bridge_slave isolated on\n") } else { String::new() };
         format!("link set {port} master {bridge}\n{isolate}link set {port} up\n")
     }
 

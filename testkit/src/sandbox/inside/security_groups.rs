@@ -24,7 +24,8 @@ pub async fn enforce(ec2: Simulator, api_server_port: u16) -> Result<()> {
             wanted != loaded
         })
         .await;
-        let mut nft = tokio::process::Command::new(tools::find("nft")?).args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
+        let mut nft =
+            tokio::process::Command::new(tools::find("nft")?).args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
         if let Some(mut input) = nft.stdin.take() {
             input.write_all(wanted.as_bytes()).await?;
         }
@@ -39,7 +40,11 @@ fn script(account: &Snapshot, api_server_port: u16) -> String {
         let instances = account.live_instances().filter(|it| !it.seeded && it.groups.iter().any(|own| own == id));
         let mut all: Vec<_> = instances.map(|it| it.private_ip.to_string()).chain(["0.0.0.1".into()]).collect();
         match id {
-            NODE_GROUP => all.extend([kubelet::ADDRESS.to_string(), kubelet::POD_RANGE.into(), format!("{CONTROLLER_GATEWAY}/24")]),
+            NODE_GROUP => all.extend([
+                kubelet::ADDRESS.to_string(),
+                kubelet::POD_RANGE.into(),
+                format!("{CONTROLLER_GATEWAY}/24"),
+            ]),
             CLUSTER_GROUP => all.push(HUB.to_string()),
             _ => {}
         }

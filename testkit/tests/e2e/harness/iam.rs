@@ -25,7 +25,8 @@ pub async fn assert_allows_all_calls(sandbox: &Sandbox, flags: &[&str]) {
 /// A line for each.
 pub async fn denied(policy: &Value, accesses: &[Access]) -> String {
     let mut node = tokio::process::Command::new(tools::find("node").unwrap());
-    node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/harness/iam.mjs")).arg(tools::cache_dir().join("iam-simulate"));
+    node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/harness/iam.mjs"))
+        .arg(tools::cache_dir().join("iam-simulate"));
     let mut node = node.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let input = json!({"policy": policy, "account": account::ID, "accesses": accesses}).to_string();
     node.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();

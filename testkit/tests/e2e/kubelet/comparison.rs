@@ -47,9 +47,11 @@ fn differences(ours: &Observation, theirs: &Observation) -> Differences {
     let pairs = names
         .into_iter()
         .map(|name| (name, [ours, theirs].map(|it| it.values.get(name).map_or("nothing", String::as_str))));
+    let has_instance = ours.values.keys().any(|name| name.ends_with("status.podIP"));
+    let setting = if has_instance || ours.values.is_empty() { "" } else { "with no instance, " };
     let lines = pairs
         .filter(|(_, [ours, theirs])| ours != theirs)
-        .map(|(name, [ours, theirs])| format!("{name}: {ours} | {theirs}"));
+        .map(|(name, [ours, theirs])| format!("{setting}{name}: {ours} | {theirs}"));
     lines.filter(|line| !is_on_purpose(line)).collect()
 }
 

@@ -66,6 +66,12 @@ pub const ON_PURPOSE: &[Difference] = &[
         explains: &[],
     },
     Difference {
+        topic: "A pod that can start no container",
+        here: "Has no address, since it gets no instance until it can",
+        reason: "The instance would be billed for nothing",
+        explains: &["with no instance, *status.podIP*: nothing | IP", "with no instance, *status.hostIP*: nothing | IP"],
+    },
+    Difference {
         topic: "First probes",
         here: "In the first period, startup and readiness probes are tried at once and then at growing intervals from 25 ms. \
             A pass counts at once, a failure only from the end of that period",

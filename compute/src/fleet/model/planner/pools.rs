@@ -42,7 +42,8 @@ impl Planner<'_> {
             && on.iter().all(is_done)
             && off.iter().all(|member| member.stage == Stage::Stopped);
         let mut members = [on, off].concat();
-        let has_old_image = |it: &Unclaimed| it.image.as_ref().is_some_and(|id| *id != pool.requirements.launch_spec.image);
+        let has_old_image =
+            |it: &Unclaimed| it.image.as_ref().is_some_and(|id| *id != pool.requirements.launch_spec.image);
         let is_old = |member: &Supply| {
             member.unclaimed.is_some_and(|it| it.expires_at(pool) <= self.snapshot.now || has_old_image(it))
         };

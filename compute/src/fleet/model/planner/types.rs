@@ -78,7 +78,13 @@ impl Launch {
         Self { launch_spec, offering, host: None, reservation: None, count, for_pods: true, last_error: None }
     }
 
-    pub fn request(&self, settings: &FleetSettings, client_token: &str, volumes: ImageVolumes, groups: Vec<SecurityGroupId>) -> LaunchRequest {
+    pub fn request(
+        &self,
+        settings: &FleetSettings,
+        client_token: &str,
+        volumes: ImageVolumes,
+        groups: Vec<SecurityGroupId>,
+    ) -> LaunchRequest {
         let Self { launch_spec, offering, .. } = self;
         let mut tags = launch_spec.tags.clone();
         tags.extend(launch_spec.owner.write(settings));

@@ -88,7 +88,9 @@ impl ClientCa {
         let verifiers = tokio::time::timeout(FIRST_LOAD_LIMIT, loaded).await.ok()?.ok()?.clone();
         if !verifiers.iter().flatten().any(|it| it.verify_client_cert(leaf, intermediates, UnixTime::now()).is_ok()) {
             if !self.has_rejected.swap(true, Ordering::Relaxed) {
-                tracing::warn!("a client certificate was not accepted; if logs and exec fail, set kubeletApi.clientCaFile");
+                tracing::warn!(
+                    "a client certificate was not accepted; if logs and exec fail, set kubeletApi.clientCaFile"
+                );
             }
             return None;
         }
