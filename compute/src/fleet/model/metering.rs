@@ -16,7 +16,7 @@ use super::planner::Demand;
 use super::state::Model;
 use crate::class::{LaunchSpec, USUAL_ROOT_GIB, annotations};
 use crate::cost::{Disk, Dollars, Ending, ListPrices, Record, RecordedPod, SpotPrices};
-use crate::ec2::{CapacityType, Instance, InstanceState, VISIBLE_WITHIN};
+use crate::ec2::{Instance, InstanceState, VISIBLE_WITHIN};
 use crate::fleet::metrics::Source;
 use crate::tags;
 

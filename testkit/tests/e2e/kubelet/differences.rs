@@ -69,7 +69,10 @@ pub const ON_PURPOSE: &[Difference] = &[
         topic: "A pod that can start no container",
         here: "Has no address, since it gets no instance until it can",
         reason: "The instance would be billed for nothing",
-        explains: &["with no instance, *status.podIP*: nothing | IP", "with no instance, *status.hostIP*: nothing | IP"],
+        explains: &[
+            "with no instance, *status.podIP*: nothing | IP",
+            "with no instance, *status.hostIP*: nothing | IP",
+        ],
     },
     Difference {
         topic: "First probes",
