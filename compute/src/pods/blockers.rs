@@ -1,7 +1,7 @@
 //! What keeps every container of a pod from starting, as far as that is known without an instance. Pure.
 
 use image_reference::Reference;
-use k8s_openapi::api::core::v1::ContainerStatus;
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus};
 use provider_core::pod::{Cause, ContainerKind, PodEvent, PodInputs, ResolvedContainer};
 
 use super::status::waiting;
@@ -39,6 +39,18 @@ pub(super) fn find(inputs: &PodInputs) -> Option<Blocked> {
         blocked.containers.push(ContainerStatus { name, image, state, started: Some(false), ..Default::default() });
     }
     Some(blocked)
+}
+
+/// For a pod that has ended while it was blocked. Of its init containers, a kubelet gives up the first.
+pub(super) fn give_up(inputs: &PodInputs, containers: &mut [ContainerStatus]) {
+    let first = inputs.containers.first().filter(|it| it.kind != ContainerKind::App && find(inputs).is_some());
+    let status = containers.iter_mut().find(|it| first.is_some_and(|first| first.spec.name == it.name));
+    if let Some(status) = status.filter(|it| it.container_id.is_none() && it.restart_count == 0) {
+        let (reason, message) = ("ContainerStatusUnknown", "The container could not be located when the pod was terminated");
+        let (reason, message) = (Some(reason.into()), Some(message.into()));
+        let terminated = Some(ContainerStateTerminated { exit_code: 137, reason, message, ..Default::default() });
+        status.state = Some(ContainerState { terminated, ..ContainerState::default() });
+    }
 }
 
 fn bad_image_name(container: &ResolvedContainer) -> Option<Cause> {

@@ -18,7 +18,7 @@ use super::entry::{DesiredState, PodEntry, Source};
 use super::obtain::obtain;
 use super::placement::{self, Binding};
 use super::volumes::PodVolumes;
-use super::{ending, network, status, teardown};
+use super::{ending, network, status, teardown, blockers};
 use crate::class::annotations;
 use crate::cost::Ending;
 
@@ -116,7 +116,9 @@ impl PodWorker {
         self.entry.volumes.iter().for_each(|state| state.drop_hold());
         self.record_without_instance();
         self.entry.source.send_replace(Source::Archive);
+        let inputs = self.entry.desired.borrow().spec.inputs.clone();
         self.entry.edit_report(|report| {
+            blockers::give_up(&inputs, &mut report.containers);
             report.finished = true;
             report.unreachable = None;
         });

@@ -13,7 +13,7 @@ async fn printed(space: &TestNamespace, arguments: &[&str]) -> Value {
 
 async fn history(space: &TestNamespace, name: &str) -> Value {
     let text = format!("{}/{name}", space.name);
-    let look = async || Some(printed(space, &["history", &text]).await["pods"][0].take()).filter(Value::is_object);
+    let look = async || Some(printed(space, &["history", &text]).await["pods"][0].clone()).filter(Value::is_object);
     space.eventually("the pod's record", look).await
 }
 

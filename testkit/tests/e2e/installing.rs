@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use testkit::ec2::account::{GROUP_DATABASE, GROUP_WEB, IMAGES_OF_AMAZON};
+use testkit::ec2::account::{GROUP_DATABASE, GROUP_DEFAULT, GROUP_WEB, IMAGES_OF_AMAZON};
 use testkit::sandbox::BUSYBOX;
 use testkit::tools;
 
@@ -26,7 +26,7 @@ pub async fn runs_on_the_default_image(cluster: &Cluster, space: &TestNamespace)
     space
         .apply(with(
             pod("bare", spec("echo ran")),
-            space.own_class(json!({"images": null, "securityGroups": [GROUP_WEB]})).await,
+            space.own_class(json!({"images": null, "securityGroups": [GROUP_WEB], "overrides": [{"namespaces": ["*"], "securityGroups": ["*"]}]})).await,
         ))
         .await;
     let id = instance(&space.ended("bare", "Succeeded").await);
@@ -44,12 +44,13 @@ async fn a_class_needs_no_image_and_groups_decide_who_reaches_whom() {
     let member = |name, group| {
         with(
             pod(name, spec(&serves)),
-            json!({"metadata": {"annotations": {"compute.amazonaws.com/security-groups": group}}}),
+            json!({"metadata": {"annotations": {"solopod.io/class": space.name, "compute.amazonaws.com/security-groups": group}}}),
         )
     };
     space.apply(member("web", GROUP_WEB)).await;
     space.apply(member("database", GROUP_DATABASE)).await;
-    space.start("other", spec(IDLE)).await;
+    space.apply(member("other", GROUP_DEFAULT)).await;
+    space.ready("other").await;
     let address = async |name| space.ready(name).await["status"]["podIP"].as_str().unwrap().to_owned();
     let (web, database) = (address("web").await, address("database").await);
     let reaches = async |from, to: String| {
@@ -107,7 +108,7 @@ async fn doctor_runs_one_pod_and_removes_it_whatever_happens() {
     .unwrap();
     let policy = node_agent(&cluster, &["iam-policy", "--config", other.path().to_str().unwrap()]).await.stdout;
     let denied = iam::denied(&serde_json::from_str(&policy).unwrap(), &cluster.accesses().await.unwrap()).await;
-    assert!(denied.contains("ec2:TerminateInstances") && denied.contains(":subnet/"), "{denied}");
+    assert!(denied.contains("ec2:TerminateInstances") && denied.contains("ec2:RunInstances"), "{denied}");
     cluster.finish().await;
 }
 

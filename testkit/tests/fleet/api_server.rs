@@ -46,7 +46,7 @@ async fn classes_are_validated_and_kubectl_shows_what_two_releases_keep_warm() -
     };
     let images = json!({"amd64": IMAGE_X86_64});
     for (bad, complaint) in [
-        (class(json!({}), "Spot", json!({})), "images must name an image"),
+        (class(images.clone(), "Spot", json!({"running": 10_001})), "warmPool.running"),
         (class(images.clone(), "Spot", json!({"stopped": 1})), "warmPool.stopped needs market OnDemand"),
     ] {
         let error = classes.create(&PostParams::default(), &bad).await.unwrap_err().to_string();

@@ -48,11 +48,11 @@ fn differences(ours: &Observation, theirs: &Observation) -> Differences {
         .into_iter()
         .map(|name| (name, [ours, theirs].map(|it| it.values.get(name).map_or("nothing", String::as_str))));
     let has_instance = ours.values.keys().any(|name| name.ends_with("status.podIP"));
-    let setting = if has_instance || ours.values.is_empty() { "" } else { "with no instance, " };
     let lines = pairs
         .filter(|(_, [ours, theirs])| ours != theirs)
-        .map(|(name, [ours, theirs])| format!("{setting}{name}: {ours} | {theirs}"));
-    lines.filter(|line| !is_on_purpose(line)).collect()
+        .map(|(name, [ours, theirs])| format!("{name}: {ours} | {theirs}"));
+    let is_explained = |line: &String| is_on_purpose(line) || !has_instance && is_on_purpose(&format!("with no instance, {line}"));
+    lines.filter(|line| !is_explained(line)).collect()
 }
 
 /// One pod.
