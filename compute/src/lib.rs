@@ -59,14 +59,17 @@ pub mod boot_script;
 pub mod class;
 mod client_token;
 pub mod cost;
+mod daemon_sets;
 pub mod ec2;
 pub mod fleet;
 mod ownership;
 mod pods;
 mod settings;
+mod refusal;
 pub mod tags;
 pub mod timings;
 mod untrusted;
 pub mod volumes;
 
 pub use pods::{InstancePods, InstancePodsBuilder, PodSettings};
+pub use daemon_sets::DaemonSets;

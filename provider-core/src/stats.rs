@@ -226,6 +226,7 @@ stats_struct!(
     }
 );
 
+impl Eq for FsStats {}
 impl Eq for VolumeStats {}
 
 stats_struct!(

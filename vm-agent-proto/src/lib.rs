@@ -35,6 +35,9 @@ pub const MAX_REPLY_BYTES: usize = 1 << 20;
 /// The most containers of a pod, of all kinds.
 pub const MAX_CONTAINERS: usize = 128;
 
+/// The most DaemonSets that run beside a pod.
+pub const MAX_DAEMON_SETS: usize = 16;
+
 /// The most events in one status.
 pub const MAX_EVENTS: usize = 64;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 
+use crate::daemon_sets::{self, DaemonSets, OpenRuntime};
 use crate::image::{ImageStore, Registries};
 use crate::metadata::Metadata;
 use crate::network::Firewall;
@@ -35,6 +36,7 @@ pub(crate) struct HostSetup {
     pub metadata: Option<Metadata>,
     pub backing: Backing,
     pub registries: Registries,
+    pub daemon_set_runtime: Option<OpenRuntime>,
 }
 
 /// Why an agent cannot start.
@@ -86,7 +88,8 @@ impl Agent {
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
-        let HostSetup { firewall, metadata, backing, registries } = host_setup;
+        let HostSetup { firewall, metadata, backing, registries, daemon_set_runtime } = host_setup;
+        let daemon_set_dirs = [&state_dir, &run_dir].map(|dir| dir.join("daemon-sets"));
         let id = instance_id.clone();
         let opened = tokio::task::spawn_blocking(move || {
             let (store, recovered) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;
@@ -102,7 +105,11 @@ impl Agent {
         let (executor, supervisor) =
             Executor::open(host.clone(), store, recovered).await.map_err(during("adopt the pod's containers"))?;
 
-        let service = Service::new(instance_id, identity, supervisor.clone(), host.clone());
+        let ([state_dir, run_dir], images, pod) = (daemon_set_dirs, host.images.clone(), supervisor.clone());
+        let parts = daemon_sets::Parts { open_runtime: daemon_set_runtime, state_dir, run_dir, images, backing, pod };
+        let daemon_sets = Arc::new(DaemonSets::open(parts));
+
+        let service = Service::new(instance_id, identity, supervisor.clone(), host.clone(), daemon_sets.clone());
         let notices = async {
             let Some(mut metadata) = metadata else { return };
             // It fails only while the agent shuts down.
@@ -110,7 +117,7 @@ impl Agent {
         };
         tokio::select! {
             _ = async { tokio::join!(executor.run(), server::serve(acceptor, service), notices, host.firewall.keep()) } => {}
-            () = async { shutdown.await; supervisor.shut_down().await } => {}
+            () = async { shutdown.await; supervisor.shut_down().await; daemon_sets.shut_down().await } => {}
         }
         Ok(())
     }

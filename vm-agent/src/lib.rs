@@ -16,6 +16,7 @@ mod agent;
 mod async_file;
 mod blocking;
 mod cli;
+mod daemon_sets;
 mod disk_use;
 mod dns_label;
 mod error_chain;

@@ -65,6 +65,16 @@ pub trait Agent: Send + Sync {
     async fn release_volumes(&self, _pod: &PodUid, _grace: Duration) -> Result<(), AgentError> {
         Err(AgentError::Failed("this agent cannot unmount volumes".into()))
     }
+
+    /// Runs the pods of DaemonSets beside the instance's own.
+    async fn apply_daemon_sets(&self, _pods: v1::DaemonSetPods) -> Result<(), AgentError> {
+        Err(AgentError::Failed("this agent runs no DaemonSets".into()))
+    }
+
+    /// Their current statuses and each later one.
+    async fn watch_daemon_sets(&self) -> Result<Replies<v1::DaemonSetStatuses>, AgentError> {
+        Err(AgentError::Failed("this agent runs no DaemonSets".into()))
+    }
 }
 
 /// Why a call to an agent failed.

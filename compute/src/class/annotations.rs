@@ -38,6 +38,8 @@ pub const INSTANCE_ID: &str = "compute.amazonaws.com/instance-id";
 pub const HOURLY_PRICE: &str = "solopod.io/hourly-price";
 /// The type, market and zone of the pod's instance. Solopod writes it, for people to read.
 pub const OFFERING: &str = "solopod.io/offering";
+/// The DaemonSets beside the pod that have restarted or cannot start. Solopod writes it.
+pub const DAEMON_SETS: &str = "solopod.io/daemon-sets";
 
 const PREFIX: &str = "compute.amazonaws.com/";
 const KNOWN: [&str; 8] =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use provider_core::pod::selection::names_zone;
 use provider_core::pod::{Cause, node_name};
 use provider_core::{OperatingSystem, SubnetId, zone_in_name};
@@ -35,6 +35,10 @@ impl ResolvedClass {
         if let Some(volume) = persistent.filter(|_| self.node.os != OperatingSystem::Linux) {
             let message = format!("volume {:?}: a persistent volume is not supported on a Mac", volume.name);
             return Err(Cause::new("Unsupported", message));
+        }
+        if !self.spec.daemon_sets.is_empty() && pod.spec.as_ref().is_some_and(sees_only_the_hosts_processes) {
+            let why = "with hostPID the pod could read their tokens";
+            return Err(Cause::new("Unsupported", format!("InstanceClass {class} has daemonSets, and {why}")));
         }
         let asked = Overrides::of(pod)?;
         self.spec.annotated_tags(pod)?;
@@ -265,6 +269,12 @@ impl InstanceClassSpec {
             None => Ok(asked),
         }
     }
+}
+
+/// One that is privileged has been given the whole instance anyway.
+fn sees_only_the_hosts_processes(spec: &PodSpec) -> bool {
+    let mut contexts = spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| &it.security_context);
+    spec.host_pid == Some(true) && !contexts.any(|it| it.privileged == Some(true))
 }
 
 fn profile_name(name_or_arn: &str) -> &str {

@@ -1,6 +1,7 @@
 //! Instance classes: what kind of instance a pod gets.
 
 pub mod annotations;
+mod daemon_sets;
 mod for_pod;
 mod images;
 mod launch_spec;
@@ -11,6 +12,8 @@ mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 
+pub use daemon_sets::DaemonSetName;
+pub(crate) use daemon_sets::{DaemonSetSource, KnownDaemonSets, Lookup, Template, with_daemon_sets};
 pub(crate) use for_pod::USUAL_ROOT_GIB;
 pub(crate) use images::{GET_PARAMETER, KnownImages, look_up};
 pub use images::{ImageSource, Images, ParameterStore};

@@ -12,7 +12,7 @@ use super::annotations::MAX_GROUPS;
 use super::images::{ImageSource, KnownImages};
 use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
-use super::spec::{InstanceClassSpec, MarketPolicy, WarmPool};
+use super::spec::{InstanceClassSpec, MarketPolicy, Overhead, WarmPool};
 use crate::boot_script::{self, Runtime};
 use crate::cost::Dollars;
 use crate::ec2::{CapacityType, InstanceType};
@@ -117,6 +117,8 @@ pub(crate) enum ClassError {
     NotForNode(String),
     /// The parameter with its image could not be read, or has not been yet.
     ImageUnknown(Option<String>),
+    /// One of its DaemonSets is missing or cannot run, or has not been read yet.
+    DaemonSetUnusable(Option<String>),
 }
 
 impl ClassError {
@@ -128,6 +130,8 @@ impl ClassError {
             Self::Invalid(why) => Cause::new("InvalidClass", format!("InstanceClass {class}: {why}")),
             Self::ImageUnknown(None) => Cause::new(PROVISIONING, "looking up the image"),
             Self::ImageUnknown(Some(why)) => Cause::new("ImageUnknown", format!("InstanceClass {class}: {why}")),
+            Self::DaemonSetUnusable(None) => Cause::new(PROVISIONING, "reading the class's DaemonSets"),
+            Self::DaemonSetUnusable(Some(why)) => Cause::new("DaemonSetUnusable", format!("InstanceClass {class}: {why}")),
             Self::NotForNode(why) => Cause::new(Self::NOT_FOR_NODE, format!("InstanceClass {class}: {why}")),
         }
     }
@@ -219,6 +223,10 @@ impl ResolvedClass {
 
     pub fn launch_spec(&self) -> &LaunchSpec {
         &self.launch_spec
+    }
+
+    pub fn overhead(&self) -> Overhead {
+        self.spec.overhead
     }
 
     pub fn boot_timeout(&self) -> Duration {
@@ -351,6 +359,8 @@ fn check(spec: &InstanceClassSpec) -> Result<(), String> {
     require(is_on_demand || !has_hosts, "dedicatedHosts needs market OnDemand")?;
     let can_stop = is_on_demand && !has_hosts;
     require(spec.warm_pool.stopped == 0 || can_stop, "warmPool.stopped needs market OnDemand and no dedicatedHosts")?;
+    let distinct = BTreeSet::from_iter(&spec.daemon_sets).len();
+    require(distinct == spec.daemon_sets.len(), "daemonSets names one twice")?;
     let max_age = spec.warm_pool.max_age.0;
     require(max_age >= Duration::from_mins(10), "warmPool.maxAge must be at least 10m")?;
     require(spec.boot_timeout.is_none_or(|time| time.0.as_secs() >= 1), "bootTimeout must be at least 1s")?;

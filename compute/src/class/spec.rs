@@ -8,6 +8,7 @@ use provider_core::{Architecture, CapacityReservationId, HumanDuration, ImageId,
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::daemon_sets::DaemonSetName;
 use super::images::{ImageSource, Images};
 use crate::boot_script::Runtime;
 use crate::cost::Dollars;
@@ -86,6 +87,10 @@ pub struct InstanceClassSpec {
     /// What the operating system and the agent need, on top of a pod's requests.
     #[serde(default)]
     pub overhead: Overhead,
+    /// DaemonSets whose pod templates run on each instance, beside its pod. They count in the instance's size.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub daemon_sets: Vec<DaemonSetName>,
     /// Instances that are kept ready for pods.
     #[serde(default)]
     pub warm_pool: WarmPool,

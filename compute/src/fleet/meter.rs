@@ -1,4 +1,4 @@
-//! What the pods' workers and the fleet tell each other about cost.
+//! What the pods' workers and the fleet tell each other about cost and classes.
 
 use std::sync::Arc;
 
@@ -8,9 +8,10 @@ use tokio::sync::watch;
 
 use super::model::Terms;
 use super::workers::Context;
+use crate::class::KnownDaemonSets;
 use crate::cost::Ending;
 
-/// Gives pods their prices and their classes' `maxLifetime`, and records how they end. It is from
+/// Gives pods their prices and what their classes say of their lives, and records how they end. It is from
 /// [`Fleet::meter`](super::Fleet::meter), for [`InstancePodsBuilder::meter`](crate::InstancePodsBuilder::meter).
 #[derive(Clone)]
 pub struct Meter(pub(super) Arc<Context>);
@@ -18,6 +19,10 @@ pub struct Meter(pub(super) Arc<Context>);
 impl Meter {
     pub(crate) fn terms(&self, id: &InstanceId) -> Terms {
         self.0.controller.read(|model| model.terms(id))
+    }
+
+    pub(crate) fn daemon_sets(&self, id: &InstanceId) -> Option<KnownDaemonSets> {
+        self.0.controller.read(|model| model.daemon_sets_of(id))
     }
 
     /// Changes when any terms may have.

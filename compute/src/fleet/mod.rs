@@ -48,8 +48,9 @@ use self::workers::obtain::WaitingPod;
 use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, prices, records, sync};
 use crate::agent::Agents;
 use crate::archive::LogArchive;
-use crate::class::ParameterStore;
+use crate::class::{DaemonSetSource, ParameterStore};
 use crate::cost::PriceList;
+use crate::daemon_sets::DaemonSets;
 use crate::ec2::{Ec2, Ec2Client};
 pub use crate::settings::{AgentDownload, AgentSettings, FleetSettings, SettingsError};
 
@@ -64,6 +65,7 @@ pub struct FleetParts {
     groups: Option<Arc<dyn GroupSource>>,
     namespaces: Option<kube::Client>,
     parameters: Option<Arc<dyn ParameterStore>>,
+    daemon_sets: Option<Arc<dyn DaemonSetSource>>,
     prices: Option<Arc<dyn PriceList>>,
     records: Option<(LogArchive, Duration)>,
     events: EventSink,
@@ -88,6 +90,7 @@ impl FleetParts {
             groups: None,
             namespaces: None,
             parameters: None,
+            daemon_sets: None,
             prices: None,
             records: None,
             events,
@@ -111,6 +114,11 @@ impl FleetParts {
     /// Lets classes name images by SSM parameter, or name none. `aws_sdk_ssm::Client` is such a store.
     pub fn parameters(self, store: Arc<dyn ParameterStore>) -> Self {
         Self { parameters: Some(store), ..self }
+    }
+
+    /// Lets classes name DaemonSets. Give them to `InstancePodsBuilder::daemon_sets` too.
+    pub fn daemon_sets(self, source: DaemonSets) -> Self {
+        Self { daemon_sets: Some(Arc::new(source)), ..self }
     }
 
     /// Has the cheapest type launched. Without it, types go by size and a class with a budget launches nothing.
@@ -144,6 +152,7 @@ impl FleetParts {
 pub struct Fleet {
     context: Arc<Context>,
     parameters: Option<Arc<dyn ParameterStore>>,
+    daemon_sets: Option<Arc<dyn DaemonSetSource>>,
     prices: Option<Arc<dyn PriceList>>,
     records: Option<(LogArchive, Duration)>,
     stopped: CancellationToken,
@@ -166,6 +175,7 @@ impl Fleet {
                 groups,
                 namespaces,
                 parameters,
+                daemon_sets,
                 prices,
                 records,
                 events,
@@ -193,7 +203,7 @@ impl Fleet {
             planned,
             boot_failure_turn,
         };
-        Ok(Self { context: Arc::new(context), parameters, prices, records, stopped })
+        Ok(Self { context: Arc::new(context), parameters, daemon_sets, prices, records, stopped })
     }
 
     /// Does the fleet's work, and never returns. Only one process may run a node's fleet at a time.
@@ -208,6 +218,7 @@ impl Fleet {
         tasks.spawn(classes::watch_namespaces(context.clone()));
         tasks.spawn(classes::list_instance_types(context.clone()));
         tasks.spawn(classes::look_up_images(context.clone(), self.parameters.clone()));
+        tasks.spawn(classes::watch_daemon_sets(context.clone(), self.daemon_sets.clone()));
         tasks.spawn(classes::write_status(context.clone()));
         tasks.spawn(groups::watch_policies(context.clone()));
         tasks.spawn(garbage_collection::run(context.clone()));

@@ -11,10 +11,11 @@ use provider_core::pod::PodNotice;
 use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
-use super::PodSettings;
+use super::{PodSettings, daemon_set_health};
 use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
 use super::replacements::Replacements;
+use crate::DaemonSets;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 use crate::fleet::Meter;
@@ -37,6 +38,7 @@ pub(super) struct Parts {
     pub ecr: Option<Arc<EcrImages>>,
     pub volumes: Option<Arc<Volumes>>,
     pub meter: Option<Meter>,
+    pub daemon_sets: Option<DaemonSets>,
     pub clock: Clock,
 }
 
@@ -54,6 +56,7 @@ pub(super) struct Context {
     pub lost_instances: Counter,
     pub archive_failures: Counter,
     pub start_seconds: Histogram,
+    pub daemon_sets: daemon_set_health::Metrics,
 }
 
 impl Context {
@@ -71,10 +74,12 @@ impl Context {
             lost_instances: Counter::default(),
             archive_failures: Counter::default(),
             start_seconds: Histogram::new(exponential_buckets(0.025, 2.0, 16)),
+            daemon_sets: daemon_set_health::Metrics::default(),
         }
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {
+        self.daemon_sets.register(registry);
         registry.register("agents_answering", "Pods whose agent is connected", self.answering.clone());
         registry.register("agents_silent", "Pods whose agent cannot be reached", self.unreachable.clone());
         registry.register("instances_lost", "Instances that ended under a pod", self.lost_instances.clone());

@@ -4,6 +4,8 @@ mod blockers;
 mod claim;
 mod connection;
 mod context;
+mod daemon_set_health;
+mod daemon_sets;
 mod ecr;
 mod ending;
 mod entry;
@@ -24,6 +26,7 @@ mod teardown;
 #[cfg(test)]
 mod tests;
 mod unreachable;
+mod usage;
 mod volume_state;
 mod volumes;
 mod worker;
@@ -53,6 +56,7 @@ use tokio_stream::wrappers::BroadcastStream;
 
 use self::context::{Context, Parts};
 use self::entry::PodEntry;
+use crate::DaemonSets;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
 use crate::fleet::Meter;
@@ -93,6 +97,7 @@ impl InstancePods {
             ecr: None,
             volumes: None,
             meter: None,
+            daemon_sets: None,
             clock: Clock::default(),
         })
     }
@@ -136,6 +141,11 @@ impl InstancePodsBuilder {
     /// Shows each pod's price, holds it to its class's `maxLifetime`, and records how it ends.
     pub fn meter(self, meter: Meter) -> Self {
         Self(Parts { meter: Some(meter), ..self.0 })
+    }
+
+    /// Runs the DaemonSets that classes name. It needs a [`meter`](Self::meter), from a fleet that was given them too.
+    pub fn daemon_sets(self, daemon_sets: DaemonSets) -> Self {
+        Self(Parts { daemon_sets: Some(daemon_sets), ..self.0 })
     }
 
     /// Reads ECR for pods whose images are there.
@@ -236,6 +246,6 @@ impl PodLifecycle for InstancePods {
     }
 
     async fn usage(&self, uid: &PodUid) -> Result<Vec<ContainerUsage>, LifecycleError> {
-        streams::usage(&*self.entry(uid)?).await
+        usage::read(&*self.entry(uid)?).await
     }
 }

@@ -14,7 +14,8 @@ use tracing::{Instrument, Span};
 
 use super::entry::PodEntry;
 use super::volumes::PodVolumes;
-use super::{blockers, placement, spec};
+use super::{blockers, placement};
+use crate::refusal::{lacks_credentials, refusal};
 use crate::class::Requests;
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
@@ -22,13 +23,13 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(
 /// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
 pub(super) async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc<Pod>) {
     let parts = &entry.context.parts;
-    if let Some(cause) = spec::refusal(&entry.pod(), parts.volumes.is_some()) {
+    if let Some(cause) = refusal(&entry.pod(), parts.volumes.is_some()) {
         entry.event(PodEvent::warning(cause.clone()));
         entry.edit_report(|report| placement::wait(report, cause));
         // None of the fields that are refused can be edited.
         return std::future::pending().await;
     }
-    if let Some(cause) = spec::lacks_credentials(&entry.pod()) {
+    if let Some(cause) = lacks_credentials(&entry.pod()) {
         entry.event(PodEvent::warning(cause));
     }
     let (for_waiting, for_events, volumes_lost) =

@@ -37,9 +37,10 @@ pub(super) fn moves(pod: &Pod) -> bool {
 
 /// Says why a pod has no instance. For these reasons it would still be unscheduled on an ordinary cluster.
 pub(super) fn wait(report: &mut PodReport, cause: Cause) {
-    const QUEUED: [&str; 11] = [
+    const QUEUED: [&str; 12] = [
         PROVISIONING,
         "BudgetExceeded",
+        "DaemonSetUnusable",
         "PriceUnknown",
         "ReplacementBackOff",
         "HostScrubbing",

@@ -1,22 +1,19 @@
-//! Logs, sessions, forwarded ports and usage, from wherever they are now.
+//! Logs, sessions and forwarded ports, from wherever they are now.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
-use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::{
-    ByteStream, Connection, ContainerUsage, LifecycleError, LogOptions, LogRecord, LogStream, Session, SessionInput,
-    SessionOutput, SessionRequest, declared_containers, describe_missing_run, recorded_containers,
+    ByteStream, Connection, LifecycleError, LogOptions, LogRecord, LogStream, Session, SessionInput,
+    SessionOutput, SessionRequest, describe_missing_run, recorded_containers,
 };
-use provider_core::stats::{PvcReference, VolumeStats};
 use vm_agent_proto::v1::{self, forward_input, session_input::Input, session_output::Output};
 
 use super::entry::{PodEntry, Source};
 use super::teardown::ARCHIVE_FAILURE_ANNOTATION;
 use crate::agent::{Agent, AgentError};
 use crate::untrusted::{nanos, timestamp};
-use crate::volumes::PodVolume;
 
 /// How long a request waits for a pod's instance to be looked up after a restart.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
@@ -54,13 +51,15 @@ fn holding<T>(stream: impl Stream<Item = T>, guard: impl Send) -> impl Stream<It
 
 pub(super) async fn logs(entry: &PodEntry, container: &str, options: LogOptions) -> Result<LogStream, LifecycleError> {
     // After a restart, an archived log need not wait for EC2 to say that the instance is gone.
-    let is_unknown = matches!(*entry.source.borrow(), Source::Unknown);
+    let is_unknown = matches!(*entry.source.borrow(), Source::Unknown) && options.daemon_set.is_none();
     if is_unknown && let Ok(log) = archived(entry, container, &options).await {
         return Ok(log);
     }
-    let reading = entry.readers.token();
+    // A DaemonSet's log does not end with the pod, so it must not keep the instance.
+    let reading = options.daemon_set.is_none().then(|| entry.readers.token());
     let agent = match source(entry).await? {
         Source::Agent(agent) => agent,
+        _ if options.daemon_set.is_some() => return Err(LifecycleError::Invalid("the pod is not running".into())),
         Source::Archive => return archived(entry, container, &options).await,
         Source::Nowhere | Source::Unknown => return Err(no_log(entry, container, &options)),
     };
@@ -71,9 +70,10 @@ pub(super) async fn logs(entry: &PodEntry, container: &str, options: LogOptions)
         tail_lines: options.tail_lines,
         since: options.since.map(nanos).unwrap_or_default(),
         join_lines: false,
+        daemon_set: options.daemon_set.clone().unwrap_or_default(),
     };
     let batches = agent.read_log(request).await.map_err(|error| match error {
-        AgentError::NotFound(_) => no_log(entry, container, &options),
+        AgentError::NotFound(_) if options.daemon_set.is_none() => no_log(entry, container, &options),
         other => failed(other),
     })?;
     let binding = |reported: v1::LogRecord| Ok(LogRecord { time: timestamp(reported.time), data: reported.data });
@@ -147,40 +147,3 @@ fn until_dropped<T>(input: impl Stream<Item = T>) -> (impl Stream<Item = T>, tok
     (input.take_until(dropped), guard)
 }
 
-pub(super) async fn usage(entry: &PodEntry) -> Result<Vec<ContainerUsage>, LifecycleError> {
-    let Source::Agent(agent) = entry.source.borrow().clone() else { return Ok(Vec::new()) };
-    let (reported, pod) = (agent.read_usage().await.map_err(failed)?, entry.pod());
-    let reading = |(name, _): (&str, &str)| {
-        let container = reported.containers.iter().find(|container| container.name == name)?;
-        let mut usage = ContainerUsage::default();
-        usage.name = name.to_owned();
-        usage.started_at = timestamp(container.started_at);
-        usage.read_at = timestamp(reported.time);
-        (usage.cpu_nanos, usage.pod_cpu_nanos) = (container.cpu_nanos, reported.cpu_nanos);
-        usage.memory_working_set_bytes = container.memory_working_set_bytes;
-        Some(usage)
-    };
-    let mut readings: Vec<_> = declared_containers(&pod).filter_map(reading).collect();
-    if let Some((first, known)) = readings.first_mut().zip(entry.volumes.as_ref().and_then(|state| state.known())) {
-        first.volumes = known.iter().filter_map(|volume| volume_stats(&pod, volume, &reported)).collect();
-    }
-    Ok(readings)
-}
-
-fn volume_stats(pod: &Pod, volume: &PodVolume, reported: &v1::Usage) -> Option<VolumeStats> {
-    let usage = reported.volumes.iter().find(|usage| usage.name == volume.name)?;
-    let mut stats = VolumeStats::default();
-    stats.name = volume.name.clone();
-    stats.pvc_ref = volume.claim.clone().map(|claim| {
-        let mut reference = PvcReference::default();
-        (reference.name, reference.namespace) = (claim, pod.metadata.namespace.clone().unwrap_or_default());
-        reference
-    });
-    let fs = &mut stats.fs;
-    fs.time = Some(timestamp(reported.time));
-    [fs.capacity_bytes, fs.used_bytes, fs.available_bytes] =
-        [usage.capacity_bytes, usage.used_bytes, usage.available_bytes].map(Some);
-    [fs.inodes, fs.inodes_free, fs.inodes_used] =
-        [usage.inodes, usage.inodes_free, usage.inodes.saturating_sub(usage.inodes_free)].map(Some);
-    Some(stats)
-}

@@ -18,7 +18,7 @@ use super::entry::{DesiredState, PodEntry, Source};
 use super::obtain::obtain;
 use super::placement::{self, Binding};
 use super::volumes::PodVolumes;
-use super::{ending, network, status, teardown, blockers};
+use super::{blockers, daemon_sets, ending, network, status, teardown};
 use crate::class::annotations;
 use crate::cost::Ending;
 
@@ -36,6 +36,7 @@ pub(super) async fn run(entry: Arc<PodEntry>) {
         entry: entry.clone(),
         held: None,
         ended: Vec::new(),
+        daemon_sets: None,
         is_recorded: false,
         start_pauses: START_RETRY,
     };
@@ -58,6 +59,8 @@ struct PodWorker {
     /// The instance that must be released, whenever the pod goes.
     held: Option<InstanceId>,
     ended: Vec<InstanceId>,
+    /// Those on that instance.
+    daemon_sets: Option<daemon_sets::Running>,
     /// Whether any record tells of the pod.
     is_recorded: bool,
     start_pauses: Backoff,
@@ -158,6 +161,7 @@ impl PodWorker {
             }
         };
         let instance = connection.instance().clone();
+        self.daemon_sets = daemon_sets::Running::start(&entry, &instance);
         let follow_volumes = async {
             let Some(volumes) = PodVolumes::of(&entry) else { return std::future::pending().await };
             volumes.follow(&instance.id).boxed().await
@@ -242,6 +246,7 @@ impl PodWorker {
     async fn handle_instance_loss(&mut self, loss: Loss) -> bool {
         let entry = self.entry.clone();
         tracing::warn!(pod = %entry.uid, "{}", loss.cause.message);
+        self.daemon_sets = None;
         let has_timed_out = loss.cause.reason == vm_agent_proto::START_TIMEOUT;
         entry.context.lost_instances.inc_by((!has_timed_out).into());
         self.record_ending(Some(loss.cause.clone()));
@@ -344,6 +349,10 @@ impl PodWorker {
         self.record_ending(None);
         self.release_volumes().boxed().await;
         teardown::drain_readers(&self.entry).await;
+        let has_ended = self.entry.report().finished || is_terminal(&self.entry.pod());
+        if let Some(daemon_sets) = self.daemon_sets.take().filter(|_| has_ended) {
+            daemon_sets.await_end().await;
+        }
         let mut backoff = CLOUD_RETRY;
         // The manager goes on trying by itself, but a pod must not be called finished while it may still run.
         while let Err(error) = self.entry.context.parts.compute.release(&self.entry.uid, &id).await {

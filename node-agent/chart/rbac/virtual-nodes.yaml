@@ -6,6 +6,9 @@ cluster:
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # For the DaemonSets that classes name. A pod is only ever created in a dry run.
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+  - {apiGroups: [apps], resources: [controllerrevisions, daemonsets], verbs: [list, watch]}
   - {apiGroups: [""], resources: [configmaps, namespaces, secrets, services], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction, serviceaccounts/token], verbs: [create]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}

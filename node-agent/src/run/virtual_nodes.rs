@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use compute::InstancePods;
+use compute::{DaemonSets, InstancePods};
 use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
 use compute::cost::AwsPriceList;
 use compute::ec2::SdkEc2;
@@ -13,7 +13,7 @@ use compute::fleet::{Fleet, FleetParts, FleetSettings, KubeCluster};
 use compute::volumes::Volumes;
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
-use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes};
+use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes, SharedInputs};
 use provider_core::network_policy::NetworkPolicies;
 use provider_core::{VirtualNode, error_chain, events, services};
 use tokio::net::TcpListener;
@@ -80,8 +80,11 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     let region = replica.aws.region().map(ToString::to_string);
     let volumes = Arc::new(Volumes::new(kube.clone(), ec2.clone(), gate.clone(), region));
     let cluster = Arc::new(KubeCluster::new(kube.clone()));
+    let inputs = SharedInputs::default();
+    let daemon_sets = DaemonSets::new(kube.clone(), inputs.clone());
     let parts = FleetParts::new(ec2, agents.clone(), cluster, authority.certificate_pem())
         .gate(gate)
+        .daemon_sets(daemon_sets.clone())
         .parameters(Arc::new(aws_sdk_ssm::Client::new(&replica.aws)))
         .prices(Arc::new(AwsPriceList::new(&replica.aws)))
         .records(archive.clone(), settings.log_archive.keep_records_for.0);
@@ -95,11 +98,13 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .network_policies(network_policies.clone())
         .volumes(volumes.clone())
         .meter(fleet.meter())
+        .daemon_sets(daemon_sets)
         .ecr_images(ecr);
     let pods = Arc::new(pods.build());
 
     let mut kubelet = Kubelet::new(kube.clone(), pods.clone(), settings.kubelet.clone())
         .release(settings.installation())
+        .share_inputs(inputs)
         .registry_mirrors(settings.agent.mirror_hosts())
         .heartbeats(replica.heartbeats.handle.clone(), leader.heartbeat_client())
         .recorder(leader.recorder.clone());

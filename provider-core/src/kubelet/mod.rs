@@ -21,6 +21,7 @@ mod observed;
 mod pods;
 mod resources;
 mod settings;
+mod shared_inputs;
 mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -41,6 +42,7 @@ use self::node::{Demand, NodeController, Registered};
 pub use self::node::{NodeChange, ReleaseNodes};
 use self::pods::{PodStore, PodWatch, WorkerContext};
 pub use self::settings::KubeletSettings;
+pub use self::shared_inputs::{FollowedInputs, SharedInputs};
 use crate::events::Recorder;
 use crate::requests::ConcurrencyLimit;
 use crate::{Clock, NodeTopology, PodLifecycle, PodUid, VirtualNode, pass_on_panic};
@@ -67,6 +69,7 @@ pub struct Kubelet {
     address: Option<IpAddr>,
     clock: Clock,
     recorder: Option<Recorder>,
+    shared_inputs: SharedInputs,
     handle: KubeletHandle,
 }
 
@@ -86,6 +89,7 @@ impl Kubelet {
             address: None,
             clock: Clock::default(),
             recorder: None,
+            shared_inputs: SharedInputs::default(),
             handle: KubeletHandle { pods, demand, metrics: Metrics::new(), listed, synced },
         }
     }
@@ -140,6 +144,12 @@ impl Kubelet {
         self
     }
 
+    /// Lets the provider look up the inputs of pods of its own.
+    pub fn share_inputs(mut self, inputs: SharedInputs) -> Self {
+        self.shared_inputs = inputs;
+        self
+    }
+
     /// A view of this kubelet that works while it runs.
     pub fn handle(&self) -> KubeletHandle {
         self.handle.clone()
@@ -159,13 +169,13 @@ impl Kubelet {
             clock,
             recorder: recorder.clone(),
             requests,
-            inputs: InputStore::new(
+            inputs: Arc::new(InputStore::new(
                 client.clone(),
                 clock,
                 concurrency,
                 settings.max_watched_objects.into(),
                 &handle.metrics,
-            ),
+            )),
             store: handle.pods.clone(),
             metrics: handle.metrics.clone(),
         });
@@ -184,6 +194,7 @@ impl Kubelet {
             held_back: BTreeMap::new(),
             workers: JoinSet::new(),
         };
+        self.shared_inputs.provide((context.inputs.clone(), pod_watch.environments.clone()));
         tasks.spawn(pod_watch.run());
         for name in nodes.keys() {
             topologies.entry(name.clone()).or_insert_with(|| Box::pin(async { NodeTopology::default() }));

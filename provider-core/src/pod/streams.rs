@@ -18,6 +18,8 @@ pub struct LogOptions {
     pub tail_lines: Option<u64>,
     /// Leave out what was written before this time.
     pub since: Option<Timestamp>,
+    /// Read a container of this DaemonSet, given as `namespace/name`, that runs beside the pod. An empty name is its first.
+    pub daemon_set: Option<String>,
 }
 
 /// One line of a log with its newline, or a part of one.
@@ -115,4 +117,49 @@ pub struct ContainerUsage {
     pub memory_working_set_bytes: u64,
     /// The persistent volumes of its pod. One container's reading is enough for each.
     pub volumes: Vec<crate::stats::VolumeStats>,
+    /// What its cgroup counts, if it has one.
+    pub cgroup: Option<CgroupUsage>,
+    /// What its pod has received and sent. One container's reading is enough.
+    pub network: Option<[NetworkCounters; 2]>,
+    /// Its pod's disk. One container's reading is enough.
+    pub disk: Option<crate::stats::FsStats>,
+}
+
+/// A container's counters, as the kernel keeps them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CgroupUsage {
+    /// All its memory.
+    pub memory_bytes: u64,
+    /// The part that no file backs.
+    pub memory_rss_bytes: u64,
+    /// Its file cache.
+    pub memory_cache_bytes: u64,
+    /// The periods in which its CPU limit applied.
+    pub cpu_periods: u64,
+    /// Those in which it was throttled.
+    pub cpu_throttled_periods: u64,
+    /// For how long it was.
+    pub cpu_throttled_nanos: u64,
+    /// Its reads from disks.
+    pub reads: u64,
+    /// Its writes to disks.
+    pub writes: u64,
+    /// The size of those reads.
+    pub read_bytes: u64,
+    /// The size of those writes.
+    pub written_bytes: u64,
+}
+
+/// One direction of a pod's traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NetworkCounters {
+    /// Its size.
+    pub bytes: u64,
+    /// Its packets.
+    pub packets: u64,
+    /// Those that failed.
+    pub errors: u64,
+    /// Those that were dropped.
+    pub dropped: u64,
 }

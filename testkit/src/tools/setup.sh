@@ -8,7 +8,7 @@ ETCD=3.6.5
 COREDNS=1.12.1
 HELM=3.19.0
 IAM_SIMULATE=0.1.173
-DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables,postgresql-17
+DEBIAN_PROGRAMS=docker-cli,docker.io,haproxy,iptables,postgresql-17,rsyslog
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/solopod
 missing=
@@ -175,6 +175,7 @@ for_tests() {
   have helm || from_conda helm kubernetes-helm || helm_release || lack helm
   have docker-registry || from_deb docker-registry docker-registry ||
     lack "docker-registry (the CNCF Distribution registry, under that name)"
+  have prometheus || from_deb prometheus prometheus || lack prometheus
   have promtool || from_deb prometheus promtool || from_deb promtool promtool || lack "promtool (part of Prometheus)"
   have aws moto_server cfn-lint || from_pypi awscli 'moto[server]' cfn-lint ||
     lack "aws, moto_server and cfn-lint (pip install awscli 'moto[server]' cfn-lint)"

@@ -4,6 +4,7 @@
 
 mod commands;
 mod cost;
+mod daemon_sets;
 mod examples;
 mod faults;
 mod harness;

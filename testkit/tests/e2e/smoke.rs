@@ -143,7 +143,9 @@ async fn pods_that_cannot_run_say_why_and_cost_no_instance() {
     let explained =
         |pod: &Value| pod["metadata"]["labels"]["app"] == "daemon" && pod["status"].to_string().contains("DaemonSet");
     let daemon = space.eventually("a reason", async || space.list("v1", "Pod").await.into_iter().find(explained)).await;
-    assert_eq!(daemon["status"]["phase"], "Pending");
+    assert_eq!(daemon["status"]["podIP"], Value::Null);
+    space.kubectl(&["set", "env", "daemonset/d", "EDITED=1"]).await;
+    space.kubectl(&["rollout", "status", "daemonset/d"]).await;
 
     assert_eq!(cluster.launched().await, []);
     cluster.finish().await;

@@ -133,7 +133,8 @@ async fn pods_that_cannot_be_taken_on_say_why_and_can_be_deleted() {
     ];
     for (name, extra, reason) in cases {
         let uid = rig.create_pod(name, extra).await;
-        assert_eq!(rig.pod_where(name, |pod| pod["status"]["reason"] == reason).await["status"]["phase"], "Pending");
+        let phase = if name == "daemon" { "Running" } else { "Pending" };
+        assert_eq!(rig.pod_where(name, |pod| pod["status"]["reason"] == reason).await["status"]["phase"], phase);
         assert!(rig.provider.pod(&uid).is_none());
         rig.delete_pod(name, 300).await;
         rig.pod_where(name, Value::is_null).await;

@@ -16,10 +16,11 @@ use url::Url;
 use vm_agent_proto::DEFAULT_PORT;
 
 use crate::agent::{Agent, HostSetup};
+use crate::daemon_sets::OpenRuntime;
 use crate::image::{Mirror, Registries};
 use crate::metadata::Metadata;
 use crate::network::{Firewall, NetworkSettings};
-use crate::runtime::{self, Runtime};
+use crate::runtime;
 use crate::volumes::Backing;
 
 const LINUX: bool = cfg!(target_os = "linux");
@@ -30,6 +31,8 @@ const RUNTIME: &str = if LINUX { "container" } else { "process" };
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(2);
 /// A kubelet's own.
 const OOM_SCORE_ADJ: &str = "-999";
+/// If the instance runs out of memory, they go before its pod.
+const DAEMON_SET_OOM_SCORE_ADJ: i32 = 1000;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -152,7 +155,12 @@ async fn serve(mut options: Options, shutdown: impl Future<Output = ()>) -> anyh
         });
     }
     let firewall = Arc::new(Firewall::new(network));
-    let runtime = open_runtime(&options, &firewall).context("cannot set up the runtime")?;
+    let settings = runtime_settings(&options, set_up).context("cannot set up the runtime")?;
+    let has_containers = matches!(options.runtime, RuntimeKind::Container);
+    let daemon_set_runtime = has_containers.then(|| for_daemon_sets(settings.clone()));
+    let open = if has_containers { runtime::container } else { runtime::process };
+    let settings = runtime::Settings { network_namespace: firewall.namespace().cloned(), ..settings };
+    let runtime = open(settings).context("cannot set up the runtime")?;
     #[cfg(target_os = "linux")]
     if rustix::fs::statfs(&options.run_dir).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC) {
         tracing::warn!(dir = %options.run_dir.display(), "the run directory is no tmpfs, so secrets will reach the disk");
@@ -162,7 +170,7 @@ async fn serve(mut options: Options, shutdown: impl Future<Output = ()>) -> anyh
     let backing = if set_up { Backing::Mounts } else { Backing::Directories };
     let agent = Agent::new(&instance_id, ca_pem, options.state_dir, options.run_dir, runtime);
     let registries = Registries { mirrors: options.mirrors, trusted };
-    let setup = HostSetup { firewall, metadata: Some(metadata), backing, registries };
+    let setup = HostSetup { firewall, metadata: Some(metadata), backing, registries, daemon_set_runtime };
     Ok(agent.with_host_setup(setup).serve_until_shutdown(listener, shutdown).await?)
 }
 
@@ -173,13 +181,23 @@ fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>
     Ok(found)
 }
 
-fn open_runtime(options: &Options, firewall: &Firewall) -> anyhow::Result<Arc<dyn Runtime>> {
-    let mut settings = runtime::Settings::new(options.state_dir.clone(), options.run_dir.clone())?;
-    settings.runc = options.oci_runtime.clone();
-    settings.cgroup_parent = options.cgroup_parent.clone();
-    settings.network_namespace = firewall.namespace().cloned();
-    Ok(match options.runtime {
-        RuntimeKind::Container => runtime::container(settings)?,
-        RuntimeKind::Process => runtime::process(settings)?,
+fn runtime_settings(options: &Options, set_up: bool) -> std::io::Result<runtime::Settings> {
+    Ok(runtime::Settings {
+        runc: options.oci_runtime.clone(),
+        cgroup_parent: options.cgroup_parent.clone(),
+        log_dir: set_up.then(|| "/var/log".into()),
+        ..runtime::Settings::new(options.state_dir.clone(), options.run_dir.clone())?
+    })
+}
+
+fn for_daemon_sets(settings: runtime::Settings) -> OpenRuntime {
+    Box::new(move |state_dir, run_dir| {
+        runtime::container(runtime::Settings {
+            cgroup_parent: settings.cgroup_parent.join(state_dir.file_name().unwrap_or_default()),
+            state_dir: state_dir.into(),
+            run_dir: run_dir.into(),
+            oom_score_adj: DAEMON_SET_OOM_SCORE_ADJ,
+            ..settings.clone()
+        })
     })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
@@ -10,7 +10,9 @@ use futures::{FutureExt, StreamExt};
 use vm_agent_proto::v1::{LogBatch, LogRecord, LogRequest};
 
 use super::changes::Changes;
-use super::format::{self, Cursor, FIRST_ENTRY, LogEntry};
+use super::cursor::Cursor;
+use super::format::LogEntry;
+use super::location;
 use crate::blocking::blocking;
 
 /// A batch is closed at this size, so it never passes it by more than one record.
@@ -31,7 +33,8 @@ pub fn read(
     let ended = request.follow.then(|| ended.boxed());
     let batches = async move {
         // The watch comes first, so that no write falls between it and the first read.
-        let follow = ended.map(|ended| Follow { changes: Changes::watch(&dir), ended });
+        let watch = || Changes::watch(location::current(&dir).parent().unwrap_or(&dir));
+        let follow = ended.map(|ended| Follow { changes: watch(), ended });
         let bounded = follow.is_none();
         let reader = blocking(move || Reader::open(dir, tail_lines, since, bounded)).await?;
         let reader = Reader { join_lines, ..reader };
@@ -75,27 +78,21 @@ async fn next_batch((mut reader, mut follow): Progress) -> io::Result<Option<(Lo
 
 struct Reader {
     dir: PathBuf,
-    cursor: Option<Cursor>,
+    /// The one that is being read, and its successors.
+    files: VecDeque<Cursor>,
     entries: VecDeque<LogEntry>,
     lines_to_skip: u64,
     since: i64,
     join_lines: bool,
-    /// The file and offset at which the log ended when it was opened. Without it a busy log would never end.
-    end: Option<(u64, u64)>,
+    /// It stops where the log ended when it was opened. Otherwise a busy log would never end.
+    bounded: bool,
 }
 
 impl Reader {
     fn open(dir: PathBuf, tail_lines: Option<u64>, since: i64, bounded: bool) -> io::Result<Self> {
-        let numbers = format::file_numbers(&dir)?;
-        let (cursor, lines_to_skip) = match tail_lines {
-            Some(lines) => find_tail(&dir, &numbers, lines)?,
-            None => (None, 0),
-        };
-        let end = numbers
-            .last()
-            .filter(|_| bounded)
-            .map(|&last| (last, format::file_path(&dir, last).metadata().map_or(u64::MAX, |metadata| metadata.len())));
-        Ok(Self { dir, cursor, entries: VecDeque::new(), lines_to_skip, since, join_lines: false, end })
+        let mut files = Cursor::all(&dir)?;
+        let lines_to_skip = tail_lines.map_or(Ok(0), |lines| find_tail(&mut files, lines))?;
+        Ok(Self { dir, files, entries: VecDeque::new(), lines_to_skip, since, join_lines: false, bounded })
     }
 
     /// Empty when all that has been written is read.
@@ -127,42 +124,51 @@ impl Reader {
 
     fn next_entries(&mut self) -> io::Result<Vec<LogEntry>> {
         loop {
-            let place = self.cursor.as_ref().map(|cursor| (cursor.number, cursor.offset));
-            if self.end.is_some() && place >= self.end {
-                return Ok(Vec::new());
-            }
-            // Listed before the read: a file that had a successor by then is complete.
-            let current = place.map(|(number, _)| number);
-            let successor = format::file_numbers(&self.dir)?.into_iter().find(|&number| Some(number) > current);
-            let entries = self.cursor.as_mut().map(Cursor::next_entries).transpose()?.unwrap_or_default();
-            let Some(successor) = successor.filter(|_| entries.is_empty()) else { return Ok(entries) };
-            if let Some(cursor) = Cursor::open(&self.dir, successor)? {
-                self.cursor = Some(cursor);
+            // Known before the read: a file that had a successor by then is complete.
+            let is_complete = self.files.len() > 1;
+            let file = self.files.front_mut().filter(|it| is_complete || !self.bounded || it.offset < it.length);
+            let entries = file.map(Cursor::next_entries).transpose()?.unwrap_or_default();
+            if !entries.is_empty() {
+                return Ok(entries);
+            } else if is_complete {
+                self.files.pop_front();
                 self.lines_to_skip = 0;
+            } else if self.bounded || !self.find_successors()? {
+                return Ok(entries);
             }
         }
     }
+
+    fn find_successors(&mut self) -> io::Result<bool> {
+        let (mut all, last) = (Cursor::all(&self.dir)?, self.files.back().map(|it| it.inode));
+        // If that one has been deleted, so have all before it.
+        let newer = all.split_off(all.iter().position(|it| Some(it.inode) == last).map_or(0, |index| index + 1));
+        let has_any = !newer.is_empty();
+        self.files.extend(newer);
+        Ok(has_any)
+    }
 }
 
-/// The file in which the last `lines` lines begin, and how many of its lines come before them.
-fn find_tail(dir: &Path, numbers: &[u64], lines: u64) -> io::Result<(Option<Cursor>, u64)> {
+/// Drops the files before the one in which the last `lines` lines begin, and says how many of its lines come before them.
+fn find_tail(files: &mut VecDeque<Cursor>, lines: u64) -> io::Result<u64> {
     let mut later_lines = None;
-    for &number in numbers.iter().rev() {
-        let Some(mut cursor) = Cursor::open(dir, number)? else { break };
-        let (newlines, last_byte) = count_newlines(&mut cursor)?;
+    for index in (0..files.len()).rev() {
+        let (newlines, last_byte) = count_newlines(&mut files[index])?;
         if lines == 0 {
-            return Ok((Some(cursor), 0));
+            files.drain(..index);
+            return Ok(0);
         }
+        files[index].rewind();
         let Some(last_byte) = last_byte else { continue };
         // An unfinished line at the very end counts as a line.
         let found = newlines + later_lines.unwrap_or(u64::from(last_byte != b'\n'));
         if found > lines {
-            cursor.offset = FIRST_ENTRY;
-            return Ok((Some(cursor), found - lines));
+            files.drain(..index);
+            return Ok(found - lines);
         }
         later_lines = Some(found);
     }
-    Ok((None, 0))
+    Ok(0)
 }
 
 fn count_newlines(cursor: &mut Cursor) -> io::Result<(u64, Option<u8>)> {

@@ -82,9 +82,9 @@ proptest! {
     #[test]
     fn a_torn_file_reads_as_its_beginning(writes in writes(), cut in any::<prop::sample::Index>()) {
         let dir = write_log(&writes, Limits::default());
-        let path = dir.path().join("0.log");
+        let path = dir.path().join("output.log");
         let content = fs::read(&path).unwrap();
-        fs::write(&path, &content[..cut.index(content.len())]).unwrap();
+        fs::write(&path, &content[..cut.index(content.len() + 1)]).unwrap();
         prop_assert!(joined(&writes).starts_with(&block_on(text(dir.path(), LogRequest::default()))));
     }
 }
@@ -143,4 +143,36 @@ async fn lines_of_one_write_share_a_record_on_request() {
     let request = LogRequest { join_lines: true, tail_lines: Some(3), ..LogRequest::default() };
     let read: Vec<_> = records(dir.path(), request).await.into_iter().map(|record| record.data).collect();
     assert_eq!(read, ["b\nc\n", "d\n"]);
+}
+
+#[tokio::test]
+async fn a_log_is_where_and_how_a_kubelet_writes_it() {
+    let [dir, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let pod = vm_agent_proto::v1::PodSpec { namespace: "n".into(), name: "p".into(), uid: "u".into(), ..Default::default() };
+    place_as_kubelet(dir.path(), root.path(), &pod, ("c", 2), "ab").unwrap();
+    let mut writer = Writer::create(dir.path(), Limits { file_bytes: 1, files: 5 }).unwrap();
+    writer.write(false, 0, b"old\n").unwrap();
+    writer.write(true, 1_500_000_000, b"a\r\n\nb").unwrap();
+
+    let linked = fs::read_to_string(root.path().join("containers/p_n_c-ab.log")).unwrap();
+    assert_eq!(linked, ["F a\r\n", "F \n", "P b\n"].map(|end| format!("1970-01-01T00:00:01.500000000Z stderr {end}")).concat());
+    let names = || {
+        let entries = fs::read_dir(root.path().join("pods/n_p_u/c")).unwrap();
+        let shapes = entries.map(|it| it.unwrap().file_name().to_str().unwrap().replace(char::is_numeric, "9"));
+        std::collections::BTreeSet::from_iter(shapes)
+    };
+    assert_eq!(Vec::from_iter(names()), ["9.log", "9.log.99999999-999999"]);
+    assert_eq!(text(dir.path(), LogRequest::default()).await, b"old\na\r\n\nb");
+    assert_eq!(bytes_elsewhere(dir.path()), 44 + linked.len() as u64);
+
+    remove_elsewhere(dir.path()).unwrap();
+    assert_eq!((names().len(), fs::read_dir(root.path().join("containers")).unwrap().count()), (0, 0));
+}
+
+#[tokio::test]
+async fn what_a_power_cut_has_zeroed_is_passed_over() {
+    let dir = tempfile::tempdir().unwrap();
+    let after = b"\n1970-01-01T00:00:00Z stdout F whole\n";
+    fs::write(dir.path().join("output.log"), [&vec![0; 200_000][..], after].concat()).unwrap();
+    assert_eq!(text(dir.path(), LogRequest::default()).await, b"whole\n");
 }

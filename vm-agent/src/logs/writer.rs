@@ -1,11 +1,15 @@
 //! Appends to a log, and rotates it.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::format::{self, FIRST_ENTRY, MAGIC, MAX_DATA_BYTES};
+use jiff::Timestamp;
+
+use super::format::{self, MAX_TEXT_BYTES, READ_BYTES};
+use super::location;
+use crate::files::ignore_missing;
 
 /// Bounds one run's log. The oldest file is deleted to make room for a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -27,11 +31,12 @@ impl Default for Limits {
 /// The only writer of one run's log.
 #[derive(Debug)]
 pub struct Writer {
-    dir: PathBuf,
+    path: PathBuf,
     limits: Limits,
     file: File,
-    number: u64,
     length: u64,
+    /// In the name of the last file that was rotated, in Unix time.
+    rotated_at: i64,
 }
 
 impl Writer {
@@ -42,57 +47,52 @@ impl Writer {
     pub fn create(dir: impl Into<PathBuf>, limits: Limits) -> io::Result<Self> {
         let dir = dir.into();
         fs::create_dir_all(&dir)?;
-        let number = format::file_numbers(&dir)?.last().map_or(0, |last| last + 1);
-        Ok(Self { file: create_file(&dir, number)?, dir, limits, number, length: FIRST_ENTRY })
+        let path = location::current(&dir);
+        let file = open(&path)?;
+        Ok(Self { length: file.metadata()?.len(), file, path, limits, rotated_at: 0 })
     }
 
     /// Appends output.
     ///
     /// # Errors
     /// If a file cannot be written, as on a full disk. The log stays intact, and later writes may succeed.
-    pub fn write(&mut self, stderr: bool, time: i64, mut data: &[u8]) -> io::Result<()> {
-        while !data.is_empty() {
-            let (part, rest) = data.split_at(entry_length(data));
-            self.append(&format::encode(time, stderr, part))?;
-            data = rest;
+    pub fn write(&mut self, stderr: bool, time: i64, data: &[u8]) -> io::Result<()> {
+        let (start, mut lines) = (format::line_start(time, stderr), Vec::new());
+        for output in data.split_inclusive(|&byte| byte == b'\n').flat_map(|line| line.chunks(MAX_TEXT_BYTES)) {
+            format::encode(&start, output, &mut lines);
+            if lines.len() >= READ_BYTES {
+                self.append(&lines)?;
+                lines.clear();
+            }
         }
-        Ok(())
+        if lines.is_empty() { Ok(()) } else { self.append(&lines) }
     }
 
-    fn append(&mut self, entry: &[u8]) -> io::Result<()> {
-        if self.length >= self.limits.file_bytes.max(FIRST_ENTRY + 1) {
+    fn append(&mut self, lines: &[u8]) -> io::Result<()> {
+        if self.length >= self.limits.file_bytes.max(1) {
             self.rotate()?;
         }
-        if let Err(error) = self.file.write_all_at(entry, self.length) {
+        if let Err(error) = self.file.write_all_at(lines, self.length) {
             self.file.set_len(self.length)?;
             return Err(error);
         }
-        self.length += entry.len() as u64;
+        self.length += lines.len() as u64;
         Ok(())
     }
 
     fn rotate(&mut self) -> io::Result<()> {
-        let next = self.number + 1;
-        if let Some(oldest) = next.checked_sub(self.limits.files.max(1).into()) {
-            // It is gone already if an earlier try got this far.
-            let _ = fs::remove_file(format::file_path(&self.dir, oldest));
-        }
-        self.file = create_file(&self.dir, next)?;
-        (self.number, self.length) = (next, FIRST_ENTRY);
+        // The names tell the order, so two files in one second must not share one.
+        self.rotated_at = Timestamp::now().as_second().max(self.rotated_at + 1);
+        let time = Timestamp::from_second(self.rotated_at).map_err(io::Error::other)?.strftime("%Y%m%d-%H%M%S");
+        // It is gone already if an earlier try got this far.
+        ignore_missing(fs::rename(&self.path, self.path.with_added_extension(time.to_string())))?;
+        let kept = self.limits.files.saturating_sub(1) as usize;
+        location::rotated(&self.path)?.iter().rev().skip(kept).rev().try_for_each(fs::remove_file)?;
+        (self.file, self.length) = (open(&self.path)?, 0);
         Ok(())
     }
 }
 
-fn create_file(dir: &Path, number: u64) -> io::Result<File> {
-    let mut file = File::create(format::file_path(dir, number))?;
-    file.write_all(MAGIC)?;
-    Ok(file)
-}
-
-/// Cuts between lines where it can, so that rotation does not leave half a line at the start of the log.
-fn entry_length(data: &[u8]) -> usize {
-    if data.len() <= MAX_DATA_BYTES {
-        return data.len();
-    }
-    data[..MAX_DATA_BYTES].iter().rposition(|&byte| byte == b'\n').map_or(MAX_DATA_BYTES, |newline| newline + 1)
+pub(super) fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(false).mode(0o640).open(path)
 }

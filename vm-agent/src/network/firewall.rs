@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio::sync::OnceCell;
-use vm_agent_proto::v1::Container;
+use vm_agent_proto::v1::{Container, NetworkCounters};
 
 use super::dialer::Dialer;
 use super::error::NetworkError;
@@ -40,6 +40,12 @@ impl Firewall {
 
     pub fn dialer(&self, host_network: bool) -> Dialer {
         Dialer { namespace: self.namespace.clone().filter(|_| !host_network) }
+    }
+
+    /// What the pod has received and sent.
+    pub fn counters(&self, host_network: bool) -> Option<[NetworkCounters; 2]> {
+        let text = self.settings.as_ref().and_then(|_| std::fs::read_to_string("/proc/net/dev").ok())?;
+        super::counters::parse(&text, self.namespace.is_some() && !host_network)
     }
 
     /// A sentence for each port that the container declares and the instance keeps.

@@ -2,6 +2,7 @@
 //!
 //! Each change of the rules is one transaction. Rule text is built only from parsed addresses and numbers.
 
+mod counters;
 mod dialer;
 mod error;
 mod firewall;

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::mpsc;
 use vm_agent_proto::v1::session_input::Input;
 use vm_agent_proto::v1::session_output::Output;
-use vm_agent_proto::v1::{Container, Mount, PodSpec, ServiceChanges, SessionStart};
+use vm_agent_proto::v1::{CgroupUsage, Container, Mount, PodSpec, ServiceChanges, SessionStart};
 
 /// Starts and finds the runs of one pod.
 #[async_trait]
@@ -238,6 +238,8 @@ pub struct Usage {
     pub cpu_nanos: u64,
     /// Memory that cannot simply be reclaimed.
     pub memory_working_set_bytes: u64,
+    /// More, for a run that has a cgroup.
+    pub cgroup: Option<CgroupUsage>,
 }
 
 /// An exec or an attachment. Both channels are bounded.

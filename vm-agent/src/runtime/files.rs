@@ -94,6 +94,7 @@ impl RunFiles {
     }
 
     pub fn delete(&self) -> io::Result<()> {
+        crate::logs::remove_elsewhere(&self.log())?;
         ignore_missing(fs::remove_dir_all(&self.bundle))?;
         ignore_missing(fs::remove_dir_all(&self.state))
     }

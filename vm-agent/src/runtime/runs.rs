@@ -25,6 +25,7 @@ use crate::blocking::blocking;
 use crate::dns_label::is_dns_label;
 use crate::files::create_passable_dir;
 use crate::keyed_mutex::KeyedMutex;
+use crate::logs;
 use crate::time::now;
 
 /// How long a killed run's monitor gets to clean up before the agent does so itself.
@@ -108,13 +109,19 @@ impl Runs {
     }
 
     async fn launch(&self, request: StartRequest, files: RunFiles) -> Result<StartRecord, Error> {
-        let log_limits = self.settings.log_limits;
+        let (log_limits, log_dir) = (self.settings.log_limits, self.settings.log_dir.clone());
         let prepared = files.clone();
         let prepare = move |backend: &dyn Backend| {
             prepared.create().map_err(Error::io("create the container's directories"))?;
+            let (launcher, container_id) = (backend.prepare_run(&request, &prepared)?, container_id(&request));
+            if let Some(root) = log_dir {
+                let run = (&*request.id.container, request.id.attempt);
+                logs::place_as_kubelet(&prepared.log(), &root, &request.pod, run, &container_id)
+                    .map_err(Error::io("create the container's log"))?;
+            }
             let plan = Plan {
-                launcher: backend.prepare_run(&request, &prepared)?,
-                container_id: container_id(&request),
+                launcher,
+                container_id,
                 stop_signal: stop_signal::of(&request)?,
                 stdin: request.container.stdin,
                 stdin_once: request.container.stdin_once,

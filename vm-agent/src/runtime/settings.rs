@@ -25,6 +25,10 @@ pub struct Settings {
     pub cdi_dirs: Vec<PathBuf>,
     /// Bounds each run's log.
     pub log_limits: crate::logs::Limits,
+    /// Logs go to `pods` and `containers` in this directory, as a kubelet's do in `/var/log`. With none they stay in `state_dir`.
+    pub log_dir: Option<PathBuf>,
+    /// That of containers.
+    pub oom_score_adj: i32,
 }
 
 impl Settings {
@@ -43,6 +47,8 @@ impl Settings {
             seccomp_dir: "/var/lib/kubelet/seccomp".into(),
             cdi_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
             log_limits: crate::logs::Limits::default(),
+            log_dir: None,
+            oom_score_adj: super::os::POD_OOM_SCORE_ADJ,
         })
     }
 }

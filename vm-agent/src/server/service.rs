@@ -14,10 +14,11 @@ use vm_agent_proto::v1::{self, Empty};
 
 use super::streams::{self, Replies};
 use crate::blocking::blocking;
+use crate::daemon_sets::DaemonSets;
 use crate::error_chain::error_chain;
 use crate::supervisor::{self, Host, NetworkState, Refusal, RequestError, Supervisor};
 use crate::tls::{Identity, IdentityError};
-use crate::{logs, time};
+use crate::{disk_use, logs, time};
 
 const MAX_PULLED_IMAGES: usize = 256;
 /// An NFS server that hangs must not cost the other figures.
@@ -30,29 +31,19 @@ pub(crate) struct Service {
     identity: Arc<Identity>,
     supervisor: Supervisor,
     host: Arc<Host>,
+    daemon_sets: Arc<DaemonSets>,
     pulled: Mutex<BTreeSet<String>>,
     /// Ends the `SyncServices` call in force.
     services_call: Mutex<CancellationToken>,
 }
 
 impl Service {
-    pub fn new(instance_id: String, identity: Arc<Identity>, supervisor: Supervisor, host: Arc<Host>) -> Self {
-        Self { instance_id, identity, supervisor, host, pulled: Mutex::default(), services_call: Mutex::default() }
+    pub fn new(instance_id: String, identity: Arc<Identity>, supervisor: Supervisor, host: Arc<Host>, daemon_sets: Arc<DaemonSets>) -> Self {
+        Self { instance_id, identity, supervisor, host, daemon_sets, pulled: Mutex::default(), services_call: Mutex::default() }
     }
 
     async fn ask(&self, request: supervisor::Request) -> Reply<Empty> {
-        self.supervisor.request(request).await.map(|()| Response::new(Empty {})).map_err(|error| {
-            let code = match &error {
-                RequestError::Refused(Refusal::Taken | Refusal::Unclaimed | Refusal::Interrupted) => {
-                    Code::FailedPrecondition
-                }
-                RequestError::Refused(Refusal::Older { .. } | Refusal::Differs(_)) => Code::Aborted,
-                RequestError::Refused(Refusal::Invalid(_)) => Code::InvalidArgument,
-                RequestError::State(_) => Code::Internal,
-                RequestError::ShuttingDown => Code::Unavailable,
-            };
-            Status::new(code, error_chain(&error))
-        })
+        answer(self.supervisor.request(request).await)
     }
 
     async fn pull(&self, image: &v1::Image) -> Result<(), Status> {
@@ -68,9 +59,23 @@ impl Service {
     }
 }
 
+fn answer(outcome: Result<(), RequestError>) -> Reply<Empty> {
+    outcome.map(|()| Response::new(Empty {})).map_err(|error| {
+        let code = match &error {
+            RequestError::Refused(Refusal::Taken | Refusal::Unclaimed | Refusal::Interrupted) => Code::FailedPrecondition,
+            RequestError::Refused(Refusal::Older { .. } | Refusal::Differs(_)) => Code::Aborted,
+            RequestError::Refused(Refusal::Invalid(_)) => Code::InvalidArgument,
+            RequestError::State(_) => Code::Internal,
+            RequestError::ShuttingDown => Code::Unavailable,
+        };
+        Status::new(code, error_chain(&error))
+    })
+}
+
 #[async_trait::async_trait]
 impl v1::agent_server::Agent for Service {
     type WatchStatusStream = Replies<v1::PodStatus>;
+    type WatchDaemonSetsStream = Replies<v1::DaemonSetStatuses>;
     type ReadLogStream = Replies<v1::LogBatch>;
     type SessionStream = Replies<v1::SessionOutput>;
     type ForwardStream = Replies<v1::Chunk>;
@@ -162,8 +167,16 @@ impl v1::agent_server::Agent for Service {
     }
 
     async fn read_log(&self, request: Request<v1::LogRequest>) -> Reply<Self::ReadLogStream> {
-        let (request, view) = (request.into_inner(), self.supervisor.view());
-        let (name, runs) = (&request.container, view.containers.get(&request.container));
+        let request = request.into_inner();
+        let (supervisor, host) = match &*request.daemon_set {
+            "" => (self.supervisor.clone(), self.host.clone()),
+            name => (self.daemon_sets.pod_of(name))
+                .ok_or_else(|| Status::not_found(format!("the DaemonSet {name:?} has no pod on this instance")))?,
+        };
+        let view = supervisor.view();
+        let first = view.spec.containers.iter().find(|it| it.kind() == v1::ContainerKind::App);
+        let name = first.filter(|_| request.container.is_empty()).map_or(&request.container, |it| &it.name);
+        let runs = view.containers.get(name);
         let (id, live) = if request.previous {
             let missing = || Status::not_found(format!("previous terminated container {name:?} not found"));
             (runs.and_then(|runs| runs.last.as_ref()).ok_or_else(missing)?, None)
@@ -176,7 +189,7 @@ impl v1::agent_server::Agent for Service {
                 run.wait().await;
             }
         };
-        let batches = logs::read(self.host.runtime.log_dir(id), &request, ended);
+        let batches = logs::read(host.runtime.log_dir(id), &request, ended);
         Ok(Response::new(batches.map_err(|error| Status::internal(format!("cannot read the log: {error}"))).boxed()))
     }
 
@@ -200,13 +213,24 @@ impl v1::agent_server::Agent for Service {
                 started_at: run.started_at(),
                 cpu_nanos: usage.cpu_nanos,
                 memory_working_set_bytes: usage.memory_working_set_bytes,
+                cgroup: usage.cgroup,
             })
         });
         let containers = join_all(readings.collect::<Vec<_>>()).await.into_iter().flatten().collect();
         let cpu_nanos = self.host.runtime.pod_cpu_nanos().await;
         let (host, time) = (self.host.clone(), time::now());
+        let [received, sent] = host.firewall.counters(view.spec.host_network).map_or([None; 2], |both| both.map(Some));
+        let disk = disk_use::of_file_system("", &host.state_dir);
         let volumes = tokio::time::timeout(VOLUME_USAGE_LIMIT, blocking(move || host.volumes.usage(&view.spec))).await;
-        Ok(Response::new(v1::Usage { time, containers, cpu_nanos, volumes: volumes.unwrap_or_default() }))
+        Ok(Response::new(v1::Usage { time, containers, cpu_nanos, volumes: volumes.unwrap_or_default(), disk, received, sent }))
+    }
+
+    async fn apply_daemon_sets(&self, request: Request<v1::DaemonSetPods>) -> Reply<Empty> {
+        answer(self.daemon_sets.apply(request.into_inner()).map_err(Into::into))
+    }
+
+    async fn watch_daemon_sets(&self, _: Request<Empty>) -> Reply<Self::WatchDaemonSetsStream> {
+        Ok(Response::new(WatchStream::new(self.daemon_sets.watch()).map(Ok).boxed()))
     }
 
     async fn release_volumes(&self, request: Request<v1::StopRequest>) -> Reply<Empty> {

@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use vm_agent_proto::v1::{Container, ContainerKind, PodSpec};
 
 use crate::disk_use::used;
+use crate::logs;
 use crate::quantity::quantity;
 
-/// Why the pod must be evicted, if it must. `runs` has each running container's directory.
-pub(super) fn over_limit(spec: &PodSpec, runs: &BTreeMap<String, PathBuf>, empty_dirs: &[PathBuf]) -> Option<String> {
+/// Why the pod must be evicted, if it must. `runs` has each running container's directory, and that of its log.
+pub(super) fn over_limit(spec: &PodSpec, runs: &BTreeMap<String, [PathBuf; 2]>, empty_dirs: &[PathBuf]) -> Option<String> {
     let total_limit = Some(total_limit(spec)).filter(|limit| *limit > 0)?;
     let mut total: u64 = empty_dirs.iter().map(|dir| used(dir, total_limit)).sum();
     for container in &spec.containers {
-        let (own, limit) = (runs.get(&container.name).map_or(0, |dir| used(dir, total_limit)), limit(container));
+        let own = runs.get(&container.name).map_or(0, |[dir, log]| used(dir, total_limit) + logs::bytes_elsewhere(log));
+        let limit = limit(container);
         if limit > 0 && own > limit {
             let (name, limit) = (&container.name, quantity(limit));
             return Some(format!("Container {name} exceeded its local ephemeral storage limit {limit:?}. "));
@@ -63,7 +65,7 @@ mod tests {
             container("b", ContainerKind::App, 2),
         ];
         let spec = PodSpec { containers: containers.into(), ..PodSpec::default() };
-        let runs = BTreeMap::from([("a".into(), a.path().into()), ("b".into(), b.path().into())]);
+        let runs = BTreeMap::from([("a", &a), ("b", &b)].map(|(name, dir)| (name.into(), [(); 2].map(|()| dir.path().into()))));
         let after_writing = |dir: &tempfile::TempDir, kibibytes: usize| {
             std::fs::write(dir.path().join("file"), vec![1; kibibytes << 10]).unwrap();
             over_limit(&spec, &runs, &[volume.path().into()]).unwrap_or_default()

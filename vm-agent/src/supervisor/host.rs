@@ -74,7 +74,8 @@ impl Host {
         blocking(move || {
             let free = rustix::fs::statvfs(&self.state_dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
             let full = free.is_ok_and(|free| free < LEAST_FREE_BYTES);
-            let runs = live.iter().map(|id| (id.container.clone(), self.runtime.disk_dir(id))).collect();
+            let dirs = |id| [self.runtime.disk_dir(id), self.runtime.log_dir(id)];
+            let runs = live.iter().map(|id| (id.container.clone(), dirs(id))).collect();
             let over_limit = (self.volumes.over_limit(&spec))
                 .or_else(|| eviction::over_limit(&spec, &runs, &self.volumes.empty_dirs_on_disk(&spec)));
             Outcome::Inspected { disk_full: full, over_limit, exhausted }

@@ -9,6 +9,6 @@ mod model;
 mod recovery;
 
 pub(crate) use self::executor::Executor;
-pub(crate) use self::handle::{Request, RequestError, Supervisor};
+pub(crate) use self::handle::{Request, RequestError, Supervisor, View};
 pub(crate) use self::host::Host;
 pub(crate) use self::model::{NetworkState, Refusal};

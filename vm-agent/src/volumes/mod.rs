@@ -194,7 +194,8 @@ impl Volumes {
             Some(Source::Ebs(ebs)) => !ebs.raw,
             source => matches!(source, Some(Source::Nfs(_))),
         });
-        measured.filter_map(|volume| persistent::usage(&volume.name, &self.path(volume).ok()?)).collect()
+        let mounted = |volume| self.path(volume).ok().filter(|path| mounting::is_mounted(path).unwrap_or(false));
+        measured.filter_map(|volume| disk_use::of_file_system(&volume.name, &mounted(volume)?)).collect()
     }
 
     /// The work of writing out what is cached for the EBS volumes.

@@ -156,6 +156,14 @@ impl Agent for GrpcAgent {
     async fn release_volumes(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError> {
         self.fenced()?.release_volumes(stop_request(pod, grace)).await.map(drop).map_err(classify)
     }
+
+    async fn apply_daemon_sets(&self, pods: v1::DaemonSetPods) -> Result<(), AgentError> {
+        quick(self.fenced()?.apply_daemon_sets(pods)).await.map(drop)
+    }
+
+    async fn watch_daemon_sets(&self) -> Result<Replies<v1::DaemonSetStatuses>, AgentError> {
+        quick(self.control.clone().watch_daemon_sets(v1::Empty {})).await.map(replies)
+    }
 }
 
 fn stop_request(pod: &PodUid, grace: Duration) -> v1::StopRequest {

@@ -80,7 +80,7 @@ impl Model {
     fn keep_for_returning_pods(&mut self) {
         let (specs, awaits_pods) = (std::mem::take(&mut self.pending.left_specs), self.restart.awaits_pods());
         let is_expected = |it: &&Unclaimed| {
-            (it.is_adopted && (awaits_pods || self.catalog.lacks_image(&it.class)))
+            (it.is_adopted && (awaits_pods || self.catalog.awaits_lookup(&it.class)))
                 || (matches!(it.stage, Stage::Starting | Stage::Booting) && specs.contains(&it.spec_hash))
         };
         let kept = self.instances.unclaimed().filter(|it| it.kept_until <= self.now).filter(is_expected);

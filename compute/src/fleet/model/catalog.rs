@@ -1,6 +1,6 @@
 //! The classes and EC2's instance types, with each class resolved for each node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -9,7 +9,7 @@ use provider_core::pod::Cause;
 
 use crate::class::{
     ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, KnownImages, Pool, ResolvedClass,
-    annotations, image_parameters,
+    annotations, image_parameters, DaemonSetName, KnownDaemonSets, Lookup, with_daemon_sets,
 };
 use crate::ec2::InstanceType;
 use crate::settings::FleetSettings;
@@ -30,6 +30,7 @@ impl Class {
     pub fn error(&self) -> Option<&ClassError> {
         let mut errors = self.by_node.values().filter_map(|resolved| resolved.as_ref().err());
         let mistake = errors.clone().find(|error| matches!(error, ClassError::Invalid(_)));
+        let mistake = mistake.or(errors.clone().find(|error| matches!(error, ClassError::DaemonSetUnusable(_))));
         mistake.or(errors.next().filter(|_| !self.by_node.values().any(Result::is_ok)))
     }
 }
@@ -41,6 +42,7 @@ pub struct Catalog {
     pub zones: BTreeMap<SubnetId, String>,
     pub types: Option<InstanceTypes>,
     images: KnownImages,
+    pub daemon_sets: KnownDaemonSets,
     pub has_classes: bool,
     pub class_error: Option<Cause>,
     pub namespace_error: Option<Cause>,
@@ -59,6 +61,7 @@ impl Catalog {
             zones,
             types,
             images: KnownImages::new(),
+            daemon_sets: KnownDaemonSets::new(),
             has_classes,
             class_error,
             type_error,
@@ -144,9 +147,20 @@ impl Catalog {
         self.images != before
     }
 
-    pub fn lacks_image(&self, class: &str) -> bool {
+    pub fn daemon_set_names(&self) -> BTreeSet<DaemonSetName> {
+        self.classes.values().flat_map(|class| &class.spec).flat_map(|spec| spec.daemon_sets.clone()).collect()
+    }
+
+    /// With no lookup, it is no longer followed.
+    pub fn set_daemon_set(&mut self, name: DaemonSetName, lookup: Option<Lookup>) {
+        self.daemon_sets.remove(&name);
+        self.daemon_sets.extend(lookup.map(|lookup| (name, lookup)));
+        self.resolve_all();
+    }
+
+    pub fn awaits_lookup(&self, class: &str) -> bool {
         let resolved = self.classes.get(class).into_iter().flat_map(|class| class.by_node.values());
-        resolved.into_iter().any(|it| matches!(it, Err(ClassError::ImageUnknown(_))))
+        resolved.into_iter().any(|it| matches!(it, Err(ClassError::ImageUnknown(_) | ClassError::DaemonSetUnusable(None))))
     }
 
     fn resolve_all(&mut self) {
@@ -164,7 +178,7 @@ impl Catalog {
             images: &self.images,
         };
         let for_node = |node| match &class.spec {
-            Ok(spec) => ResolvedClass::new(name, spec, node, environment).map(Arc::new),
+            Ok(spec) => ResolvedClass::new(name, &with_daemon_sets(spec, node, &self.daemon_sets)?, node, environment).map(Arc::new),
             Err(why) => Err(ClassError::Invalid(why.clone())),
         };
         let by_node = self.settings.nodes.iter().map(|node| (node.name.clone(), for_node(node))).collect();

@@ -163,7 +163,9 @@ impl Model {
         let name = &self.instances.get(id)?.observed.instance_type;
         let instance_type = self.catalog.types.as_ref()?.iter().find(|known| known.name == *name)?;
         let class = self.catalog.classes.get(self.catalog.class_of(pod)).and_then(|class| class.spec.as_ref().ok());
-        crate::class::allocatable(instance_type, class.map(|spec| spec.overhead).unwrap_or_default())
+        let resolved = self.catalog.resolved(self.catalog.class_of(pod), node_group(node_name(pod)));
+        let overhead = resolved.ok().map(|it| it.overhead()).or(class.map(|spec| spec.overhead));
+        crate::class::allocatable(instance_type, overhead.unwrap_or_default())
     }
 
     /// Gives up the pod's place, and an instance that was not handed over.

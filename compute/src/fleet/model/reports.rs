@@ -1,17 +1,17 @@
 //! Takes in the classes and instance types, and says what the classes and instances are doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use provider_core::pod::Cause;
-use provider_core::{Change, NodeTopology, SubnetId, VirtualNode};
+use provider_core::{Change, InstanceId, NodeTopology, SubnetId, VirtualNode};
 
 use super::catalog::Class;
 use super::effects::Effect;
 use super::instances::{ManagedInstance, Role};
 use super::planner::Stage;
 use super::state::Model;
-use crate::class::{ClassError, ClassUsage, Classes, InstanceClassStatus, KnownImages};
+use crate::class::{ClassError, ClassUsage, Classes, InstanceClassStatus, KnownImages, DaemonSetName, KnownDaemonSets, Lookup};
 use crate::ec2::InstanceType;
 use crate::fleet::metrics::Readings;
 use crate::fleet::status::{FleetStatus, InstancePhase, InstanceStatus};
@@ -48,6 +48,22 @@ impl Model {
         if self.catalog.set_images(images) {
             self.effects.push(Effect::WakeAllPods);
         }
+    }
+
+    pub fn daemon_set_names(&self) -> BTreeSet<DaemonSetName> {
+        self.catalog.daemon_set_names()
+    }
+
+    pub fn daemon_set_read(&mut self, name: DaemonSetName, lookup: Option<Lookup>) {
+        self.catalog.set_daemon_set(name, lookup);
+        self.effects.push(Effect::WakeAllPods);
+    }
+
+    /// Those of an instance's class; `None` until they are known.
+    pub fn daemon_sets_of(&self, id: &InstanceId) -> Option<KnownDaemonSets> {
+        let class = &self.instances.get(id).filter(|_| self.catalog.has_classes)?.owner.class;
+        let names = self.catalog.classes.get(class).into_iter().flat_map(|it| &it.spec).flat_map(|it| &it.daemon_sets);
+        names.map(|name| Some((name.clone(), self.catalog.daemon_sets.get(name)?.clone()))).collect()
     }
 
     pub fn await_namespaces(&mut self) {

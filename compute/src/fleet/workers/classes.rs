@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
 use provider_core::pod::Cause;
 use provider_core::{Watch, error_chain};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_stream::StreamMap;
 
 use super::context::{Context, RETRY};
-use crate::class::{KnownImages, ParameterStore, annotations, look_up};
+use crate::class::{DaemonSetSource, KnownImages, ParameterStore, annotations, look_up};
 use crate::ec2::explain;
 use crate::fleet::model::Model;
 
@@ -77,6 +78,27 @@ pub async fn look_up_images(context: Arc<Context>, store: Option<Arc<dyn Paramet
         let _ = timeout_at(due, changes.changed()).await;
         // Each new namespace is a change too.
         sleep(Duration::from_millis(100)).await;
+    }
+}
+
+pub async fn watch_daemon_sets(context: Arc<Context>, source: Option<Arc<dyn DaemonSetSource>>) {
+    let (controller, mut watches) = (&context.controller, StreamMap::new());
+    let mut changes = controller.watch_all_pods();
+    loop {
+        let named = controller.read(Model::daemon_set_names);
+        for name in watches.keys().filter(|name| !named.contains(name)).cloned().collect::<Vec<_>>() {
+            watches.remove(&name);
+            controller.update(|model| model.daemon_set_read(name, None));
+        }
+        for name in named.into_iter().filter(|name| !watches.contains_key(name)).collect::<Vec<_>>() {
+            let refusal = || stream::iter([Err("this controller runs none".into())]).chain(stream::pending()).boxed();
+            watches.insert(name.clone(), source.as_ref().map_or_else(refusal, |source| source.watch(&name)));
+        }
+        tokio::select! {
+            biased;
+            Some((name, lookup)) = watches.next() => controller.update(|model| model.daemon_set_read(name, Some(lookup))),
+            _ = changes.changed() => {}
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::{
 use provider_core::pod::{ContainerKind, ResolvedContainer, ServiceLinks};
 use vm_agent_proto::v1;
 
-use super::{cause, image, parse_restart_policy, probes, refusal, unsigned, variable};
+use super::{cause, image, parse_restart_policy, probes, unsigned, variable};
+use crate::refusal;
 
 pub(super) fn build(
     resolved: &ResolvedContainer,

@@ -3,7 +3,6 @@
 mod container;
 mod image;
 mod probes;
-mod refusal;
 pub(super) mod resources;
 #[cfg(test)]
 mod tests;
@@ -15,8 +14,6 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec, Volume};
 use provider_core::Instance;
 use provider_core::pod::{Cause, ContainerKind, DesiredPod, ResolvedContainer, recorded_containers};
 use vm_agent_proto::v1;
-
-pub(super) use refusal::{lacks_credentials, refusal};
 
 use crate::untrusted::nanos;
 use crate::volumes::PodVolume;

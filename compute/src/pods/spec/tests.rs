@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 use vm_agent_proto::v1::action::Kind;
 
 use super::*;
+use crate::refusal::refusal;
 use crate::pods::fixtures::{desired, instance, pod};
 
 fn built(spec: Value) -> v1::PodSpec {

@@ -5,7 +5,8 @@ use provider_core::ParsedQuantity;
 use provider_core::pod::{Cause, PodInputs, VolumeFile};
 use vm_agent_proto::v1::{self, HostPathKind, volume::Source};
 
-use super::{cause, image, refusal};
+use super::{cause, image};
+use crate::refusal;
 use crate::volumes::{PodVolume, is_persistent};
 
 /// A refused container uses none: a volume that cannot be set up would keep all others from restarting.

@@ -40,14 +40,14 @@ pub struct Report {
     /// The instances that no pod has: the pools, and launches under way.
     pub spare_instances: Vec<SpareRow>,
     pub pods: Vec<PodRow>,
-    /// Nodes and instances whose ownership needs a look.
+    /// Nodes and instances whose ownership needs a look, and pods beside which a DaemonSet has trouble.
     pub problems: Vec<ProblemRow>,
 }
 
 #[derive(Serialize)]
 pub struct ProblemRow {
     pub subject: String,
-    pub problem: &'static str,
+    pub problem: String,
 }
 
 #[derive(Serialize)]
@@ -189,8 +189,14 @@ fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
     ];
     kinds
         .into_iter()
-        .flat_map(|(all, problem)| all.into_iter().map(move |subject| ProblemRow { subject, problem }))
+        .flat_map(|(all, problem)| all.into_iter().map(move |subject| ProblemRow { subject, problem: problem.into() }))
+        .chain(sources.pods.iter().filter_map(daemon_set_problem))
         .collect()
+}
+
+fn daemon_set_problem(pod: &Pod) -> Option<ProblemRow> {
+    let text = pod.annotations().get(annotations::DAEMON_SETS).filter(|text| !text.is_empty() && !is_terminal(pod))?;
+    Some(ProblemRow { subject: format!("{}/{}", pod.namespace()?, pod.name_any()), problem: format!("DaemonSet {text}") })
 }
 
 pub fn is_ready(node: &Node) -> bool {

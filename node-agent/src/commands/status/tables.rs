@@ -67,7 +67,7 @@ pub fn render(report: &Report, now: Timestamp) -> Result<String> {
             pods,
         )?,
         table(["VOLUME", "POD", "INSTANCE"], volumes)?,
-        table(["RESOURCE", "PROBLEM"], problems.iter().map(|it| [it.subject.clone(), it.problem.to_owned()]))?,
+        table(["RESOURCE", "PROBLEM"], problems.iter().map(|it| [it.subject.clone(), it.problem.clone()]))?,
     ];
     let head = format!("{installation} of cluster {cluster}; leader: {}\n", leader.as_deref().unwrap_or("none"));
     let filled = sections.into_iter().filter(|section| section.lines().count() > 1);

@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::ContainerStatus;
 
 use super::context::ApiContext;
 use super::error::HttpError;
-use super::pods::ContainerPath;
+use super::pods::{ContainerPath, KnownPod};
 use super::query::Query;
 use crate::error_chain;
 use crate::kubelet::status::has_run;
@@ -31,18 +31,24 @@ pub(super) async fn container_logs(
 ) -> Result<Response, HttpError> {
     let (options, format) = parse_options(&Query::of(&uri), context.clock.now())?;
     let pod = context.pods.find(&path.pod).await?;
-    let (container, name) = (&path.container, &path.pod.name);
-    if !pod.has_container(container) {
-        return Err(HttpError::new(
-            StatusCode::NOT_FOUND,
-            format!("container {container:?} not found in pod {name:?}"),
-        ));
-    }
-    let status = context.pods.container_status(&pod, container).await?.unwrap_or_default();
-    check_has_run(&status, options.previous, container, name).map_err(HttpError::bad_request)?;
+    let container = if options.daemon_set.is_some() {
+        // A path has no empty part, and no container has this name.
+        path.container.strip_prefix('-').unwrap_or(&path.container)
+    } else {
+        check_container(&context, &pod, &path, options.previous).await.map(|()| &*path.container)?
+    };
     let records = context.pods.lifecycle.logs(&pod.uid, container, options).await?;
     let body = Body::from_stream(format.render(records).chain(flush()).map(Ok::<_, Infallible>));
     Ok(([(header::CONTENT_TYPE, "text/plain")], body).into_response())
+}
+
+async fn check_container(context: &ApiContext, pod: &KnownPod, path: &ContainerPath, previous: bool) -> Result<(), HttpError> {
+    let (container, name) = (&path.container, &path.pod.name);
+    if !pod.has_container(container) {
+        return Err(HttpError::new(StatusCode::NOT_FOUND, format!("container {container:?} not found in pod {name:?}")));
+    }
+    let status = context.pods.container_status(pod, container).await?.unwrap_or_default();
+    check_has_run(&status, previous, container, name).map_err(HttpError::bad_request)
 }
 
 /// Sends what is buffered ahead of the body's end. For a WebSocket client, the API server drops bytes that reach it
@@ -66,7 +72,9 @@ fn parse_options(query: &Query, now: Timestamp) -> Result<(LogOptions, Format), 
         return invalid("this node keeps stdout and stderr together, so stream must be All");
     }
     let tail_lines = query.parse("tailLines", "a number from 0 up")?;
-    let options = LogOptions { previous: query.flag("previous"), follow: query.flag("follow"), tail_lines, since };
+    // The API server passes no such parameter on from `pods/log`, so it takes the right to `nodes/proxy`.
+    let daemon_set = query.all("daemonSet").next().map(ToString::to_string);
+    let options = LogOptions { previous: query.flag("previous"), follow: query.flag("follow"), tail_lines, since, daemon_set };
     let limit = query.parse::<NonZeroU64>("limitBytes", "a number above 0")?;
     let bytes_left = limit.map_or(u64::MAX, NonZeroU64::get);
     Ok((options, Format { timestamps: query.flag("timestamps"), bytes_left, mid_line: false }))
@@ -172,7 +180,7 @@ mod tests {
     #[test]
     fn options_are_read_and_bad_ones_named() {
         let since = Timestamp::from_second(70).ok();
-        let all = LogOptions { previous: true, follow: true, tail_lines: Some(0), since };
+        let all = LogOptions { previous: true, follow: true, tail_lines: Some(0), since, daemon_set: None };
         assert_eq!(parse("previous=true&follow=1&tailLines=0&sinceSeconds=30").unwrap().0, all);
         assert_eq!(parse("sinceTime=1970-01-01T01:01:10%2B01:00").unwrap().0.since, since);
         assert_eq!(parse("follow=false&sinceSeconds=9223372036854775807").unwrap().0, LogOptions::default());

@@ -13,7 +13,8 @@ use serde::Serialize;
 use super::context::ApiContext;
 use super::error::HttpError;
 use super::logs;
-use super::stats::exposition;
+use super::stats::collector::Reading;
+use super::stats::{cadvisor, exposition, kubelet_metrics};
 use super::streaming::{forward, session};
 
 pub(super) fn routes() -> Router<Arc<ApiContext>> {
@@ -25,7 +26,9 @@ pub(super) fn routes() -> Router<Arc<ApiContext>> {
         .route("/pods", get(list_pods))
         .route("/pods/", get(list_pods))
         .route("/stats/summary", get(summary))
-        .route("/metrics/resource", get(resource_metrics))
+        .route("/metrics", get(|context| metrics(context, kubelet_metrics::render)))
+        .route("/metrics/cadvisor", get(|context| metrics(context, cadvisor::render)))
+        .route("/metrics/resource", get(|context| metrics(context, |it| exposition::render(&it.summary, it.incomplete))))
         .route("/containerLogs/{namespace}/{name}/{container}", get(logs::container_logs))
         .route("/exec/{namespace}/{name}/{container}", exec.clone())
         .route("/exec/{namespace}/{name}/{uid}/{container}", exec)
@@ -54,8 +57,7 @@ async fn summary(State(context): State<Arc<ApiContext>>) -> Result<Response, Htt
     Ok(Json(&context.usage.read(&context.pods).await?.summary).into_response())
 }
 
-async fn resource_metrics(State(context): State<Arc<ApiContext>>) -> Result<Response, HttpError> {
-    let reading = context.usage.read(&context.pods).await?;
-    let text = exposition::render(&reading.summary, reading.incomplete);
+async fn metrics(State(context): State<Arc<ApiContext>>, render: fn(&Reading) -> String) -> Result<Response, HttpError> {
+    let text = render(&*context.usage.read(&context.pods).await?);
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }

@@ -67,6 +67,8 @@ impl InputStore {
 #[derive(Default)]
 pub(super) struct InputResolver {
     environment: Arc<Environment>,
+    /// The API server does not have the pod, so no token can be bound to it.
+    is_unlisted: bool,
     // Lists, as a map's smallest node has room for eleven entries and most pods need one.
     objects: Vec<(ObjectKey, Subscription<Option<Arc<ObjectData>>>)>,
     tokens: Vec<(TokenKey, Subscription<Bytes>)>,
@@ -86,6 +88,10 @@ pub(super) struct InputResolver {
 impl InputResolver {
     pub(super) fn new(environment: Arc<Environment>) -> Self {
         Self { environment, ..Self::default() }
+    }
+
+    pub(super) fn for_unlisted_pod(environment: Arc<Environment>) -> Self {
+        Self { is_unlisted: true, ..Self::new(environment) }
     }
 
     /// The inputs as far as they are known, and the warnings that are new. It waits for nothing, and returns the same
@@ -177,7 +183,7 @@ impl InputResolver {
         self.follows_services = !has_all_run || !matches!(service_env, FetchState::Ready(_));
         Sources {
             objects: read_all(&mut self.objects, references.objects, |key| store.objects.subscribe(namespace, key)),
-            tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key)),
+            tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key, !self.is_unlisted)),
             service_env,
             env_requests: self.answered.clone(),
         }

@@ -38,6 +38,7 @@ struct Subject {
     namespace: String,
     account: String,
     pod_name: String,
+    /// With none, the token is bound to no pod.
     pod_uid: Option<String>,
     key: TokenKey,
 }
@@ -52,13 +53,13 @@ impl Tokens {
         }
     }
 
-    pub(super) fn subscribe(&self, pod: &Pod, key: &TokenKey) -> Subscription<Bytes> {
+    pub(super) fn subscribe(&self, pod: &Pod, key: &TokenKey, is_bound: bool) -> Subscription<Bytes> {
         let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.clone());
         let subject = Subject {
             namespace: pod.namespace().unwrap_or_default(),
             account: account.unwrap_or_else(|| "default".into()),
             pod_name: pod.name_any(),
-            pod_uid: pod.uid(),
+            pod_uid: is_bound.then(|| pod.uid().unwrap_or_default()),
             key: key.clone(),
         };
         let is_urgent = Phase::of(pod.status.as_ref()) == Phase::Pending;
@@ -96,11 +97,11 @@ impl Tokens {
         let spec = TokenRequestSpec {
             audiences: subject.key.audience.iter().cloned().collect::<Vec<_>>().into(),
             expiration_seconds: subject.key.seconds,
-            bound_object_ref: Some(BoundObjectReference {
+            bound_object_ref: subject.pod_uid.clone().map(|uid| BoundObjectReference {
                 api_version: Some("v1".into()),
                 kind: Some("Pod".into()),
                 name: Some(subject.pod_name.clone()),
-                uid: subject.pod_uid.clone(),
+                uid: Some(uid),
             }),
             ..TokenRequestSpec::default()
         };
@@ -142,7 +143,7 @@ mod tests {
         });
         let tokens = Tokens::new(Client::new(service, "default"), clock, 1);
         let pod = serde_json::from_value(json!({ "metadata": { "name": "p", "namespace": "ns" } })).unwrap();
-        let mut subscription = tokens.subscribe(&pod, &TokenKey { audience: None, seconds: None });
+        let mut subscription = tokens.subscribe(&pod, &TokenKey { audience: None, seconds: None }, true);
         for expected in [0..1, 800..801, 1_700..1_710] {
             subscription.changed().await;
             let FetchState::Ready(token) = subscription.read() else { panic!("the token was lost") };

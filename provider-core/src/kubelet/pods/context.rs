@@ -19,7 +19,7 @@ pub(in crate::kubelet) struct WorkerContext {
     pub clock: Clock,
     pub recorder: Recorder,
     pub requests: ConcurrencyLimit,
-    pub inputs: InputStore,
+    pub inputs: Arc<InputStore>,
     pub store: Arc<PodStore>,
     pub metrics: Metrics,
 }

@@ -256,7 +256,10 @@ impl Worker {
     }
 
     async fn refuse(&mut self, pod: &Pod, cause: Cause) -> Result<Next, SyncError> {
-        let status = status::refused_status(pod, cause.clone());
+        let status = match is_of_daemon_set(pod) {
+            true => status::daemon_set_status(pod, cause.clone(), self.context.clock.now()),
+            false => status::refused_status(pod, cause.clone()),
+        };
         self.store(pod, &status, &BTreeMap::new()).await?;
         let reason = |pod: &Pod| pod.status.as_ref().and_then(|status| status.reason.clone());
         if reason(pod) != reason(&self.entry.read().pod) {
@@ -330,8 +333,8 @@ fn can_wait(pod: &Pod, report: &PodReport, next: &PodStatus) -> bool {
 
 /// Why the pod is not given to the provider. One that has started belongs to the provider whatever it has become.
 fn refusal(pod: &Pod, unknown: &UnknownFields) -> Option<Cause> {
-    let message = "a virtual node has no machine for a DaemonSet's pod to serve; keep the DaemonSet away with the node \
-                   affinity `type NotIn virtual-kubelet`";
+    let message = "nothing runs for this pod, as a virtual node has no machine; it is Ready only so that rollouts go on. \
+                   To run the DaemonSet beside each pod, name it in an InstanceClass";
     let of_daemon_set = is_of_daemon_set(pod).then(|| Cause::new("DaemonSetNotSupported", message));
     of_daemon_set.or_else(|| unknown.refusal().filter(|_| !has_started(pod)))
 }

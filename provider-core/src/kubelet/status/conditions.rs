@@ -66,6 +66,13 @@ pub(super) fn update(status: &mut PodStatus, pod: &Pod, spec: &PodSpec, report: 
     status.conditions = Some(conditions.list);
 }
 
+pub(super) fn set_ready(status: &mut PodStatus, pod: &Pod, is_ready: bool, cause: Cause, now: Timestamp) {
+    let list = status.conditions.take().unwrap_or_default();
+    let mut conditions = Conditions { list, generation: pod.metadata.generation, now };
+    conditions.set(READY, is_ready, Some(cause));
+    status.conditions = Some(conditions.list);
+}
+
 fn unready_containers(spec: &PodSpec, status: &PodStatus) -> Option<Cause> {
     let sidecars = status.init_container_statuses.iter().flatten().filter(|init| is_sidecar(spec, &init.name));
     let all = sidecars.chain(status.container_statuses.iter().flatten());

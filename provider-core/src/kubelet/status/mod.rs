@@ -68,6 +68,18 @@ pub(super) fn refused_status(pod: &Pod, cause: Cause) -> PodStatus {
     status
 }
 
+/// The status of the pod that a DaemonSet makes for a virtual node. Nothing runs, but a rollout waits until it is Ready.
+/// It has no address, so no Service sends to it.
+pub(super) fn daemon_set_status(pod: &Pod, cause: Cause, now: Timestamp) -> PodStatus {
+    let mut status = refused_status(pod, cause.clone());
+    let is_live = !is_terminal(pod) && pod.metadata.deletion_timestamp.is_none();
+    if is_live {
+        status.phase = Some(Phase::Running.as_str().into());
+    }
+    conditions::set_ready(&mut status, pod, is_live, cause, whole_seconds(now));
+    status
+}
+
 /// False for a report about a machine that lost the race to be recorded, which must be ignored.
 pub(super) fn is_about_recorded_machine(pod: &Pod, report: &PodReport) -> bool {
     match (recorded_placement(pod), &report.placement) {

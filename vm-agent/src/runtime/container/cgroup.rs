@@ -6,7 +6,7 @@ use std::{fs, io};
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use vm_agent_proto::v1::Resources;
 
-use super::allocatable;
+use super::{allocatable, cgroup_usage};
 use crate::runtime::api::{Resource, RunId, Usage};
 use crate::runtime::os::counter;
 
@@ -71,7 +71,7 @@ impl Cgroups {
             let ancestors: Vec<_> = cpu.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.root)).collect();
             for dir in ancestors.into_iter().rev() {
                 // A missing controller shows as an error below, if a limit needs it.
-                for controller in ["+cpu", "+memory", "+pids"] {
+                for controller in ["+cpu", "+io", "+memory", "+pids"] {
                     let _ = fs::write(dir.join("cgroup.subtree_control"), controller);
                 }
             }
@@ -148,7 +148,9 @@ impl Cgroups {
 
     pub fn usage(&self, id: &RunId) -> io::Result<Usage> {
         let name = format!("pod/{id}");
-        Ok(Usage { memory_working_set_bytes: self.working_set(&name)?, cpu_nanos: self.cpu_nanos(&name)? })
+        let read = |controller: &str, file: &str| fs::read_to_string(self.dir(controller, &name).join(file)).unwrap_or_default();
+        let cgroup = Some(cgroup_usage::parse(self.v2, read));
+        Ok(Usage { memory_working_set_bytes: self.working_set(&name)?, cpu_nanos: self.cpu_nanos(&name)?, cgroup })
     }
 
     fn working_set(&self, name: &str) -> io::Result<u64> {
@@ -225,7 +227,8 @@ mod tests {
         fs::write(dir.join("cpu.stat"), "usage_usec 12\nuser_usec 5\n").unwrap();
         fs::write(dir.join("memory.current"), "1000\n").unwrap();
         fs::write(dir.join("memory.stat"), "inactive_anon 1\ninactive_file 300\n").unwrap();
-        assert_eq!(cgroups.usage(&id).unwrap(), Usage { cpu_nanos: 12_000, memory_working_set_bytes: 700 });
+        let usage = cgroups.usage(&id).unwrap();
+        assert_eq!((usage.cpu_nanos, usage.memory_working_set_bytes), (12_000, 700));
         assert_eq!(cgroups.oom_counter(&id), dir.join("memory.events"));
         let expected = serde_json::json!({
             "cpu": {"shares": 2, "quota": 25000, "period": 100_000},

@@ -21,6 +21,7 @@ pub(super) struct Inputs<'a> {
     pub capabilities: Capabilities,
     pub host: &'a HostAccess,
     pub cgroup: Option<Placement>,
+    pub oom_score_adj: i32,
     pub namespaces: &'a PodNamespaces,
     pub files: &'a RunFiles,
     pub pid_namespace: PidNamespace,

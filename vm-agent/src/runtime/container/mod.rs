@@ -4,6 +4,7 @@ mod allocatable;
 mod capabilities;
 mod cdi;
 mod cgroup;
+mod cgroup_usage;
 mod host;
 mod inputs;
 mod mounts;
@@ -129,6 +130,7 @@ impl Backend for Containers {
             user,
             host: &self.host,
             cgroup: self.cgroups.as_ref().map(|cgroups| cgroups.placement(id)),
+            oom_score_adj: self.settings.oom_score_adj.max(self.host.oom_score_adj),
             namespaces: &self.namespaces,
             files,
             pid_namespace: self.pid_namespace(request)?,

@@ -13,7 +13,6 @@ use oci_spec::runtime::{
 use super::inputs::{Inputs, PidNamespace};
 use super::mounts;
 use super::seccomp::{self, Profile};
-use crate::runtime::os::POD_OOM_SCORE_ADJ;
 
 const MASKED_PATHS: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats \
     /proc/sched_debug /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap /sys/firmware";
@@ -76,7 +75,7 @@ fn process(inputs: &Inputs<'_>) -> Process {
     process.set_terminal(Some(inputs.request.container.tty)).set_user(user).set_rlimits(None);
     process.set_capabilities(Some(capabilities)).set_no_new_privileges(Some(inputs.security.no_new_privileges));
     // Lowering it takes a capability that the agent may lack.
-    process.set_oom_score_adj(Some(POD_OOM_SCORE_ADJ.max(inputs.host.oom_score_adj)));
+    process.set_oom_score_adj(Some(inputs.oom_score_adj));
     process
 }
 

@@ -31,6 +31,7 @@ pub(in crate::runtime) fn usage(files: &RunFiles) -> io::Result<Usage> {
     Ok(system.processes().values().filter(belongs).fold(Usage::default(), |sum, process| Usage {
         cpu_nanos: sum.cpu_nanos + process.accumulated_cpu_time() * 1_000_000,
         memory_working_set_bytes: sum.memory_working_set_bytes + process.memory(),
+        cgroup: None,
     }))
 }
 

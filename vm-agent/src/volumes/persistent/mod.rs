@@ -18,7 +18,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use vm_agent_proto::v1::volume::Source;
-use vm_agent_proto::v1::{EbsVolume, NfsVolume, PodSpec, VolumeUsage};
+use vm_agent_proto::v1::{EbsVolume, NfsVolume, PodSpec};
 
 use super::access::{invalid, make_dirs};
 use super::mounting;
@@ -110,6 +110,8 @@ impl Persistent {
         // EBS first, since an NFS server may be away.
         let (nfs, ebs) = self.mounts()?;
         ebs.iter().try_for_each(|target| mounting::unmount_all(target))?;
+        // This takes them from a DaemonSet's pod too, which may have mounted the instance's whole tree.
+        ebs.iter().for_each(|target| drop(fs::remove_dir(target)));
         entries(&self.dir.join("devices"))?.iter().try_for_each(|device| device::flush_unused(device))?;
         nfs.iter().try_for_each(|target| mounting::unmount_all(target))
     }
@@ -144,20 +146,6 @@ impl Persistent {
     fn ready_file(&self, volume: &EbsVolume) -> io::Result<PathBuf> {
         Ok(self.dir.join("ready").join(key(volume)?))
     }
-}
-
-/// `None` unless a file system is mounted at `path`.
-pub(super) fn usage(name: &str, path: &Path) -> Option<VolumeUsage> {
-    let disk = rustix::fs::statvfs(path).ok().filter(|_| mounting::is_mounted(path).unwrap_or(false))?;
-    let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
-    Some(VolumeUsage {
-        name: name.to_owned(),
-        capacity_bytes: bytes(disk.f_blocks),
-        used_bytes: bytes(disk.f_blocks.saturating_sub(disk.f_bfree)),
-        available_bytes: bytes(disk.f_bavail),
-        inodes: disk.f_files,
-        inodes_free: disk.f_ffree,
-    })
 }
 
 pub(super) fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {

@@ -23,6 +23,8 @@ const TOTAL_LIMIT: Duration = Duration::from_secs(8);
 
 pub(in crate::kubelet::api) struct Reading {
     pub summary: Summary,
+    /// Each pod that is not finished, with the readings of its containers.
+    pub pods: Vec<(KnownPod, Vec<ContainerUsage>)>,
     /// Some pod did not answer.
     pub incomplete: bool,
     finished: Instant,
@@ -50,9 +52,20 @@ impl Collector {
         running.retain(|known| !is_terminal(&known.pod));
         let answers = collect_usage(&pods.lifecycle, running.iter().map(|known| known.uid.clone()).collect()).await;
         let incomplete = answers.len() < running.len();
+        let readings: Vec<_> = running.iter().map(|known| declared(known, answers.get(&known.uid).cloned())).collect();
         let summary = history.summarize(&pods.node, &running, answers, self.clock.now());
-        Ok(latest.insert(Arc::new(Reading { summary, incomplete, finished: Instant::now() })).clone())
+        let pods = running.into_iter().zip(readings).collect();
+        Ok(latest.insert(Arc::new(Reading { summary, pods, incomplete, finished: Instant::now() })).clone())
     }
+}
+
+/// A series that appears twice would spoil the scrape for every pod.
+fn declared(known: &KnownPod, usage: Option<Vec<ContainerUsage>>) -> Vec<ContainerUsage> {
+    let mut usage = usage.unwrap_or_default();
+    usage.retain(|container| known.has_container(&container.name));
+    usage.sort_by(|a, b| a.name.cmp(&b.name));
+    usage.dedup_by(|a, b| a.name == b.name);
+    usage
 }
 
 type UsageByPod = BTreeMap<PodUid, Vec<ContainerUsage>>;
@@ -87,14 +100,11 @@ impl History {
         let mut node_use = Usage::default();
         for known in pods {
             let mut history = before.remove(&known.uid).unwrap_or_default();
-            let Some(mut usage) = answers.remove(&known.uid) else {
+            let Some(usage) = answers.remove(&known.uid) else {
                 self.pods.insert(known.uid.clone(), history);
                 continue;
             };
-            // A series that appears twice would spoil the scrape for every pod.
-            usage.retain(|container| known.has_container(&container.name));
-            usage.sort_by(|a, b| a.name.cmp(&b.name));
-            usage.dedup_by(|a, b| a.name == b.name);
+            let usage = declared(known, Some(usage));
             if let Some((stats, pod_use)) = self.pod_stats(known, &usage, &mut history) {
                 pod_stats.push(stats);
                 node_use.add(pod_use);

@@ -25,7 +25,7 @@ pub(in crate::kubelet::api) fn render(summary: &Summary, incomplete: bool) -> St
         }
     }
 
-    let mut text = Text(String::new());
+    let mut text = Text::default();
     text.usage("node", &[(String::new(), &summary.node.cpu, &summary.node.memory)]);
     text.usage("pod", &pods);
     text.usage("container", &containers);
@@ -50,7 +50,8 @@ fn newest_of_each_name(pods: &[PodStats]) -> Vec<&PodStats> {
     newest.into_values().collect()
 }
 
-struct Text(String);
+#[derive(Default)]
+pub(super) struct Text(pub String);
 
 impl Text {
     fn usage(&mut self, level: &str, subjects: &[Subject<'_>]) {
@@ -66,7 +67,7 @@ impl Text {
         self.family(&format!("{level}_memory_working_set_bytes"), "gauge", "Working set, in bytes", memory);
     }
 
-    fn family<'a>(
+    pub fn family<'a>(
         &mut self,
         name: &str,
         kind: &str,

@@ -23,7 +23,7 @@ const NEWER_FIELDS: [(&str, &str); 10] = [
 ];
 
 /// Why the pod cannot run here, if it cannot.
-pub(in crate::pods) fn refusal(pod: &Pod, has_persistent_volumes: bool) -> Option<Cause> {
+pub(crate) fn refusal(pod: &Pod, has_persistent_volumes: bool) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
     let persistent = used_by(spec).next().filter(|_| !has_persistent_volumes);
@@ -33,7 +33,7 @@ pub(in crate::pods) fn refusal(pod: &Pod, has_persistent_volumes: bool) -> Optio
 }
 
 /// EKS's webhook points a pod at an agent that only ordinary nodes have. The pod may do without, so it runs.
-pub(in crate::pods) fn lacks_credentials(pod: &Pod) -> Option<Cause> {
+pub(crate) fn lacks_credentials(pod: &Pod) -> Option<Cause> {
     let spec = pod.spec.as_ref()?;
     let mut variables =
         spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| it.env.iter().flatten());
@@ -96,7 +96,7 @@ fn of_volume(volume: &Volume) -> Option<Cause> {
     Some(unsupported(format!("volume {:?}: {what}", volume.name)))
 }
 
-pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
+pub(crate) fn of_volume_kind(volume: &Volume) -> Option<String> {
     match volume {
         Volume { empty_dir: Some(empty), .. } => {
             let medium = empty.medium.as_deref().filter(|medium| !["", "Memory"].contains(medium))?;
@@ -119,7 +119,7 @@ pub(super) fn of_volume_kind(volume: &Volume) -> Option<String> {
 }
 
 /// A volume counts only where it is mounted, or a variable is read from it.
-pub(super) fn of_container(pod: &PodSpec, container: &Container) -> Option<Cause> {
+pub(crate) fn of_container(pod: &PodSpec, container: &Container) -> Option<Cause> {
     let mounted = container.volume_mounts.iter().flatten().map(|mount| &mount.name);
     let files = container.env.iter().flatten().filter_map(|it| it.value_from.as_ref()?.file_key_ref.as_ref());
     let devices = container.volume_devices.iter().flatten().map(|device| &device.name);
