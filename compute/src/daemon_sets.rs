@@ -17,6 +17,7 @@ use kube::{Api, Client};
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::SharedInputs;
 use provider_core::{Watch, error_chain};
+use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -29,6 +30,8 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_s
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const TOKEN_VOLUME: &str = "kube-api-access";
 
+type Revisions = Vec<(DaemonSetName, Arc<Template>)>;
+
 /// The cluster's DaemonSets. Clones share it.
 ///
 /// It lists and watches `daemonsets`, lists `controllerrevisions`, and creates `pods` in dry runs.
@@ -37,7 +40,7 @@ pub struct DaemonSets {
     client: Client,
     pub(crate) inputs: SharedInputs,
     /// After a restart, thousands of pods may ask for the same few.
-    earlier: Arc<Mutex<Vec<(DaemonSetName, Arc<Template>)>>>,
+    earlier: Arc<Mutex<Revisions>>,
 }
 
 impl DaemonSets {
@@ -57,7 +60,7 @@ impl DaemonSets {
         let is_own = |it: &ControllerRevision| {
             it.metadata.owner_references.iter().flatten().any(|it| it.kind == "DaemonSet" && it.name == name.name)
         };
-        let template_in = |it: ControllerRevision| serde_json::from_value(it.data?.0["spec"]["template"].clone()).ok();
+        let template_in = |it: ControllerRevision| template_of(&json!(it)["data"]);
         let found = listed.into_iter().filter(is_own).filter_map(template_in).find(|it| revision_of(it) == wanted);
         let Some(template) = found else { return Ok(None) };
         let admitted = self.admit(name, &template).await.ok();
@@ -67,8 +70,12 @@ impl DaemonSets {
 
     async fn admit(&self, name: &DaemonSetName, template: &PodTemplateSpec) -> Lookup {
         let ObjectMeta { labels, annotations, .. } = template.metadata.clone().unwrap_or_default();
-        let metadata = ObjectMeta { generate_name: Some(format!("{}-", name.name)), labels, annotations, ..Default::default() };
-        let (api, asked) = (Api::namespaced(self.client.clone(), &name.namespace), Pod { metadata, spec: template.spec.clone(), status: None });
+        let metadata =
+            ObjectMeta { generate_name: Some(format!("{}-", name.name)), labels, annotations, ..Default::default() };
+        let (api, asked) = (
+            Api::namespaced(self.client.clone(), &name.namespace),
+            Pod { metadata, spec: template.spec.clone(), status: None },
+        );
         let admitted = request(api.create(&PostParams { dry_run: true, field_manager: None }, &asked)).await;
         let Pod { metadata: ObjectMeta { labels, annotations, namespace, .. }, spec, .. } =
             admitted.map_err(|why| format!("its pod is not admitted: {why}"))?;
@@ -81,7 +88,7 @@ impl DaemonSets {
 impl DaemonSetSource for DaemonSets {
     fn watch(&self, name: &DaemonSetName) -> BoxStream<'static, Lookup> {
         let api = Api::<DaemonSet>::namespaced(self.client.clone(), &name.namespace);
-        let watch = Watch::named(api, &name.name, |it| it.spec.unwrap_or_default().template);
+        let watch = Watch::named(api, &name.name, |it| template_of(&json!(it)).unwrap_or_default());
         let (source, name, due) = (self.clone(), name.clone(), Instant::now() + ADMIT_EVERY);
         let follower = Follower { source, name, watch, template: None, last: None, due, backoff: RETRY };
         stream::unfold(follower, async |mut follower| Some((follower.next().await, follower))).boxed()
@@ -142,8 +149,13 @@ async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, St
     })
 }
 
+/// By way of JSON, as the fields on the way are optional in some versions of Kubernetes.
+fn template_of(daemon_set: &Value) -> Option<PodTemplateSpec> {
+    serde_json::from_value(daemon_set["spec"]["template"].clone()).ok()
+}
+
 fn revision_of(template: &PodTemplateSpec) -> String {
-    hex::encode(&digest(&SHA256, serde_json::json!(template).to_string().as_bytes()).as_ref()[..8])
+    hex::encode(&digest(&SHA256, json!(template).to_string().as_bytes()).as_ref()[..8])
 }
 
 /// Admission draws a new name each time, and a running container would keep the volume of the old one.
@@ -165,5 +177,7 @@ fn obstacle(pod: &Pod) -> Option<String> {
     let of_network = sysctls.find(|it| it.name.starts_with("net"));
     (refusal(pod, false).map(|cause| cause.message))
         .or_else(|| Some(format!("the sysctl {} would change the instance's own network", of_network?.name)))
-        .or_else(|| images.find_map(|image| Some(format!("the image {image:?}: {}", image.parse::<Reference>().err()?))))
+        .or_else(|| {
+            images.find_map(|image| Some(format!("the image {image:?}: {}", image.parse::<Reference>().err()?)))
+        })
 }

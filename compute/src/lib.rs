@@ -64,12 +64,12 @@ pub mod ec2;
 pub mod fleet;
 mod ownership;
 mod pods;
-mod settings;
 mod refusal;
+mod settings;
 pub mod tags;
 pub mod timings;
 mod untrusted;
 pub mod volumes;
 
-pub use pods::{InstancePods, InstancePodsBuilder, PodSettings};
 pub use daemon_sets::DaemonSets;
+pub use pods::{InstancePods, InstancePodsBuilder, PodSettings};

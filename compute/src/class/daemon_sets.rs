@@ -67,7 +67,8 @@ pub(crate) fn with_daemon_sets(
         } else if spec.runtime == Some(Runtime::Process) {
             return Err(unusable(&"it needs the runtime Container"));
         }
-        let template = known.get(name).ok_or(ClassError::DaemonSetUnusable(None))?.as_ref().map_err(|why| unusable(why))?;
+        let template =
+            known.get(name).ok_or(ClassError::DaemonSetUnusable(None))?.as_ref().map_err(|why| unusable(why))?;
         let Some(pod) = &template.pod.spec else { continue };
         let (needs, class) = (Requests::of(pod).map_err(|why| unusable(&why))?, Arc::make_mut(&mut spec));
         let add = |sum: &mut u32, more: u64| *sum = sum.saturating_add(more.try_into().unwrap_or(u32::MAX));

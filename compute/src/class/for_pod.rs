@@ -273,7 +273,8 @@ impl InstanceClassSpec {
 
 /// One that is privileged has been given the whole instance anyway.
 fn sees_only_the_hosts_processes(spec: &PodSpec) -> bool {
-    let mut contexts = spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| &it.security_context);
+    let mut contexts =
+        spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| &it.security_context);
     spec.host_pid == Some(true) && !contexts.any(|it| it.privileged == Some(true))
 }
 

@@ -131,7 +131,9 @@ impl ClassError {
             Self::ImageUnknown(None) => Cause::new(PROVISIONING, "looking up the image"),
             Self::ImageUnknown(Some(why)) => Cause::new("ImageUnknown", format!("InstanceClass {class}: {why}")),
             Self::DaemonSetUnusable(None) => Cause::new(PROVISIONING, "reading the class's DaemonSets"),
-            Self::DaemonSetUnusable(Some(why)) => Cause::new("DaemonSetUnusable", format!("InstanceClass {class}: {why}")),
+            Self::DaemonSetUnusable(Some(why)) => {
+                Cause::new("DaemonSetUnusable", format!("InstanceClass {class}: {why}"))
+            }
             Self::NotForNode(why) => Cause::new(Self::NOT_FOR_NODE, format!("InstanceClass {class}: {why}")),
         }
     }

@@ -46,7 +46,8 @@ pub(super) fn give_up(inputs: &PodInputs, containers: &mut [ContainerStatus]) {
     let first = inputs.containers.first().filter(|it| it.kind != ContainerKind::App && find(inputs).is_some());
     let status = containers.iter_mut().find(|it| first.is_some_and(|first| first.spec.name == it.name));
     if let Some(status) = status.filter(|it| it.container_id.is_none() && it.restart_count == 0) {
-        let (reason, message) = ("ContainerStatusUnknown", "The container could not be located when the pod was terminated");
+        let (reason, message) =
+            ("ContainerStatusUnknown", "The container could not be located when the pod was terminated");
         let (reason, message) = (Some(reason.into()), Some(message.into()));
         let terminated = Some(ContainerStateTerminated { exit_code: 137, reason, message, ..Default::default() });
         status.state = Some(ContainerState { terminated, ..ContainerState::default() });

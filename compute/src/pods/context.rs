@@ -11,10 +11,10 @@ use provider_core::pod::PodNotice;
 use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
-use super::{PodSettings, daemon_set_health};
 use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
 use super::replacements::Replacements;
+use super::{PodSettings, daemon_set_health};
 use crate::DaemonSets;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;

@@ -21,8 +21,16 @@ pub(super) struct Metrics {
 
 impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
-        registry.register("daemon_set_restarts", "Restarts of DaemonSets' containers on instances", self.restarts.clone());
-        registry.register("daemon_set_pods_failing", "Instances on which a DaemonSet cannot run now", self.failing.clone());
+        registry.register(
+            "daemon_set_restarts",
+            "Restarts of DaemonSets' containers on instances",
+            self.restarts.clone(),
+        );
+        registry.register(
+            "daemon_set_pods_failing",
+            "Instances on which a DaemonSet cannot run now",
+            self.failing.clone(),
+        );
     }
 }
 

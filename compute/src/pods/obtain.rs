@@ -15,8 +15,8 @@ use tracing::{Instrument, Span};
 use super::entry::PodEntry;
 use super::volumes::PodVolumes;
 use super::{blockers, placement};
-use crate::refusal::{lacks_credentials, refusal};
 use crate::class::Requests;
+use crate::refusal::{lacks_credentials, refusal};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 use provider_core::pod::{
-    ByteStream, Connection, LifecycleError, LogOptions, LogRecord, LogStream, Session, SessionInput,
-    SessionOutput, SessionRequest, describe_missing_run, recorded_containers,
+    ByteStream, Connection, LifecycleError, LogOptions, LogRecord, LogStream, Session, SessionInput, SessionOutput,
+    SessionRequest, describe_missing_run, recorded_containers,
 };
 use vm_agent_proto::v1::{self, forward_input, session_input::Input, session_output::Output};
 
@@ -146,4 +146,3 @@ fn until_dropped<T>(input: impl Stream<Item = T>) -> (impl Stream<Item = T>, tok
     let (guard, dropped) = tokio::sync::oneshot::channel();
     (input.take_until(dropped), guard)
 }
-

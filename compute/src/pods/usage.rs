@@ -28,7 +28,12 @@ pub(super) async fn read(entry: &PodEntry) -> Result<Vec<ContainerUsage>, Lifecy
         let known = entry.volumes.as_ref().and_then(|state| state.known()).unwrap_or_default();
         first.volumes = known.iter().filter_map(|volume| volume_stats(&pod, volume, &reported)).collect();
         first.disk = reported.disk.as_ref().map(|disk| fs_stats(disk, reported.time));
-        let counters = |v1::NetworkCounters { bytes, packets, errors, dropped }| NetworkCounters { bytes, packets, errors, dropped };
+        let counters = |v1::NetworkCounters { bytes, packets, errors, dropped }| NetworkCounters {
+            bytes,
+            packets,
+            errors,
+            dropped,
+        };
         first.network = reported.received.zip(reported.sent).map(|(received, sent)| [received, sent].map(counters));
     }
     Ok(readings)
@@ -36,9 +41,12 @@ pub(super) async fn read(entry: &PodEntry) -> Result<Vec<ContainerUsage>, Lifecy
 
 fn cgroup(from: v1::CgroupUsage) -> CgroupUsage {
     let mut to = CgroupUsage::default();
-    [to.memory_bytes, to.memory_rss_bytes, to.memory_cache_bytes] = [from.memory_bytes, from.memory_rss_bytes, from.memory_cache_bytes];
-    [to.cpu_periods, to.cpu_throttled_periods, to.cpu_throttled_nanos] = [from.cpu_periods, from.cpu_throttled_periods, from.cpu_throttled_nanos];
-    [to.reads, to.writes, to.read_bytes, to.written_bytes] = [from.reads, from.writes, from.read_bytes, from.written_bytes];
+    [to.memory_bytes, to.memory_rss_bytes, to.memory_cache_bytes] =
+        [from.memory_bytes, from.memory_rss_bytes, from.memory_cache_bytes];
+    [to.cpu_periods, to.cpu_throttled_periods, to.cpu_throttled_nanos] =
+        [from.cpu_periods, from.cpu_throttled_periods, from.cpu_throttled_nanos];
+    [to.reads, to.writes, to.read_bytes, to.written_bytes] =
+        [from.reads, from.writes, from.read_bytes, from.written_bytes];
     to
 }
 
@@ -57,7 +65,9 @@ fn volume_stats(pod: &Pod, volume: &PodVolume, reported: &v1::Usage) -> Option<V
 fn fs_stats(usage: &v1::VolumeUsage, time: i64) -> FsStats {
     let mut fs = FsStats::default();
     fs.time = Some(timestamp(time));
-    [fs.capacity_bytes, fs.used_bytes, fs.available_bytes] = [usage.capacity_bytes, usage.used_bytes, usage.available_bytes].map(Some);
-    [fs.inodes, fs.inodes_free, fs.inodes_used] = [usage.inodes, usage.inodes_free, usage.inodes.saturating_sub(usage.inodes_free)].map(Some);
+    [fs.capacity_bytes, fs.used_bytes, fs.available_bytes] =
+        [usage.capacity_bytes, usage.used_bytes, usage.available_bytes].map(Some);
+    [fs.inodes, fs.inodes_free, fs.inodes_used] =
+        [usage.inodes, usage.inodes_free, usage.inodes.saturating_sub(usage.inodes_free)].map(Some);
     fs
 }

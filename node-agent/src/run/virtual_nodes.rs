@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use compute::{DaemonSets, InstancePods};
 use compute::agent::{Authority, AuthoritySecrets, EcrImages, GrpcAgents};
 use compute::cost::AwsPriceList;
 use compute::ec2::SdkEc2;
 use compute::fleet::{Fleet, FleetParts, FleetSettings, KubeCluster};
 use compute::volumes::Volumes;
+use compute::{DaemonSets, InstancePods};
 use provider_core::cloud::Backoff;
 use provider_core::kubelet::api::KubeletApi;
 use provider_core::kubelet::{Kubelet, KubeletHandle, NodeChange, ReleaseNodes, SharedInputs};

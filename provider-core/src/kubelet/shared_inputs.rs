@@ -29,7 +29,11 @@ impl SharedInputs {
         loop {
             if let Some((store, environments)) = &*lookups.borrow_and_update() {
                 let environment = environments.get(node_group(node_name(&pod))).cloned().unwrap_or_default();
-                return FollowedInputs { store: store.clone(), resolver: InputResolver::for_unlisted_pod(environment), pod };
+                return FollowedInputs {
+                    store: store.clone(),
+                    resolver: InputResolver::for_unlisted_pod(environment),
+                    pod,
+                };
             }
             let _ = lookups.changed().await;
         }

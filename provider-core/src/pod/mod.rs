@@ -26,7 +26,7 @@ pub use report::{
     ALLOCATABLE_ANNOTATION, Cause, EnvRequest, EventKind, PLACED_CONDITION, PROVISIONING, Placement, PodEvent,
     PodNotice, PodReport, Removal, Resize, is_terminal, node_name, recorded_placement,
 };
-pub use streams::{CgroupUsage, NetworkCounters, 
-    ByteStream, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, Session, SessionInput, SessionOutput,
-    SessionRequest,
+pub use streams::{
+    ByteStream, CgroupUsage, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, NetworkCounters, Session,
+    SessionInput, SessionOutput, SessionRequest,
 };

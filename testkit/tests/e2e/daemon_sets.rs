@@ -42,9 +42,15 @@ async fn rsyslog_ships_every_line_of_a_job_that_exits_at_once() {
     let data = json!({"rsyslog.conf": settings});
     space.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "shipper"}, "data": data})).await;
     let mounts = json!([{"name": "logs", "mountPath": "/var/log", "readOnly": true}, {"name": "settings", "mountPath": "/conf"}]);
-    let shipper = debian::container("shipper", "exec rsyslogd -n -iNONE -f /conf/rsyslog.conf", json!({"volumeMounts": mounts}));
+    let shipper =
+        debian::container("shipper", "exec rsyslogd -n -iNONE -f /conf/rsyslog.conf", json!({"volumeMounts": mounts}));
     let volumes = json!([{"name": "logs", "hostPath": {"path": "/var/log"}}, {"name": "settings", "configMap": {"name": "shipper"}}]);
-    apply_daemon_set(&space, "shipper", json!({"containers": [shipper], "volumes": volumes, "terminationGracePeriodSeconds": 20})).await;
+    apply_daemon_set(
+        &space,
+        "shipper",
+        json!({"containers": [shipper], "volumes": volumes, "terminationGracePeriodSeconds": 20}),
+    )
+    .await;
     space.apply(with(pod("job", spec(&format!("seq {LINES}"))), class_with(&space, &["shipper"]).await)).await;
 
     let ended = space.ended("job", "Succeeded").await;
@@ -66,7 +72,8 @@ async fn rsyslog_ships_every_line_of_a_job_that_exits_at_once() {
 async fn a_daemon_set_has_its_own_inputs_and_keeps_its_revision_through_edits_and_restarts() {
     let cluster = Cluster::start(&[]).await;
     let space = cluster.space().await;
-    let secret = |text| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "stringData": {"key": text}});
+    let secret =
+        |text| json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "stringData": {"key": text}});
     space.apply(secret("first")).await;
     space.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "watcher"}})).await;
     let template = |version: &str| {
@@ -121,7 +128,8 @@ async fn a_crashing_daemon_set_shows_and_a_missing_one_holds_up_only_new_pods() 
     waits_for("app", "\"nobody\" not found").await;
     apply_daemon_set(&space, "crasher", crasher).await;
 
-    let has_restarted = |pod: &Value| pod["metadata"]["annotations"]["solopod.io/daemon-sets"].to_string().contains("restarts");
+    let has_restarted =
+        |pod: &Value| pod["metadata"]["annotations"]["solopod.io/daemon-sets"].to_string().contains("restarts");
     space.pod_where("app", "tell of the restarts", has_restarted).await;
     log_with(&space, "app", "crasher", "oops").await;
     let status = node_agent(&space.sandbox, &["status"]).await.stdout;
@@ -147,16 +155,19 @@ async fn prometheus_scrapes_a_virtual_node_and_knows_a_pods_cpu_use() {
     let mut proxy = space.command(&["proxy", "--port=0"]).spawn().unwrap();
     let announcement = BufReader::new(proxy.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
     let job = |path: &str| {
-        let (url, target) = (format!("/api/v1/nodes/{}/proxy{path}", node.as_str().unwrap()), announcement.rsplit(' ').next());
+        let (url, target) =
+            (format!("/api/v1/nodes/{}/proxy{path}", node.as_str().unwrap()), announcement.rsplit(' ').next());
         json!({"job_name": path, "metrics_path": url, "static_configs": [{"targets": [target]}]})
     };
     let dir = tempfile::tempdir().unwrap();
-    let settings = json!({"global": {"scrape_interval": "2s"}, "scrape_configs": [job("/metrics"), job("/metrics/cadvisor")]});
+    let settings =
+        json!({"global": {"scrape_interval": "2s"}, "scrape_configs": [job("/metrics"), job("/metrics/cadvisor")]});
     std::fs::write(dir.path().join("prometheus.yml"), settings.to_string()).unwrap();
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut server = tokio::process::Command::new(testkit::tools::find("prometheus").unwrap());
     server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=error"]);
-    let _server = server.arg(format!("--web.listen-address={address}")).current_dir(&dir).kill_on_drop(true).spawn().unwrap();
+    let _server =
+        server.arg(format!("--web.listen-address={address}")).current_dir(&dir).kill_on_drop(true).spawn().unwrap();
 
     let of_pod = format!(r#"{{namespace="{}",pod="busy",image!=""}}"#, space.name);
     for query in [
@@ -169,7 +180,8 @@ async fn prometheus_scrapes_a_virtual_node_and_knows_a_pods_cpu_use() {
     ] {
         let is_answered = async || {
             let mut promtool = tokio::process::Command::new(testkit::tools::find("promtool").unwrap());
-            let output = promtool.args(["query", "instant", &format!("http://{address}"), &query]).output().await.unwrap();
+            let output =
+                promtool.args(["query", "instant", &format!("http://{address}"), &query]).output().await.unwrap();
             String::from_utf8_lossy(&output.stdout).contains("=>").then_some(())
         };
         space.eventually(&format!("an answer to {query}"), is_answered).await;

@@ -89,10 +89,6 @@ impl Member {
     /// Returns the pod's last status.
     async fn supervise(&self, identity: &Identity, dir_name: &str) -> Result<PodStatus, BoxError> {
         let (executor, supervisor) = self.open(identity, dir_name).await?;
-        let stop = async || {
-            let grace_ends = timing::grace_ends(&supervisor.view().spec);
-            supervisor.request(Request::Stop { uid: identity.uid.clone(), grace_ends }).await
-        };
         let direct = async {
             supervisor.request(Request::Claim { uid: identity.uid.clone() }).await?;
             let start = async {
@@ -105,7 +101,8 @@ impl Member {
                 () = timing::await_stop(&self.parts.pod, &supervisor) => {}
                 () = start => {}
             }
-            stop().await?;
+            let grace_ends = timing::grace_ends(&supervisor.view().spec);
+            supervisor.request(Request::Stop { uid: identity.uid.clone(), grace_ends }).await?;
             std::future::pending().await
         };
         tokio::select! {
@@ -146,7 +143,11 @@ impl Member {
                 generation += 1;
                 let spec = PodSpec { generation, host_network: true, ..pod.spec.clone().unwrap_or_default() };
                 if let Err(error) = supervisor.request(Request::Apply(spec.into())).await {
-                    tracing::error!(identity.daemon_set, error = error_chain(&error), "cannot apply the DaemonSet's pod");
+                    tracing::error!(
+                        identity.daemon_set,
+                        error = error_chain(&error),
+                        "cannot apply the DaemonSet's pod"
+                    );
                 }
             }
             let _ = updates.changed().await;
@@ -178,8 +179,9 @@ impl Member {
         let running = self.running.lock().take();
         if let Some((supervisor, host)) = running {
             let _ = host.runtime.release_pod().await;
-            for id in supervisor.view().containers.values().flat_map(|runs| runs.last.iter().chain([&runs.latest])) {
-                let _ = host.runtime.remove(id).await;
+            for runs in supervisor.view().containers.values() {
+                let _ = host.runtime.remove(&runs.latest).await;
+                let _ = host.runtime.remove(runs.last.as_ref().unwrap_or(&runs.latest)).await;
             }
         }
         let dir = self.parts.state_dir.join(dir_name);

@@ -85,7 +85,8 @@ impl DaemonSets {
         let member = members.entry(identity.daemon_set.clone()).or_insert_with(|| {
             let (daemon_set, revision) = (identity.daemon_set.clone(), identity.revision.clone());
             let member = Arc::new(Member::new(self.parts.clone(), self.statuses.clone()));
-            self.statuses.send_modify(|all| all.pods.push(DaemonSetStatus { daemon_set, revision, ..Default::default() }));
+            self.statuses
+                .send_modify(|all| all.pods.push(DaemonSetStatus { daemon_set, revision, ..Default::default() }));
             self.tasks.lock().spawn(member.clone().run(identity, dir_name));
             member
         });

@@ -29,7 +29,8 @@ pub(super) async fn await_stop(pod: &Supervisor, own: &Supervisor) {
         return;
     }
     let mut views = own.watch();
-    let has_tried = views.wait_for(|view| view.spec.generation > 0 && (!mounts_logs(&view.spec) || has_tried_all(view)));
+    let has_tried =
+        views.wait_for(|view| view.spec.generation > 0 && (!mounts_logs(&view.spec) || has_tried_all(view)));
     let _ = timeout(LONGEST_START, has_tried).await;
     let view = own.view();
     if view.is_active && mounts_logs(&view.spec) {

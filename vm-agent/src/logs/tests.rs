@@ -148,14 +148,18 @@ async fn lines_of_one_write_share_a_record_on_request() {
 #[tokio::test]
 async fn a_log_is_where_and_how_a_kubelet_writes_it() {
     let [dir, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let pod = vm_agent_proto::v1::PodSpec { namespace: "n".into(), name: "p".into(), uid: "u".into(), ..Default::default() };
+    let pod =
+        vm_agent_proto::v1::PodSpec { namespace: "n".into(), name: "p".into(), uid: "u".into(), ..Default::default() };
     place_as_kubelet(dir.path(), root.path(), &pod, ("c", 2), "ab").unwrap();
     let mut writer = Writer::create(dir.path(), Limits { file_bytes: 1, files: 5 }).unwrap();
     writer.write(false, 0, b"old\n").unwrap();
     writer.write(true, 1_500_000_000, b"a\r\n\nb").unwrap();
 
     let linked = fs::read_to_string(root.path().join("containers/p_n_c-ab.log")).unwrap();
-    assert_eq!(linked, ["F a\r\n", "F \n", "P b\n"].map(|end| format!("1970-01-01T00:00:01.500000000Z stderr {end}")).concat());
+    assert_eq!(
+        linked,
+        ["F a\r\n", "F \n", "P b\n"].map(|end| format!("1970-01-01T00:00:01.500000000Z stderr {end}")).concat()
+    );
     let names = || {
         let entries = fs::read_dir(root.path().join("pods/n_p_u/c")).unwrap();
         let shapes = entries.map(|it| it.unwrap().file_name().to_str().unwrap().replace(char::is_numeric, "9"));

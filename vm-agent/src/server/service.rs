@@ -38,8 +38,22 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub fn new(instance_id: String, identity: Arc<Identity>, supervisor: Supervisor, host: Arc<Host>, daemon_sets: Arc<DaemonSets>) -> Self {
-        Self { instance_id, identity, supervisor, host, daemon_sets, pulled: Mutex::default(), services_call: Mutex::default() }
+    pub fn new(
+        instance_id: String,
+        identity: Arc<Identity>,
+        supervisor: Supervisor,
+        host: Arc<Host>,
+        daemon_sets: Arc<DaemonSets>,
+    ) -> Self {
+        Self {
+            instance_id,
+            identity,
+            supervisor,
+            host,
+            daemon_sets,
+            pulled: Mutex::default(),
+            services_call: Mutex::default(),
+        }
     }
 
     async fn ask(&self, request: supervisor::Request) -> Reply<Empty> {
@@ -62,7 +76,9 @@ impl Service {
 fn answer(outcome: Result<(), RequestError>) -> Reply<Empty> {
     outcome.map(|()| Response::new(Empty {})).map_err(|error| {
         let code = match &error {
-            RequestError::Refused(Refusal::Taken | Refusal::Unclaimed | Refusal::Interrupted) => Code::FailedPrecondition,
+            RequestError::Refused(Refusal::Taken | Refusal::Unclaimed | Refusal::Interrupted) => {
+                Code::FailedPrecondition
+            }
             RequestError::Refused(Refusal::Older { .. } | Refusal::Differs(_)) => Code::Aborted,
             RequestError::Refused(Refusal::Invalid(_)) => Code::InvalidArgument,
             RequestError::State(_) => Code::Internal,
@@ -222,7 +238,15 @@ impl v1::agent_server::Agent for Service {
         let [received, sent] = host.firewall.counters(view.spec.host_network).map_or([None; 2], |both| both.map(Some));
         let disk = disk_use::of_file_system("", &host.state_dir);
         let volumes = tokio::time::timeout(VOLUME_USAGE_LIMIT, blocking(move || host.volumes.usage(&view.spec))).await;
-        Ok(Response::new(v1::Usage { time, containers, cpu_nanos, volumes: volumes.unwrap_or_default(), disk, received, sent }))
+        Ok(Response::new(v1::Usage {
+            time,
+            containers,
+            cpu_nanos,
+            volumes: volumes.unwrap_or_default(),
+            disk,
+            received,
+            sent,
+        }))
     }
 
     async fn apply_daemon_sets(&self, request: Request<v1::DaemonSetPods>) -> Reply<Empty> {

@@ -10,7 +10,11 @@ use crate::logs;
 use crate::quantity::quantity;
 
 /// Why the pod must be evicted, if it must. `runs` has each running container's directory, and that of its log.
-pub(super) fn over_limit(spec: &PodSpec, runs: &BTreeMap<String, [PathBuf; 2]>, empty_dirs: &[PathBuf]) -> Option<String> {
+pub(super) fn over_limit(
+    spec: &PodSpec,
+    runs: &BTreeMap<String, [PathBuf; 2]>,
+    empty_dirs: &[PathBuf],
+) -> Option<String> {
     let total_limit = Some(total_limit(spec)).filter(|limit| *limit > 0)?;
     let mut total: u64 = empty_dirs.iter().map(|dir| used(dir, total_limit)).sum();
     for container in &spec.containers {
@@ -65,7 +69,9 @@ mod tests {
             container("b", ContainerKind::App, 2),
         ];
         let spec = PodSpec { containers: containers.into(), ..PodSpec::default() };
-        let runs = BTreeMap::from([("a", &a), ("b", &b)].map(|(name, dir)| (name.into(), [(); 2].map(|()| dir.path().into()))));
+        let runs = BTreeMap::from(
+            [("a", &a), ("b", &b)].map(|(name, dir)| (name.into(), [(); 2].map(|()| dir.path().into()))),
+        );
         let after_writing = |dir: &tempfile::TempDir, kibibytes: usize| {
             std::fs::write(dir.path().join("file"), vec![1; kibibytes << 10]).unwrap();
             over_limit(&spec, &runs, &[volume.path().into()]).unwrap_or_default()

@@ -8,8 +8,8 @@ use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
 use crate::class::{
-    ClassError, Classes, Environment, InstanceClassSpec, InstanceClassStatus, KnownImages, Pool, ResolvedClass,
-    annotations, image_parameters, DaemonSetName, KnownDaemonSets, Lookup, with_daemon_sets,
+    ClassError, Classes, DaemonSetName, Environment, InstanceClassSpec, InstanceClassStatus, KnownDaemonSets,
+    KnownImages, Lookup, Pool, ResolvedClass, annotations, image_parameters, with_daemon_sets,
 };
 use crate::ec2::InstanceType;
 use crate::settings::FleetSettings;
@@ -160,7 +160,9 @@ impl Catalog {
 
     pub fn awaits_lookup(&self, class: &str) -> bool {
         let resolved = self.classes.get(class).into_iter().flat_map(|class| class.by_node.values());
-        resolved.into_iter().any(|it| matches!(it, Err(ClassError::ImageUnknown(_) | ClassError::DaemonSetUnusable(None))))
+        resolved
+            .into_iter()
+            .any(|it| matches!(it, Err(ClassError::ImageUnknown(_) | ClassError::DaemonSetUnusable(None))))
     }
 
     fn resolve_all(&mut self) {
@@ -178,7 +180,8 @@ impl Catalog {
             images: &self.images,
         };
         let for_node = |node| match &class.spec {
-            Ok(spec) => ResolvedClass::new(name, &with_daemon_sets(spec, node, &self.daemon_sets)?, node, environment).map(Arc::new),
+            Ok(spec) => ResolvedClass::new(name, &with_daemon_sets(spec, node, &self.daemon_sets)?, node, environment)
+                .map(Arc::new),
             Err(why) => Err(ClassError::Invalid(why.clone())),
         };
         let by_node = self.settings.nodes.iter().map(|node| (node.name.clone(), for_node(node))).collect();

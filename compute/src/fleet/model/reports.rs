@@ -11,7 +11,9 @@ use super::effects::Effect;
 use super::instances::{ManagedInstance, Role};
 use super::planner::Stage;
 use super::state::Model;
-use crate::class::{ClassError, ClassUsage, Classes, InstanceClassStatus, KnownImages, DaemonSetName, KnownDaemonSets, Lookup};
+use crate::class::{
+    ClassError, ClassUsage, Classes, DaemonSetName, InstanceClassStatus, KnownDaemonSets, KnownImages, Lookup,
+};
 use crate::ec2::InstanceType;
 use crate::fleet::metrics::Readings;
 use crate::fleet::status::{FleetStatus, InstancePhase, InstanceStatus};

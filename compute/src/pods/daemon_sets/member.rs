@@ -9,9 +9,9 @@ use provider_core::kubelet::FollowedInputs;
 use provider_core::pod::{DesiredPod, PodReport, node_name};
 use vm_agent_proto::v1;
 
-use crate::pods::daemon_set_health::Health;
 use crate::DaemonSets;
 use crate::class::{DaemonSetName, Template};
+use crate::pods::daemon_set_health::Health;
 use crate::pods::entry::PodEntry;
 use crate::pods::{spec, status};
 
@@ -56,7 +56,8 @@ impl Member {
     }
 
     pub fn wanted(&mut self, instance: &Instance) -> Option<v1::DaemonSetPod> {
-        let desired = DesiredPod::new(provider_core::PodUid::of(&self.pod).ok()?, self.pod.clone(), self.inputs.current());
+        let desired =
+            DesiredPod::new(provider_core::PodUid::of(&self.pod).ok()?, self.pod.clone(), self.inputs.current());
         let spec = spec::build(&desired, self.pod.spec.as_ref()?, instance, &[]);
         Some(v1::DaemonSetPod { daemon_set: self.name.clone(), revision: self.revision.clone(), spec: Some(spec) })
     }

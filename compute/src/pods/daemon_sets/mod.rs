@@ -15,8 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 use vm_agent_proto::v1;
 
 use self::member::Member;
-use super::{daemon_set_health, ecr};
 use super::entry::{PodEntry, Source};
+use super::{daemon_set_health, ecr};
 use crate::DaemonSets;
 use crate::agent::{Agent, AgentError};
 use crate::class::KnownDaemonSets;

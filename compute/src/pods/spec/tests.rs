@@ -2,8 +2,8 @@ use serde_json::{Value, json};
 use vm_agent_proto::v1::action::Kind;
 
 use super::*;
-use crate::refusal::refusal;
 use crate::pods::fixtures::{desired, instance, pod};
+use crate::refusal::refusal;
 
 fn built(spec: Value) -> v1::PodSpec {
     let pod = pod(json!({ "spec": spec }));

@@ -196,7 +196,10 @@ fn problems(settings: &Settings, sources: &Sources) -> Vec<ProblemRow> {
 
 fn daemon_set_problem(pod: &Pod) -> Option<ProblemRow> {
     let text = pod.annotations().get(annotations::DAEMON_SETS).filter(|text| !text.is_empty() && !is_terminal(pod))?;
-    Some(ProblemRow { subject: format!("{}/{}", pod.namespace()?, pod.name_any()), problem: format!("DaemonSet {text}") })
+    Some(ProblemRow {
+        subject: format!("{}/{}", pod.namespace()?, pod.name_any()),
+        problem: format!("DaemonSet {text}"),
+    })
 }
 
 pub fn is_ready(node: &Node) -> bool {

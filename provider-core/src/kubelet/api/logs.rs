@@ -42,10 +42,18 @@ pub(super) async fn container_logs(
     Ok(([(header::CONTENT_TYPE, "text/plain")], body).into_response())
 }
 
-async fn check_container(context: &ApiContext, pod: &KnownPod, path: &ContainerPath, previous: bool) -> Result<(), HttpError> {
+async fn check_container(
+    context: &ApiContext,
+    pod: &KnownPod,
+    path: &ContainerPath,
+    previous: bool,
+) -> Result<(), HttpError> {
     let (container, name) = (&path.container, &path.pod.name);
     if !pod.has_container(container) {
-        return Err(HttpError::new(StatusCode::NOT_FOUND, format!("container {container:?} not found in pod {name:?}")));
+        return Err(HttpError::new(
+            StatusCode::NOT_FOUND,
+            format!("container {container:?} not found in pod {name:?}"),
+        ));
     }
     let status = context.pods.container_status(pod, container).await?.unwrap_or_default();
     check_has_run(&status, previous, container, name).map_err(HttpError::bad_request)
@@ -74,7 +82,8 @@ fn parse_options(query: &Query, now: Timestamp) -> Result<(LogOptions, Format), 
     let tail_lines = query.parse("tailLines", "a number from 0 up")?;
     // The API server passes no such parameter on from `pods/log`, so it takes the right to `nodes/proxy`.
     let daemon_set = query.all("daemonSet").next().map(ToString::to_string);
-    let options = LogOptions { previous: query.flag("previous"), follow: query.flag("follow"), tail_lines, since, daemon_set };
+    let options =
+        LogOptions { previous: query.flag("previous"), follow: query.flag("follow"), tail_lines, since, daemon_set };
     let limit = query.parse::<NonZeroU64>("limitBytes", "a number above 0")?;
     let bytes_left = limit.map_or(u64::MAX, NonZeroU64::get);
     Ok((options, Format { timestamps: query.flag("timestamps"), bytes_left, mid_line: false }))

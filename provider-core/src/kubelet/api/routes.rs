@@ -28,7 +28,10 @@ pub(super) fn routes() -> Router<Arc<ApiContext>> {
         .route("/stats/summary", get(summary))
         .route("/metrics", get(|context| metrics(context, kubelet_metrics::render)))
         .route("/metrics/cadvisor", get(|context| metrics(context, cadvisor::render)))
-        .route("/metrics/resource", get(|context| metrics(context, |it| exposition::render(&it.summary, it.incomplete))))
+        .route(
+            "/metrics/resource",
+            get(|context| metrics(context, |it| exposition::render(&it.summary, it.incomplete))),
+        )
         .route("/containerLogs/{namespace}/{name}/{container}", get(logs::container_logs))
         .route("/exec/{namespace}/{name}/{container}", exec.clone())
         .route("/exec/{namespace}/{name}/{uid}/{container}", exec)
@@ -57,7 +60,10 @@ async fn summary(State(context): State<Arc<ApiContext>>) -> Result<Response, Htt
     Ok(Json(&context.usage.read(&context.pods).await?.summary).into_response())
 }
 
-async fn metrics(State(context): State<Arc<ApiContext>>, render: fn(&Reading) -> String) -> Result<Response, HttpError> {
+async fn metrics(
+    State(context): State<Arc<ApiContext>>,
+    render: fn(&Reading) -> String,
+) -> Result<Response, HttpError> {
     let text = render(&*context.usage.read(&context.pods).await?);
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }

@@ -183,7 +183,9 @@ impl InputResolver {
         self.follows_services = !has_all_run || !matches!(service_env, FetchState::Ready(_));
         Sources {
             objects: read_all(&mut self.objects, references.objects, |key| store.objects.subscribe(namespace, key)),
-            tokens: read_all(&mut self.tokens, references.tokens, |key| store.tokens.subscribe(pod, key, !self.is_unlisted)),
+            tokens: read_all(&mut self.tokens, references.tokens, |key| {
+                store.tokens.subscribe(pod, key, !self.is_unlisted)
+            }),
             service_env,
             env_requests: self.answered.clone(),
         }

@@ -51,7 +51,8 @@ fn differences(ours: &Observation, theirs: &Observation) -> Differences {
     let lines = pairs
         .filter(|(_, [ours, theirs])| ours != theirs)
         .map(|(name, [ours, theirs])| format!("{name}: {ours} | {theirs}"));
-    let is_explained = |line: &String| is_on_purpose(line) || !has_instance && is_on_purpose(&format!("with no instance, {line}"));
+    let is_explained =
+        |line: &String| is_on_purpose(line) || !has_instance && is_on_purpose(&format!("with no instance, {line}"));
     lines.filter(|line| !is_explained(line)).collect()
 }
 

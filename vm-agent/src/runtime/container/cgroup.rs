@@ -148,7 +148,9 @@ impl Cgroups {
 
     pub fn usage(&self, id: &RunId) -> io::Result<Usage> {
         let name = format!("pod/{id}");
-        let read = |controller: &str, file: &str| fs::read_to_string(self.dir(controller, &name).join(file)).unwrap_or_default();
+        let read = |controller: &str, file: &str| {
+            fs::read_to_string(self.dir(controller, &name).join(file)).unwrap_or_default()
+        };
         let cgroup = Some(cgroup_usage::parse(self.v2, read));
         Ok(Usage { memory_working_set_bytes: self.working_set(&name)?, cpu_nanos: self.cpu_nanos(&name)?, cgroup })
     }

@@ -13,7 +13,8 @@ pub(super) fn parse(v2: bool, read: impl Fn(&str, &str) -> String) -> CgroupUsag
         let io = read("io", "io.stat");
         ["rios=", "wios=", "rbytes=", "wbytes="].map(|key| sum(io.split_whitespace().map(|it| it.strip_prefix(key))))
     } else {
-        let [calls, bytes] = ["io_serviced", "io_service_bytes"].map(|it| read("blkio", &format!("blkio.throttle.{it}")));
+        let [calls, bytes] =
+            ["io_serviced", "io_service_bytes"].map(|it| read("blkio", &format!("blkio.throttle.{it}")));
         [(&calls, " Read "), (&calls, " Write "), (&bytes, " Read "), (&bytes, " Write ")]
             .map(|(text, key)| sum(text.lines().map(|line| Some(line.split_once(key)?.1))))
     };

@@ -18,7 +18,9 @@ pub(in crate::kubelet::api) fn render(Reading { summary, pods, .. }: &Reading) -
     // Several pods may share a claim.
     let mut claims = BTreeMap::new();
     for volume in summary.pods.iter().flat_map(|pod| &pod.volumes) {
-        let labels = |it: &crate::stats::PvcReference| format!(r#"{{namespace="{}",persistentvolumeclaim="{}"}}"#, it.namespace, it.name);
+        let labels = |it: &crate::stats::PvcReference| {
+            format!(r#"{{namespace="{}",persistentvolumeclaim="{}"}}"#, it.namespace, it.name)
+        };
         claims.extend(volume.pvc_ref.as_ref().map(|claim| (labels(claim), &volume.fs)));
     }
     let fields: [(&str, Field); 6] = [
