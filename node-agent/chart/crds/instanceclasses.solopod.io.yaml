@@ -85,6 +85,29 @@ spec:
                   type: string
                 maxItems: 32
                 type: array
+              daemonSets:
+                description: >-
+                  DaemonSets whose pod templates run on each instance, beside its pod. They count
+                  in the instance's size.
+                items:
+                  description: A DaemonSet of the cluster.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      pattern: ^[a-z0-9][a-z0-9.-]*$
+                      type: string
+                    namespace:
+                      description: Its namespace.
+                      maxLength: 63
+                      pattern: ^[a-z0-9-]+$
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  type: object
+                maxItems: 16
+                type: array
               dedicatedHosts:
                 description: Runs the instances on dedicated hosts, which Mac instances need.
                 nullable: true
@@ -107,19 +130,22 @@ spec:
                     type: integer
                 type: object
               images:
-                description: The machine image for each architecture.
+                default: {}
+                description: >-
+                  The machine image for each architecture. The default is the EKS-optimized
+                  Amazon Linux 2023.
                 properties:
                   amd64:
-                    description: The image for x86-64.
-                    maxLength: 64
+                    description: "The image for x86-64: its id, or the path of an SSM parameter that holds that."
+                    maxLength: 1024
                     nullable: true
-                    pattern: ^ami-[A-Za-z0-9-]+$
+                    pattern: ^(ami-[0-9a-zA-Z-]+|(/|resolve:ssm:)[0-9a-zA-Z_./:-]+)$
                     type: string
                   arm64:
-                    description: The image for 64-bit Arm.
-                    maxLength: 64
+                    description: The same for 64-bit Arm.
+                    maxLength: 1024
                     nullable: true
-                    pattern: ^ami-[A-Za-z0-9-]+$
+                    pattern: ^(ami-[0-9a-zA-Z-]+|(/|resolve:ssm:)[0-9a-zA-Z_./:-]+)$
                     type: string
                 type: object
               instanceProfile:
@@ -362,12 +388,9 @@ spec:
                     type: integer
                 type: object
             required:
-            - images
             - instanceTypes
             type: object
             x-kubernetes-validations:
-            - message: images must name an image for amd64 or arm64
-              rule: has(self.images.amd64) || has(self.images.arm64)
             - message: dedicatedHosts needs market OnDemand
               rule: self.market == 'OnDemand' || !has(self.dedicatedHosts)
             - message: warmPool.stopped needs market OnDemand and no dedicatedHosts

@@ -130,7 +130,10 @@ pub async fn write_status(context: Arc<Context>) {
 fn set_gauges(Context { controller, ec2, .. }: &Context) {
     let (readings, metrics) = (controller.read(Model::readings), &controller.metrics);
     // A rate needs the zero before the first.
-    readings.instances.keys().for_each(|[class, _]| drop(metrics.interruptions.get_or_create(std::array::from_ref(class))));
+    readings
+        .instances
+        .keys()
+        .for_each(|[class, _]| drop(metrics.interruptions.get_or_create(std::array::from_ref(class))));
     metrics.instances.replace(readings.instances);
     metrics.hourly.replace(readings.hourly);
     metrics.pool_targets.replace(readings.pool_targets);
