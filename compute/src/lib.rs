@@ -8,6 +8,7 @@
 //! | [`agent`] | Talks to the agent on each instance |
 //! | [`boot_script`] | Starts that agent on a new machine |
 //! | [`archive`] | Keeps the logs of finished pods |
+//! | [`cache`] | Keeps a job's files for the next, in EBS snapshots |
 //! | [`cost`] | Knows prices, and what each pod has cost |
 //! | [`ec2`] | The EC2 calls, as a trait |
 //! | [`timings`] | Times the start of ordinary EC2 nodes; it needs none of the above but [`ec2`] |
@@ -56,6 +57,7 @@ pub mod admin;
 pub mod agent;
 pub mod archive;
 pub mod boot_script;
+pub mod cache;
 pub mod class;
 mod client_token;
 pub mod cost;

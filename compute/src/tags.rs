@@ -30,6 +30,16 @@ pub const POD_UID: &str = "solopod.io/pod-uid";
 pub const POD_NAMESPACE: &str = "solopod.io/pod-namespace";
 /// The pod's name.
 pub const POD_NAME: &str = "solopod.io/pod-name";
+/// On a cache's volume or snapshot: a digest of the cluster's UID, or else of its name.
+pub const CACHE_CLUSTER: &str = "solopod.io/cache-cluster";
+/// A digest of that, and of the cache's namespace, service account and key.
+pub const CACHE_KEY: &str = "solopod.io/cache-key";
+/// The instance that a cache's volume is for.
+pub const CACHE_INSTANCE: &str = "solopod.io/cache-instance";
+/// When the pod whose cache is in a snapshot succeeded.
+pub const CACHE_SAVED: &str = "solopod.io/cache-saved";
+/// When that snapshot is deleted.
+pub const CACHE_EXPIRES: &str = "solopod.io/cache-expires";
 
 pub(crate) const PREFIX: &str = "solopod.io/";
 pub(crate) const CURRENT_VERSION: &str = "1";

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::output::print;
-use crate::commands::{cleanup, cost, doctor, history, iam_policy, import, init, logs, manifests, status};
+use crate::commands::{cleanup, cost, debug, doctor, history, iam_policy, import, init, logs, manifests, status};
 use crate::connect::ConfigArgs;
 use crate::run;
 use crate::settings::Settings;
@@ -45,6 +45,8 @@ enum Command {
     History(history::HistoryArgs),
     /// Prints the log of a DaemonSet that runs beside a pod.
     Logs(logs::LogsArgs),
+    /// Runs a shell or a command among the files of a failed pod whose class has keepFailedFor.
+    Debug(debug::DebugArgs),
     /// Checks the settings, the cluster and the AWS account, and says how to fix what is wrong.
     Doctor(doctor::DoctorArgs),
     /// Lists what an installation owns in EC2 and removes it, for uninstalling. It refuses while a leader is active.
@@ -98,6 +100,7 @@ impl Cli {
             Command::Cost(args) => cost::run(args).await?,
             Command::History(args) => history::run(args).await?,
             Command::Logs(args) => logs::run(args).await?,
+            Command::Debug(args) => return debug::run(args).await,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Cleanup(args) => cleanup::run(args).await?,
             Command::IamPolicy(args) => iam_policy::run(args).await?,

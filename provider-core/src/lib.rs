@@ -73,7 +73,8 @@ pub use pod::PodLifecycle;
 pub use types::clock::Clock;
 pub use types::human_duration::HumanDuration;
 pub use types::ids::{
-    CapacityReservationId, EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SubnetId, VolumeId,
+    CapacityReservationId, EniId, HostId, IdError, ImageId, InstanceId, PodUid, SecurityGroupId, SnapshotId, SubnetId,
+    VolumeId,
 };
 pub use types::quantity::{ParsedQuantity, QuantityError};
 pub use types::virtual_node::{Architecture, NodeTopology, OperatingSystem, VirtualNode};

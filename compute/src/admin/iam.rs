@@ -72,6 +72,7 @@ impl<'a> Permissions<'a> {
             DESCRIBE_INSTANCES,
             DESCRIBE_SUBNETS,
             DESCRIBE_GROUPS,
+            DESCRIBE_SNAPSHOTS,
             DESCRIBE_VOLUMES,
             DESCRIBE_SPOT_PRICES,
             DESCRIBE_ROUTE_TABLES,
@@ -92,6 +93,20 @@ impl<'a> Permissions<'a> {
             creators.push(ALLOCATE_HOSTS);
             all.push(creating("AllocateHosts", &[ALLOCATE_HOSTS], &["dedicated-host"]));
             all.push(on_ours("ReleaseOurHosts", &[RELEASE_HOSTS], &["dedicated-host"]));
+        }
+        // A class may have had a cache before, so the sweep is always allowed.
+        let on_caches = |name, actions: &[&str], kinds: &[&str]| {
+            on_ours(name, actions, kinds).when("StringLike", format!("aws:ResourceTag/{}", tags::CACHE_KEY), &["*"])
+        };
+        all.push(on_caches("DeleteOurCaches", &[DELETE_SNAPSHOT, DELETE_VOLUME], &["snapshot", "volume"]));
+        if self.any(|class| class.cache.is_some()) {
+            created.push("snapshot");
+            creators.extend([CREATE_SNAPSHOT, CREATE_VOLUME]);
+            // EC2 judges each of these on what it makes, and on what it makes that from.
+            all.push(creating("MakeCacheVolumes", &[CREATE_VOLUME], &["volume"]));
+            all.push(on_caches("RestoreOurCaches", &[CREATE_VOLUME], &["snapshot"]));
+            all.push(creating("MakeCacheSnapshots", &[CREATE_SNAPSHOT], &["snapshot"]));
+            all.push(on_caches("UseOurCaches", &[ATTACH_VOLUME, CREATE_SNAPSHOT], &["volume"]));
         }
         let keeps_cluster = format!("aws:RequestTag/{}", tags::CLUSTER);
         all.extend([
@@ -167,6 +182,7 @@ impl<'a> Permissions<'a> {
                 images.filter_map(|it| if let ImageSource::Id(id) = it { Some(("image", id.as_str())) } else { None }),
             );
             named.extend(class.key_pair.as_deref().map(|name| ("key-pair", name)));
+            named.extend(class.placement_group.as_deref().map(|name| ("placement-group", name)));
             named.extend(class.capacity_reservations.iter().map(|id| ("capacity-reservation", id.as_str())));
             for rule in &class.overrides {
                 for (kind, ids) in [("image", &rule.images), ("subnet", &rule.subnets), ("key-pair", &rule.key_pairs)] {
@@ -263,7 +279,7 @@ mod tests {
 
     fn everything() -> Value {
         json!({"warmPool": {"stopped": 1}, "dedicatedHosts": {"maxAllocated": 1}, "market": "Spot",
-            "capacityReservations": ["cr-1"],
+            "capacityReservations": ["cr-1"], "cache": {"sizeGiB": 1},
             "instanceProfile": "arn:aws:iam::1:instance-profile/team/web", "rootVolume": {"kmsKeyId": "k"},
             "overrides": [{"namespaces": ["a"], "instanceProfiles": ["batch-*"]}]})
     }
@@ -275,7 +291,7 @@ mod tests {
             assert!(actions(&full).contains(format!("ec2:{action}").as_str()), "{action}");
         }
         let added: Vec<_> = actions(&full).difference(&actions(&plain)).copied().collect();
-        let expected = "ec2:AllocateHosts ec2:DescribeCapacityReservations ec2:ReleaseHosts ec2:StartInstances ec2:StopInstances \
+        let expected = "ec2:AllocateHosts ec2:CreateSnapshot ec2:CreateVolume ec2:DescribeCapacityReservations ec2:ReleaseHosts ec2:StartInstances ec2:StopInstances \
             iam:CreateServiceLinkedRole iam:PassRole kms:CreateGrant kms:Decrypt kms:DescribeKey \
             kms:GenerateDataKeyWithoutPlaintext kms:ReEncrypt*";
         assert_eq!(added.join(" "), expected);

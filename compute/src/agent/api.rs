@@ -66,6 +66,11 @@ pub trait Agent: Send + Sync {
         Err(AgentError::Failed("this agent cannot unmount volumes".into()))
     }
 
+    /// Unmounts the cache of a pod that has ended, and returns whether it is fit for a snapshot.
+    async fn release_cache(&self) -> Result<bool, AgentError> {
+        Ok(false)
+    }
+
     /// Runs the pods of DaemonSets beside the instance's own.
     async fn apply_daemon_sets(&self, _pods: v1::DaemonSetPods) -> Result<(), AgentError> {
         Err(AgentError::Failed("this agent runs no DaemonSets".into()))

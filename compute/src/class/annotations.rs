@@ -14,6 +14,14 @@ pub const CLASS: &str = "solopod.io/class";
 /// How much of the disk the pod's images take once they are unpacked, as a quantity. Solopod finds out by itself, but
 /// only by trying an instance.
 pub const IMAGE_SIZE: &str = "solopod.io/image-size";
+/// The name of the `emptyDir` that is the pod's cache.
+pub const CACHE_VOLUME: &str = "solopod.io/cache-volume";
+/// The key that the cache is read from and saved under.
+pub const CACHE_KEY: &str = "solopod.io/cache-key";
+/// Keys that the cache is read from if its own has nothing, in order, with commas between them.
+pub const CACHE_FALLBACK_KEYS: &str = "solopod.io/cache-fallback-keys";
+/// How many pods of the pod's owner must start together.
+pub const START_TOGETHER: &str = "solopod.io/start-together";
 // Neither is ever stored. They are on the pod as a compute manager sees it, if it has EBS volumes.
 pub(crate) const VOLUME_ZONE: &str = "solopod.io/volume-zone";
 pub(crate) const VOLUME_COUNT: &str = "solopod.io/volume-count";
@@ -40,6 +48,8 @@ pub const HOURLY_PRICE: &str = "solopod.io/hourly-price";
 pub const OFFERING: &str = "solopod.io/offering";
 /// The DaemonSets beside the pod that have restarted or cannot start. Solopod writes it.
 pub const DAEMON_SETS: &str = "solopod.io/daemon-sets";
+/// When a failed pod's instance ends. Solopod writes it.
+pub const KEPT_UNTIL: &str = "solopod.io/kept-until";
 
 const PREFIX: &str = "compute.amazonaws.com/";
 const KNOWN: [&str; 8] =

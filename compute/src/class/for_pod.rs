@@ -9,6 +9,7 @@ use provider_core::{OperatingSystem, SubnetId, zone_in_name};
 
 use super::annotations::{self, Overrides};
 use super::images::ImageSource;
+use super::jobs::{CacheRequest, GroupKey, PodGroup};
 use super::launch_spec::LaunchSpec;
 use super::resolved::{NamespaceBudget, Requirements, ResolvedClass, family, matches_any, suits};
 use super::selectors::{Selectors, zones_of};
@@ -40,7 +41,9 @@ impl ResolvedClass {
             let why = "with hostPID the pod could read their tokens";
             return Err(Cause::new("Unsupported", format!("InstanceClass {class} has daemonSets, and {why}")));
         }
-        let asked = Overrides::of(pod)?;
+        let (asked, cache_gib) = (Overrides::of(pod)?, self.cache_gib(pod)?);
+        let timeout = self.spec.start_together_timeout.map_or(self.boot_timeout().saturating_mul(2), |time| time.0);
+        let group = GroupKey::of(pod)?.map(|key| PodGroup { key, timeout });
         self.spec.annotated_tags(pod)?;
         let named = asked.instance_type.as_deref().map(|name| self.named_type(name, all_types)).transpose()?;
         self.permit(&asked, namespace)?;
@@ -61,6 +64,7 @@ impl ResolvedClass {
         let is_sold = |candidate: &InstanceType| candidate.supports_spot || markets != [CapacityType::Spot];
         candidates.retain(|candidate| is_sold(candidate) && requests.fit(candidate, self.spec.overhead));
         let volumes = annotations::get(pod, annotations::VOLUME_COUNT).and_then(|it| it.parse().ok()).unwrap_or(0);
+        let volumes = u32::from(cache_gib > 0).saturating_add(volumes);
         if let Some(most) = candidates.iter().map(|it| it.max_volumes).max().filter(|most| *most < volumes) {
             let message =
                 format!("the pod has {volumes} EBS volumes, and no type that it can have attaches more than {most}");
@@ -91,7 +95,22 @@ impl ResolvedClass {
         let budgets = self.spec.budgets.iter().filter(|budget| matches_any(&budget.namespaces, namespace));
         let budget = budgets.map(|budget| budget.max_hourly).min();
         let budget = budget.map(|max_hourly| NamespaceBudget { namespace: namespace.into(), max_hourly });
-        Ok(Requirements { markets, subnets, preferred_subnets, shortfall, budget, ..requirements })
+        Ok(Requirements { markets, subnets, preferred_subnets, shortfall, budget, cache_gib, group, ..requirements })
+    }
+
+    fn cache_gib(&self, pod: &Pod) -> Result<u32, Cause> {
+        match (CacheRequest::of(pod)?, self.spec.cache) {
+            (None, _) => Ok(0),
+            _ if self.node.os != OperatingSystem::Linux => {
+                Err(Cause::new("Unsupported", "a cache is not supported on a Mac"))
+            }
+            (Some(_), Some(cache)) => Ok(cache.size_gib),
+            (Some(_), None) => {
+                let class = &self.launch_spec.owner.class;
+                let message = format!("the pod asks for a cache, and InstanceClass {class} has no spec.cache");
+                Err(Cause::new("CacheNotAllowed", message))
+            }
+        }
     }
 
     /// A pod may always choose Spot, which costs less.

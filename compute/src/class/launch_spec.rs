@@ -28,6 +28,7 @@ pub(crate) struct LaunchSpec {
     pub user_data: Arc<str>,
     pub tags: Tags,
     pub hosts: Option<DedicatedHosts>,
+    pub placement_group: Option<String>,
     pub boot_timeout: Duration,
 }
 
@@ -35,7 +36,7 @@ impl LaunchSpec {
     /// Works out the hash. What does not change an instance, such as the boot time-out, is no part of it.
     pub(super) fn hashed(mut self) -> Arc<Self> {
         let OwnerTags { node, class, groups, pod_has_profile, .. } = &self.owner;
-        let parts = serde_json::json!([
+        let mut parts = serde_json::json!([
             node,
             class,
             groups,
@@ -51,6 +52,7 @@ impl LaunchSpec {
             // A stopped member cannot be asked which agent it has.
             vm_agent_proto::PROTOCOL_REVISION,
         ]);
+        parts.as_array_mut().into_iter().for_each(|parts| parts.extend(self.placement_group.clone().map(Into::into)));
         self.owner.spec_hash = hex::encode(&digest(&SHA256, parts.to_string().as_bytes()).as_ref()[..16]);
         Arc::new(self)
     }

@@ -4,6 +4,7 @@ pub mod annotations;
 mod daemon_sets;
 mod for_pod;
 mod images;
+mod jobs;
 mod launch_spec;
 mod resolved;
 mod selectors;
@@ -17,6 +18,7 @@ pub(crate) use daemon_sets::{DaemonSetSource, KnownDaemonSets, Lookup, Template,
 pub(crate) use for_pod::USUAL_ROOT_GIB;
 pub(crate) use images::{GET_PARAMETER, KnownImages, look_up};
 pub use images::{ImageSource, Images, ParameterStore};
+pub(crate) use jobs::{CacheRequest, GroupKey};
 pub(crate) use launch_spec::LaunchSpec;
 pub(crate) use resolved::{
     ClassError, Environment, MAX_TYPES, NamespaceBudget, Pool, Requirements, ResolvedClass, image_parameters,
@@ -24,8 +26,8 @@ pub(crate) use resolved::{
 pub(crate) use selectors::topology;
 pub(crate) use sizing::{GPU_RESOURCES, Requests, allocatable, pod_limit};
 pub use spec::{
-    Budget, ClassUsage, DedicatedHosts, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy, Overhead,
-    OverrideRule, WarmPool,
+    Budget, Cache, ClassUsage, DedicatedHosts, InstanceClass, InstanceClassSpec, InstanceClassStatus, MarketPolicy,
+    Overhead, OverrideRule, WarmPool,
 };
 
 pub use crate::boot_script::Runtime;

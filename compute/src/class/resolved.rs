@@ -10,6 +10,7 @@ use wildmatch::WildMatch;
 
 use super::annotations::MAX_GROUPS;
 use super::images::{ImageSource, KnownImages};
+use super::jobs::PodGroup;
 use super::launch_spec::LaunchSpec;
 use super::sizing::{Requests, size};
 use super::spec::{InstanceClassSpec, MarketPolicy, Overhead, WarmPool};
@@ -22,6 +23,7 @@ use crate::tags::{self, OwnerTags};
 /// Insufficient capacity moves a pod on to at most this many types, of at most this many times the size of the first.
 pub(crate) const MAX_TYPES: usize = 8;
 const MAX_GROWTH: u64 = 4;
+const LONGEST_KEEP: Duration = Duration::from_hours(366 * 24);
 
 /// What is the same for all classes.
 #[derive(Clone, Copy)]
@@ -53,6 +55,9 @@ pub(crate) struct Requirements {
     pub shortfall: Option<Cause>,
     pub budget: Option<NamespaceBudget>,
     pub reservations: Vec<CapacityReservationId>,
+    /// The size of the pod's cache volume; 0 if it has none.
+    pub cache_gib: u32,
+    pub group: Option<PodGroup>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -207,6 +212,7 @@ impl ResolvedClass {
             user_data: user_data.map_err(|error| invalid(error.to_string()))?.into(),
             tags: spec.tags.clone(),
             hosts: spec.dedicated_hosts.clone(),
+            placement_group: spec.placement_group.clone(),
             boot_timeout: spec.boot_timeout.map_or(Duration::from_mins(if is_mac { 30 } else { 5 }), |time| time.0),
         };
         let (launch_spec, zones) = (launch_spec.hashed(), environment.zones.clone());
@@ -296,6 +302,8 @@ impl ResolvedClass {
             launch_spec,
             more_types: TypeSubset { all: self.types.clone(), indexes },
             budget: None,
+            cache_gib: 0,
+            group: None,
             reservations: self.spec.capacity_reservations.clone(),
             other_families: others.take(MAX_TYPES).map(|&candidate| candidate.clone()).collect(),
             types: types.into_iter().cloned().collect(),
@@ -367,6 +375,14 @@ fn check(spec: &InstanceClassSpec) -> Result<(), String> {
     require(max_age >= Duration::from_mins(10), "warmPool.maxAge must be at least 10m")?;
     require(spec.boot_timeout.is_none_or(|time| time.0.as_secs() >= 1), "bootTimeout must be at least 1s")?;
     require(spec.max_lifetime.is_none_or(|time| time.0.as_secs() >= 1), "maxLifetime must be at least 1s")?;
+    let timeout = spec.start_together_timeout;
+    require(timeout.is_none_or(|time| time.0.as_secs() >= 1), "startTogetherTimeout must be at least 1s")?;
+    let is_in_range = |time: Duration| (Duration::from_secs(1)..=LONGEST_KEEP).contains(&time);
+    require(spec.keep_failed_for.is_none_or(|time| time.0 <= LONGEST_KEEP), "keepFailedFor must be at most a year")?;
+    require(timeout.is_none_or(|time| time.0 <= LONGEST_KEEP), "startTogetherTimeout must be at most a year")?;
+    require(spec.cache.is_none_or(|it| is_in_range(it.keep_for.0)), "cache.keepFor must be from 1s to a year")?;
+    require(spec.cache.is_none_or(|it| (1..=16_384).contains(&it.size_gib)), "cache.sizeGiB must be from 1 to 16384")?;
+    require(spec.placement_group.is_none() || !has_hosts, "placementGroup cannot be used with dedicatedHosts")?;
     let can_reserve = spec.market != MarketPolicy::Spot && !has_hosts;
     let why = "capacityReservations needs a market other than Spot, and no dedicatedHosts";
     require(spec.capacity_reservations.is_empty() || can_reserve, why)?;

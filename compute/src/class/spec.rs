@@ -107,6 +107,20 @@ pub struct InstanceClassSpec {
     /// How long a pod may run. Then it is stopped gracefully, and fails with `MaxLifetimeExceeded`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_lifetime: Option<HumanDuration>,
+    /// Lets pods keep an `emptyDir` from one job to the next, in EBS snapshots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<Cache>,
+    /// How long a failed pod's instance is kept for `node-agent debug`, unless the pod is deleted or another needs the room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_failed_for: Option<HumanDuration>,
+    /// How long pods that start together may hold instances, or room for them, while they lack some. The default is
+    /// twice `bootTimeout`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_together_timeout: Option<HumanDuration>,
+    /// The name of a placement group that the instances are launched into.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 255))]
+    pub placement_group: Option<String>,
     /// Capacity Reservations and Capacity Blocks that are used before any other capacity.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
@@ -139,6 +153,24 @@ impl InstanceClassSpec {
         let spec = serde_json::json!({ "images": images, "instanceTypes": instance_types });
         serde_json::from_value(spec).expect("every other field has a default")
     }
+}
+
+/// The caches of a class's pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Cache {
+    /// The size of each pod's cache volume in GiB.
+    #[serde(rename = "sizeGiB")]
+    #[schemars(range(min = 1, max = 16384))]
+    pub size_gib: u32,
+    /// How long a snapshot is kept after its pod has succeeded.
+    #[serde(default = "a_week")]
+    pub keep_for: HumanDuration,
+}
+
+fn a_week() -> HumanDuration {
+    HumanDuration::from_secs(7 * 24 * 3600)
 }
 
 /// A limit on the hourly price of a namespace's pods.

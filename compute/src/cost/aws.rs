@@ -69,14 +69,17 @@ impl PriceList for AwsPriceList {
     async fn list_prices(&self) -> Result<ListPrices, CloudError> {
         let [shared, metal] = [("Compute Instance", "Shared"), ("Compute Instance (bare metal)", "Dedicated")]
             .map(|(family, tenancy)| [&LINUX[..], &[("productFamily", family), ("tenancy", tenancy)]].concat());
-        let (shared, mut instances, hosts, volumes) = tokio::try_join!(
+        let (shared, mut instances, hosts, volumes, snapshots) = tokio::try_join!(
             self.products("instanceType", &shared),
             self.products("instanceType", &metal),
             self.products("instanceType", &[("productFamily", "Dedicated Host")]),
             self.products("volumeApiName", &[("productFamily", "Storage")]),
+            self.products("usagetype", &[("productFamily", "Storage Snapshot")]),
         )?;
         instances.extend(shared);
-        Ok(ListPrices { instances, hosts, volumes })
+        // Outside us-east-1, a usage type begins with a code for its region.
+        let snapshots = snapshots.into_iter().find(|(usage, _)| usage.ends_with("EBS:SnapshotUsage"));
+        Ok(ListPrices { instances, hosts, volumes, snapshots: snapshots.map(|(_, price)| price) })
     }
 
     async fn spot_prices(&self) -> Result<SpotPrices, CloudError> {

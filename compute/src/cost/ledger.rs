@@ -116,6 +116,7 @@ impl Ledger {
                             (record.cost(own.claimed_at.unwrap_or(now)), own.claimed_at);
                     }
                     (record.pod, record.ending) = (own.pod.or(record.pod), record.ending.or(own.ending));
+                    record.cache_gib = record.cache_gib.max(own.cache_gib);
                     own.ended_at.into_iter().for_each(|time| record.end(time));
                     self.mark_changed(&id);
                 }

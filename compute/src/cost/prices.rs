@@ -7,7 +7,7 @@ use provider_core::cloud::CloudError;
 
 use super::dollars::Dollars;
 use super::record::Disk;
-use crate::ec2::CapacityType;
+use crate::ec2::{CapacityType, Snapshot};
 
 /// As AWS counts them.
 const HOURS_IN_A_MONTH: u128 = 730;
@@ -32,6 +32,8 @@ pub struct ListPrices {
     pub hosts: BTreeMap<String, Dollars>,
     /// For a GiB and a month, by volume type.
     pub volumes: BTreeMap<String, Dollars>,
+    /// For a GiB of snapshots and a month.
+    pub snapshots: Option<Dollars>,
 }
 
 /// For an hour, by instance type and then by zone.
@@ -65,5 +67,15 @@ impl Prices {
     pub fn disk(&self, disk: &Disk) -> Dollars {
         let monthly = self.list.volumes.get(&disk.volume_type).copied().unwrap_or_default();
         monthly.scaled(disk.size_gib.into(), HOURS_IN_A_MONTH)
+    }
+
+    pub fn cache_volume(&self, size_gib: u32) -> Dollars {
+        self.disk(&Disk { size_gib, volume_type: "gp3".into() })
+    }
+
+    /// The most that it can cost. EC2 does not say which blocks it shares with an earlier snapshot.
+    pub fn snapshot(&self, snapshot: &Snapshot) -> Option<Dollars> {
+        let mebibytes = snapshot.written_bytes.map_or(u64::from(snapshot.size_gib) << 10, |bytes| bytes >> 20);
+        Some(self.list.snapshots?.scaled(mebibytes.into(), HOURS_IN_A_MONTH << 10))
     }
 }

@@ -15,14 +15,14 @@ pub(crate) const FORMAT_VERSION: u32 = 1;
 /// EC2 bills at least this after each start.
 const LEAST_BILLED: Duration = Duration::from_mins(1);
 
-/// An instance with its pod, a dedicated host, or a pod that never had an instance.
+/// An instance with its pod, a dedicated host, a cache's snapshot, or a pod that never had an instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Record {
     /// The version of this format: 1.
     pub version: u32,
-    /// The id of the instance or the host, or else the pod's UID.
+    /// The id of the instance, the host or the snapshot, or else the pod's UID.
     pub id: String,
     /// The InstanceClass.
     pub class: String,
@@ -34,6 +34,12 @@ pub struct Record {
     pub zone: String,
     /// Its root volume.
     pub disk: Option<Disk>,
+    /// The size of its pod's cache volume in GiB; 0 if there is none.
+    #[serde(rename = "cacheGiB", skip_serializing_if = "is_zero")]
+    pub cache_gib: u32,
+    /// The namespace whose cache a snapshot holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_of: Option<String>,
     /// When it was launched or allocated.
     pub started_at: Timestamp,
     /// When it was given to its pod, if it had waited in a pool.
@@ -110,6 +116,10 @@ impl RecordedPod {
             labels: pod.labels().clone(),
         }
     }
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 fn between(start: Timestamp, end: Timestamp) -> Duration {

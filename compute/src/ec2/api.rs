@@ -2,11 +2,11 @@
 
 use async_trait::async_trait;
 use provider_core::cloud::CloudError;
-use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId, VolumeId};
+use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SnapshotId, SubnetId, VolumeId};
 
 use super::types::{
     CapacityReservation, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType, LaunchRequest, Page,
-    Tags, Volume,
+    Snapshot, Tags, Volume, VolumeRequest,
 };
 
 provider_core::actions! {
@@ -14,13 +14,18 @@ provider_core::actions! {
     /// allocate dedicated hosts. A launch with an instance profile also needs `iam:PassRole`.
     ALLOCATE_HOSTS = "AllocateHosts",
     ATTACH_VOLUME = "AttachVolume",
+    CREATE_SNAPSHOT = "CreateSnapshot",
     CREATE_TAGS = "CreateTags",
+    CREATE_VOLUME = "CreateVolume",
+    DELETE_SNAPSHOT = "DeleteSnapshot",
+    DELETE_VOLUME = "DeleteVolume",
     DESCRIBE_GROUPS = "DescribeSecurityGroups",
     DESCRIBE_HOSTS = "DescribeHosts",
     DESCRIBE_IMAGES = "DescribeImages",
     DESCRIBE_INSTANCE_TYPES = "DescribeInstanceTypes",
     DESCRIBE_INSTANCES = "DescribeInstances",
     DESCRIBE_RESERVATIONS = "DescribeCapacityReservations",
+    DESCRIBE_SNAPSHOTS = "DescribeSnapshots",
     DESCRIBE_SUBNETS = "DescribeSubnets",
     DESCRIBE_VOLUMES = "DescribeVolumes",
     DETACH_VOLUME = "DetachVolume",
@@ -111,6 +116,46 @@ pub trait Ec2: Send + Sync {
     /// Begins to detach a volume from this instance and no other, without force.
     async fn detach_volume(&self, _id: &VolumeId, _instance: &InstanceId) -> Result<(), CloudError> {
         Err(unsupported(action::DETACH_VOLUME))
+    }
+
+    /// One page of the volumes whose tag `key` has this value. This and all below are for caches, and fail by default.
+    async fn describe_tagged_volumes(
+        &self,
+        _key: &str,
+        _value: &str,
+        _token: Option<String>,
+    ) -> Result<Page<Volume>, CloudError> {
+        Err(unsupported(action::DESCRIBE_VOLUMES))
+    }
+
+    /// Begins to make a volume.
+    async fn create_volume(&self, _request: &VolumeRequest) -> Result<Volume, CloudError> {
+        Err(unsupported(action::CREATE_VOLUME))
+    }
+
+    /// Deletes a volume that is attached to nothing.
+    async fn delete_volume(&self, _id: &VolumeId) -> Result<(), CloudError> {
+        Err(unsupported(action::DELETE_VOLUME))
+    }
+
+    /// One page of the account's own snapshots whose tag `key` has one of these values.
+    async fn describe_snapshots(
+        &self,
+        _key: &str,
+        _values: &[String],
+        _token: Option<String>,
+    ) -> Result<Page<Snapshot>, CloudError> {
+        Err(unsupported(action::DESCRIBE_SNAPSHOTS))
+    }
+
+    /// Takes a snapshot. A repeated call takes another.
+    async fn create_snapshot(&self, _volume: &VolumeId, _tags: &Tags) -> Result<SnapshotId, CloudError> {
+        Err(unsupported(action::CREATE_SNAPSHOT))
+    }
+
+    /// Deletes a snapshot.
+    async fn delete_snapshot(&self, _id: &SnapshotId) -> Result<(), CloudError> {
+        Err(unsupported(action::DELETE_SNAPSHOT))
     }
 }
 

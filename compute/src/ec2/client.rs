@@ -7,10 +7,12 @@ use std::time::Duration;
 use futures::TryFutureExt;
 use parking_lot::Mutex;
 use provider_core::cloud::{Batcher, CloudError, ErrorClass, Gate, all_pages};
-use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
+use provider_core::{HostId, ImageId, InstanceId, SecurityGroupId, SnapshotId, SubnetId, VolumeId};
 
 use super::api::{Ec2, action};
-use super::types::{CapacityReservation, Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page};
+use super::types::{
+    CapacityReservation, Host, ImageVolumes, Instance, InstanceFilter, InstanceType, Page, Snapshot, Volume,
+};
 use crate::settings::FleetSettings;
 
 /// How long EC2 may deny that a new resource exists.
@@ -155,12 +157,24 @@ impl Ec2Client {
         self.all_pages(action::DESCRIBE_RESERVATIONS, |token| self.api.describe_reservations(token)).await
     }
 
-    /// A host that is gone counts as released, as the try after a lost reply finds it so.
+    pub async fn tagged_volumes(&self, key: &str, value: &str) -> Result<Vec<Volume>, CloudError> {
+        self.all_pages(action::DESCRIBE_VOLUMES, |token| self.api.describe_tagged_volumes(key, value, token)).await
+    }
+
+    pub async fn snapshots(&self, key: &str, values: &[String]) -> Result<Vec<Snapshot>, CloudError> {
+        self.all_pages(action::DESCRIBE_SNAPSHOTS, |token| self.api.describe_snapshots(key, values, token)).await
+    }
+
     pub async fn release_host(&self, id: &HostId) -> Result<(), CloudError> {
-        match self.gate.call(action::RELEASE_HOSTS, || self.api.release_host(id)).await {
-            Err(error) if error.class == ErrorClass::NotFound => Ok(()),
-            result => result,
-        }
+        self.gate.call(action::RELEASE_HOSTS, || self.api.release_host(id)).await.or_else(unless_gone)
+    }
+
+    pub async fn delete_volume(&self, id: &VolumeId) -> Result<(), CloudError> {
+        self.gate.call(action::DELETE_VOLUME, || self.api.delete_volume(id)).await.or_else(unless_gone)
+    }
+
+    pub async fn delete_snapshot(&self, id: &SnapshotId) -> Result<(), CloudError> {
+        self.gate.call(action::DELETE_SNAPSHOT, || self.api.delete_snapshot(id)).await.or_else(unless_gone)
     }
 
     pub async fn zones(&self, subnets: &[SubnetId]) -> Result<BTreeMap<SubnetId, String>, CloudError> {
@@ -201,4 +215,9 @@ impl Ec2Client {
         let page = |token: Option<String>| self.gate.call(action, move || get(token.clone()));
         all_pages(action, |token| page(token).map_ok(|page| (page.items, page.next))).await
     }
+}
+
+/// What is gone counts as removed, as the try after a lost reply finds it so.
+fn unless_gone(error: CloudError) -> Result<(), CloudError> {
+    if error.class == ErrorClass::NotFound { Ok(()) } else { Err(error) }
 }

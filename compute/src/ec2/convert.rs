@@ -8,7 +8,7 @@ use provider_core::{Architecture, OperatingSystem};
 
 use super::types::{
     CapacityReservation, CapacityType, Host, HostState, ImageVolumes, Instance, InstanceState, InstanceType,
-    LaunchRequest, RootVolume, Tags, USUAL_MAX_VOLUMES, Volume, VolumeAttachment,
+    LaunchRequest, RootVolume, Snapshot, SnapshotState, Tags, USUAL_MAX_VOLUMES, Volume, VolumeAttachment,
 };
 
 pub fn parse<T: FromStr>(text: Option<&str>) -> Option<T> {
@@ -74,6 +74,24 @@ pub fn volume(volume: &sdk::Volume) -> Option<Volume> {
             instance: parse(it.instance_id()),
             is_attached: it.state() == Some(&Attached),
         }),
+        is_available: volume.state() == Some(&sdk::VolumeState::Available),
+        created_at: timestamp(volume.create_time()).unwrap_or_default(),
+        tags: tags(volume.tags()),
+    })
+}
+
+pub fn snapshot(snapshot: &sdk::Snapshot) -> Option<Snapshot> {
+    Some(Snapshot {
+        id: parse(snapshot.snapshot_id())?,
+        state: match snapshot.state()? {
+            sdk::SnapshotState::Completed => SnapshotState::Completed,
+            sdk::SnapshotState::Error => SnapshotState::Error,
+            _ => SnapshotState::Pending,
+        },
+        size_gib: count(snapshot.volume_size()),
+        written_bytes: snapshot.full_snapshot_size_in_bytes().and_then(|bytes| bytes.try_into().ok()),
+        started_at: timestamp(snapshot.start_time()).unwrap_or_default(),
+        tags: tags(snapshot.tags()),
     })
 }
 

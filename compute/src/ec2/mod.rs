@@ -25,6 +25,7 @@ pub use fenced::fenced_client;
 pub use sdk::SdkEc2;
 pub use types::{
     CapacityReservation, CapacityType, Host, HostRequest, HostState, ImageVolumes, Instance, InstanceFilter,
-    InstanceState, InstanceType, LaunchRequest, Page, RootVolume, Tags, Volume, VolumeAttachment,
+    InstanceState, InstanceType, LaunchRequest, Page, RootVolume, Snapshot, SnapshotState, Tags, Volume,
+    VolumeAttachment, VolumeRequest,
 };
 pub(crate) use types::{EBS_DRIVER, StateReason};

@@ -6,13 +6,13 @@ use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types as sdk;
 use base64::Engine;
 use provider_core::cloud::{CloudError, ValidXml, all_pages};
-use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId, VolumeId};
+use provider_core::{EniId, HostId, ImageId, InstanceId, SecurityGroupId, SnapshotId, SubnetId, VolumeId};
 
 use super::api::{Ec2, action};
 use super::convert::{self, filter, parse, strings};
 use super::types::{
     CapacityReservation, CapacityType, Host, HostRequest, ImageVolumes, Instance, InstanceFilter, InstanceType,
-    LaunchRequest, Page, Tags, Volume,
+    LaunchRequest, Page, Snapshot, Tags, Volume, VolumeRequest,
 };
 
 /// [`Ec2`] on the AWS SDK.
@@ -46,6 +46,7 @@ impl SdkEc2 {
             sdk::CapacityReservationSpecification::builder().capacity_reservation_target(target.build()).build()
         });
         let on_host = |host: &HostId| sdk::Placement::builder().tenancy(sdk::Tenancy::Host).host_id(host.as_str());
+        let in_group = request.placement_group.as_ref().map(|name| sdk::Placement::builder().group_name(name));
         self.client
             .run_instances()
             .client_token(&request.client_token)
@@ -63,7 +64,7 @@ impl SdkEc2 {
             .instance_initiated_shutdown_behavior(sdk::ShutdownBehavior::Terminate)
             .set_instance_market_options(market)
             .set_capacity_reservation_specification(reservation)
-            .set_placement(request.host.as_ref().map(|host| on_host(host).build()))
+            .set_placement(request.host.as_ref().map(on_host).or(in_group).map(|placement| placement.build()))
             .set_tag_specifications(convert::tags_for(&[Instance, Volume, NetworkInterface], &request.tags))
     }
 }
@@ -243,5 +244,60 @@ impl Ec2 for SdkEc2 {
     async fn detach_volume(&self, id: &VolumeId, instance: &InstanceId) -> Result<(), CloudError> {
         let call = self.client.detach_volume().volume_id(id.as_str()).instance_id(instance.as_str());
         send!(action::DETACH_VOLUME, call).map(drop)
+    }
+
+    async fn describe_tagged_volumes(
+        &self,
+        key: &str,
+        value: &str,
+        token: Option<String>,
+    ) -> Result<Page<Volume>, CloudError> {
+        let call = self.client.describe_volumes().filters(filter(&format!("tag:{key}"), &[value]));
+        let reply = send!(action::DESCRIBE_VOLUMES, call.max_results(500).set_next_token(token))?;
+        Ok(page(reply.volumes().iter().filter_map(convert::volume), reply.next_token()))
+    }
+
+    async fn create_volume(&self, request: &VolumeRequest) -> Result<Volume, CloudError> {
+        let call = self
+            .client
+            .create_volume()
+            .client_token(&request.client_token)
+            .availability_zone(&request.zone)
+            .size(request.size_gib.try_into().unwrap_or(i32::MAX))
+            .volume_type(sdk::VolumeType::Gp3)
+            .encrypted(true)
+            .set_kms_key_id(request.kms_key_id.clone())
+            .set_snapshot_id(request.snapshot.as_ref().map(ToString::to_string))
+            .set_tag_specifications(convert::tags_for(&[sdk::ResourceType::Volume], &request.tags));
+        let id = parse(send!(action::CREATE_VOLUME, call)?.volume_id());
+        let id = id.ok_or_else(|| CloudError::unanswered(action::CREATE_VOLUME, "the reply names no volume"))?;
+        let (has_snapshot, tags) = (request.snapshot.is_some(), request.tags.clone());
+        Ok(Volume { is_encrypted: true, is_available: false, has_snapshot, tags, ..Volume::new(id, &request.zone) })
+    }
+
+    async fn delete_volume(&self, id: &VolumeId) -> Result<(), CloudError> {
+        send!(action::DELETE_VOLUME, self.client.delete_volume().volume_id(id.as_str())).map(drop)
+    }
+
+    async fn describe_snapshots(
+        &self,
+        key: &str,
+        values: &[String],
+        token: Option<String>,
+    ) -> Result<Page<Snapshot>, CloudError> {
+        let call = self.client.describe_snapshots().owner_ids("self").filters(filter(&format!("tag:{key}"), values));
+        let reply = send!(action::DESCRIBE_SNAPSHOTS, call.max_results(1000).set_next_token(token))?;
+        Ok(page(reply.snapshots().iter().filter_map(convert::snapshot), reply.next_token()))
+    }
+
+    async fn create_snapshot(&self, volume: &VolumeId, tags: &Tags) -> Result<SnapshotId, CloudError> {
+        let call = self.client.create_snapshot().volume_id(volume.as_str());
+        let call = call.set_tag_specifications(convert::tags_for(&[sdk::ResourceType::Snapshot], tags));
+        parse(send!(action::CREATE_SNAPSHOT, call)?.snapshot_id())
+            .ok_or_else(|| CloudError::unanswered(action::CREATE_SNAPSHOT, "the reply names no snapshot"))
+    }
+
+    async fn delete_snapshot(&self, id: &SnapshotId) -> Result<(), CloudError> {
+        send!(action::DELETE_SNAPSHOT, self.client.delete_snapshot().snapshot_id(id.as_str())).map(drop)
     }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use provider_core::{
     Architecture, CapacityReservationId, EniId, HostId, ImageId, InstanceId, OperatingSystem, SecurityGroupId,
-    SubnetId, VolumeId,
+    SnapshotId, SubnetId, VolumeId,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -254,13 +254,74 @@ pub struct Volume {
     pub is_multi_attach: bool,
     /// Its attachment, until that has ended.
     pub attachment: Option<VolumeAttachment>,
+    /// Whether it can be attached or deleted now.
+    pub is_available: bool,
+    /// When it was made.
+    pub created_at: Timestamp,
+    /// Its tags.
+    pub tags: Tags,
 }
 
 impl Volume {
     /// A plain volume that is available.
     pub fn new(id: VolumeId, zone: impl Into<String>) -> Self {
-        let (is_encrypted, has_snapshot, is_multi_attach) = Default::default();
-        Self { id, zone: zone.into(), is_encrypted, has_snapshot, is_multi_attach, attachment: None }
+        let (is_encrypted, has_snapshot, is_multi_attach, attachment, created_at, tags) = Default::default();
+        let (zone, is_available) = (zone.into(), true);
+        Self { id, zone, is_encrypted, has_snapshot, is_multi_attach, attachment, is_available, created_at, tags }
+    }
+}
+
+/// An encrypted `gp3` volume to make.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VolumeRequest {
+    /// Makes the call repeatable.
+    pub client_token: String,
+    /// Its zone.
+    pub zone: String,
+    /// Its size in GiB.
+    pub size_gib: u32,
+    /// What it begins with.
+    pub snapshot: Option<SnapshotId>,
+    /// Its KMS key, if not the account's default.
+    pub kms_key_id: Option<String>,
+    /// Its tags.
+    pub tags: Tags,
+}
+
+/// How far along a snapshot is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SnapshotState {
+    /// It is still being written.
+    Pending,
+    /// Volumes can be made from it.
+    Completed,
+    /// It is of no use.
+    Error,
+}
+
+/// An EBS snapshot of the account's own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Its id.
+    pub id: SnapshotId,
+    /// Its state.
+    pub state: SnapshotState,
+    /// The size of its volume in GiB.
+    pub size_gib: u32,
+    /// How much of that was ever written, if EC2 says.
+    pub written_bytes: Option<u64>,
+    /// When it was taken.
+    pub started_at: Timestamp,
+    /// Its tags.
+    pub tags: Tags,
+}
+
+impl Snapshot {
+    /// A completed one with no tags.
+    pub fn new(id: SnapshotId, size_gib: u32, started_at: Timestamp) -> Self {
+        Self { id, state: SnapshotState::Completed, size_gib, written_bytes: None, started_at, tags: Tags::new() }
     }
 }
 
@@ -332,6 +393,8 @@ pub struct LaunchRequest {
     pub user_data: String,
     /// Their dedicated host.
     pub host: Option<HostId>,
+    /// The name of their placement group.
+    pub placement_group: Option<String>,
     /// The reservation that they use.
     pub reservation: Option<CapacityReservation>,
     /// Tags for the instances, their volumes and their interfaces.
@@ -355,6 +418,7 @@ impl LaunchRequest {
             deleted_devices: Vec::new(),
             user_data: String::new(),
             host: None,
+            placement_group: None,
             reservation: None,
             tags: Tags::new(),
         }

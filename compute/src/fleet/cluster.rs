@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::{Api, ResourceExt};
-use provider_core::pod::{PROVISIONING, is_terminal, node_name, recorded_placement};
+use provider_core::pod::{PROVISIONING, has_succeeded, is_terminal, node_name, recorded_placement};
 use provider_core::{BoxError, Change, InstanceId, PodUid, Watch, field_selector, node_group};
 
-use crate::class::{Classes, InstanceClass, InstanceClassStatus, annotations};
+use crate::class::{Classes, GroupKey, InstanceClass, InstanceClassStatus, annotations};
 
 const PAGE_SIZE: u32 = 500;
 
@@ -44,6 +44,9 @@ pub struct PodRecord {
     pub class: Option<String>,
     /// Whether its status says that an instance is on its way.
     pub is_provisioning: bool,
+    /// Whether it has succeeded.
+    pub has_succeeded: bool,
+    pub(crate) group: Option<GroupKey>,
 }
 
 impl PodRecord {
@@ -59,6 +62,8 @@ impl PodRecord {
             namespace: pod.namespace().unwrap_or_default(),
             class,
             is_provisioning,
+            has_succeeded: has_succeeded(pod),
+            group: GroupKey::of(pod).ok().flatten(),
         })
     }
 }

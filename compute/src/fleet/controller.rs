@@ -43,6 +43,7 @@ pub struct Controller {
     pub correct_tags: Notify,
     pub write_records: Notify,
     all_pods: watch::Sender<()>,
+    kept: watch::Sender<()>,
 }
 
 /// One lock holds these together, as caps, the queue and the instances must change in one step.
@@ -55,10 +56,21 @@ struct Owned {
 
 impl Controller {
     pub fn new(model: Model, clock: Clock, events: EventSink) -> Self {
-        let (workers, pods, due, model_changed, collect_garbage, correct_tags, write_records, all_pods) =
+        let (workers, pods, due, model_changed, collect_garbage, correct_tags, write_records, all_pods, kept) =
             Default::default();
         let (owned, metrics) = (Mutex::new(Owned { model, workers, pods, due }), Metrics::new());
-        Self { owned, clock, events, metrics, model_changed, collect_garbage, correct_tags, write_records, all_pods }
+        Self {
+            owned,
+            clock,
+            events,
+            metrics,
+            model_changed,
+            collect_garbage,
+            correct_tags,
+            write_records,
+            all_pods,
+            kept,
+        }
     }
 
     pub fn now(&self) -> jiff::Timestamp {
@@ -90,6 +102,11 @@ impl Controller {
     /// Changes when a waiting pod should think again about what it needs.
     pub fn watch_all_pods(&self) -> watch::Receiver<()> {
         self.all_pods.subscribe()
+    }
+
+    /// Changes when a failed pod's instance is no longer kept.
+    pub fn watch_kept(&self) -> watch::Receiver<()> {
+        self.kept.subscribe()
     }
 
     /// Wakes the pod when its status changes, until [`remove_pending`](Self::remove_pending).
@@ -138,6 +155,7 @@ impl Controller {
                 Effect::Run(job) => owned.due.push(Task::Job(job)),
                 Effect::WakePod(ticket) => owned.pods.get(&ticket).into_iter().for_each(|pod| pod.notify_one()),
                 Effect::WakeAllPods => self.all_pods.send_replace(()),
+                Effect::WakeKept => self.kept.send_replace(()),
                 Effect::CollectGarbage => self.collect_garbage.notify_one(),
                 Effect::CorrectTags => self.correct_tags.notify_one(),
                 Effect::Event(pod, event) => (self.events)(&pod, event),

@@ -38,6 +38,7 @@ pub use cluster::{Cluster, KubeCluster, PodRecord};
 pub use meter::Meter;
 #[cfg(any(test, feature = "mock"))]
 pub use mock::{MockAccount, RunningFleet};
+pub(crate) use model::InstanceContext;
 #[cfg(feature = "ec2")]
 pub(crate) use model::{Launch, Offering};
 pub use status::{FleetStatus, InstancePhase, InstanceStatus, PendingPod};
@@ -48,6 +49,7 @@ use self::workers::obtain::WaitingPod;
 use self::workers::{Context, adopt, classes, dispatch, garbage_collection, groups, prices, records, sync};
 use crate::agent::Agents;
 use crate::archive::LogArchive;
+use crate::cache::Caches;
 use crate::class::{DaemonSetSource, ParameterStore};
 use crate::cost::PriceList;
 use crate::daemon_sets::DaemonSets;
@@ -245,6 +247,12 @@ impl Fleet {
     /// What [`InstancePods`](crate::InstancePods) needs for prices, lifetimes and records.
     pub fn meter(&self) -> Meter {
         Meter(self.context.clone())
+    }
+
+    /// What [`InstancePods`](crate::InstancePods) needs for caches. Call it once, and run the result.
+    pub fn caches(&self) -> Arc<Caches> {
+        let Context { ec2, settings, .. } = &*self.context;
+        Arc::new(Caches::new(ec2.api.clone(), ec2.gate.clone(), settings.clone(), self.meter()))
     }
 
     /// Its classes, instances and waiting pods.

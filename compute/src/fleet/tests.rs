@@ -95,6 +95,8 @@ fn record(uid: &str, instance: Option<&str>, is_finished: bool) -> PodRecord {
         namespace: String::new(),
         class: None,
         is_provisioning: false,
+        has_succeeded: false,
+        group: None,
     }
 }
 

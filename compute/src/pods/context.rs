@@ -11,6 +11,7 @@ use provider_core::pod::PodNotice;
 use provider_core::{Clock, ComputeManager, Pacer};
 use tokio::sync::{Semaphore, broadcast};
 
+use super::copies::Originals;
 use super::image_sizes::ImageSizes;
 use super::network::{Differences, Routes};
 use super::replacements::Replacements;
@@ -18,6 +19,7 @@ use super::{PodSettings, daemon_set_health};
 use crate::DaemonSets;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::cache::Caches;
 use crate::fleet::Meter;
 use crate::volumes::Volumes;
 
@@ -37,6 +39,7 @@ pub(super) struct Parts {
     pub network_policies: Option<NetworkPolicies>,
     pub ecr: Option<Arc<EcrImages>>,
     pub volumes: Option<Arc<Volumes>>,
+    pub caches: Option<Arc<Caches>>,
     pub meter: Option<Meter>,
     pub daemon_sets: Option<DaemonSets>,
     pub clock: Clock,
@@ -50,6 +53,7 @@ pub(super) struct Context {
     pub differences: Arc<Differences>,
     pub image_sizes: ImageSizes,
     pub replacements: Replacements,
+    pub originals: Originals,
     /// How many pods' agents answer, and how many do not.
     pub answering: Gauge,
     pub unreachable: Gauge,
@@ -69,6 +73,7 @@ impl Context {
             differences: Arc::default(),
             image_sizes: ImageSizes::default(),
             replacements: Replacements::default(),
+            originals: Originals::default(),
             answering: Gauge::default(),
             unreachable: Gauge::default(),
             lost_instances: Counter::default(),

@@ -1,5 +1,6 @@
 //! Why a pod leaves its instance, for its record. Pure.
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::{Cause, PodReport, is_terminal, recorded_containers};
 
@@ -20,6 +21,12 @@ pub(super) fn cause(pod: &Pod, report: &PodReport, is_deleted: bool) -> Option<C
         Some(Cause::new(end.reason.as_deref().unwrap_or("Error"), message))
     });
     failure.or_else(|| is_terminal(pod).then(|| Cause::new(if has_failed { "Error" } else { "Completed" }, "")))
+}
+
+/// When the last of its containers ended, on its agent's word.
+pub(super) fn finished_at(pod: &Pod) -> Option<Timestamp> {
+    let states = recorded_containers(pod).flat_map(|status| [&status.state, &status.last_state]).flatten();
+    states.filter_map(|state| Some(state.terminated.as_ref()?.finished_at.as_ref()?.0)).max()
 }
 
 #[cfg(test)]

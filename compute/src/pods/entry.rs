@@ -13,6 +13,7 @@ use provider_core::{ComputeError, InstanceId, PodUid, Presence, node_group};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
+use vm_agent_proto::v1;
 
 use super::context::Context;
 use super::volume_state::VolumeState;
@@ -29,6 +30,9 @@ pub(super) struct DesiredState {
     pub forgotten: bool,
     /// That of its class.
     pub max_lifetime: Option<Duration>,
+    pub keeps_failed: bool,
+    /// The name of the `emptyDir` that is its cache, unless that is to be a plain one.
+    pub cache: Option<Arc<(String, v1::Cache)>>,
     /// The labels that the manager last saw, from which the instance's tags and groups follow.
     pub synced_labels: Arc<Option<BTreeMap<String, String>>>,
 }
@@ -48,6 +52,8 @@ pub(super) enum Source {
     Unknown,
     Nowhere,
     Agent(Arc<dyn Agent>),
+    /// The pod has failed. Its logs are in the archive, and its files are still on its instance.
+    Kept(Arc<dyn Agent>),
     Archive,
 }
 
@@ -84,6 +90,8 @@ impl PodEntry {
                 stop_by: None,
                 forgotten: false,
                 max_lifetime: None,
+                keeps_failed: false,
+                cache: None,
                 synced_labels: Arc::default(),
             }),
             source: watch::Sender::new(Source::Unknown),

@@ -1,9 +1,11 @@
 //! The [`PodLifecycle`] that runs each pod on an instance of its own.
 
 mod blockers;
+mod cache;
 mod claim;
 mod connection;
 mod context;
+mod copies;
 mod daemon_set_health;
 mod daemon_sets;
 mod ecr;
@@ -12,11 +14,13 @@ mod entry;
 #[cfg(test)]
 mod fixtures;
 mod image_sizes;
+mod kept;
 mod network;
 mod obtain;
 mod placement;
 mod replacements;
 mod resize;
+mod restarting;
 mod settings;
 mod spec;
 mod status;
@@ -59,6 +63,7 @@ use self::entry::PodEntry;
 use crate::DaemonSets;
 use crate::agent::{Agents, EcrImages};
 use crate::archive::LogArchive;
+use crate::cache::Caches;
 use crate::fleet::Meter;
 use crate::volumes::Volumes;
 
@@ -96,6 +101,7 @@ impl InstancePods {
             network_policies: None,
             ecr: None,
             volumes: None,
+            caches: None,
             meter: None,
             daemon_sets: None,
             clock: Clock::default(),
@@ -138,7 +144,12 @@ impl InstancePodsBuilder {
         Self(Parts { volumes: Some(volumes), ..self.0 })
     }
 
-    /// Shows each pod's price, holds it to its class's `maxLifetime`, and records how it ends.
+    /// Gives pods their caches. It needs a [`meter`](Self::meter), and the caller runs it. Without it, a cache is empty.
+    pub fn caches(self, caches: Arc<Caches>) -> Self {
+        Self(Parts { caches: Some(caches), ..self.0 })
+    }
+
+    /// Shows each pod's price, follows its class's `maxLifetime` and `keepFailedFor`, and records how it ends.
     pub fn meter(self, meter: Meter) -> Self {
         Self(Parts { meter: Some(meter), ..self.0 })
     }
@@ -178,6 +189,7 @@ impl PodLifecycle for InstancePods {
             return self.update_pod(pod).await;
         }
         let entry = Arc::new(PodEntry::new(self.context.clone(), pod));
+        self.context.originals.add(&entry.pod());
         self.entries.lock().insert(entry.uid.clone(), entry.clone());
         self.names.lock().entry(name_of(&entry.pod())).or_default().push(entry.clone());
         let mut tasks = self.tasks.lock();
@@ -207,6 +219,7 @@ impl PodLifecycle for InstancePods {
                 namesakes.remove();
             }
         }
+        self.context.originals.remove(&entry.pod());
         entry.desired.send_modify(|desired| desired.forgotten = true);
         Ok(())
     }

@@ -16,6 +16,7 @@ use super::entry::PodEntry;
 use super::volumes::PodVolumes;
 use super::{blockers, placement};
 use crate::class::Requests;
+use crate::class::annotations::CLASS;
 use crate::refusal::{lacks_credentials, refusal};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
@@ -63,8 +64,10 @@ pub(super) async fn obtain(entry: &Arc<PodEntry>, span: &Span) -> (Instance, Arc
                 || blockers::find(&desired.spec.inputs).is_some()
         });
         let mut annotated = entry.context.image_sizes.annotate(&pod);
-        if !of_volumes.is_empty() {
-            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes);
+        let inherited = entry.context.originals.class_for(&pod).map(|class| (CLASS.to_owned(), class));
+        entry.edit_report(|report| report.annotations.extend(inherited.clone()));
+        if !of_volumes.is_empty() || inherited.is_some() {
+            Arc::make_mut(&mut annotated).annotations_mut().extend(of_volumes.into_iter().chain(inherited));
         }
         let obtaining = parts.compute.obtain(annotated.clone(), progress.clone());
         tokio::select! {

@@ -37,18 +37,21 @@ pub(super) fn moves(pod: &Pod) -> bool {
 
 /// Says why a pod has no instance. For these reasons it would still be unscheduled on an ordinary cluster.
 pub(super) fn wait(report: &mut PodReport, cause: Cause) {
-    const QUEUED: [&str; 12] = [
+    const QUEUED: [&str; 15] = [
         PROVISIONING,
         "BudgetExceeded",
         "DaemonSetUnusable",
         "PriceUnknown",
         "ReplacementBackOff",
+        "GroupTimedOut",
+        "GroupTooLarge",
         "HostScrubbing",
         "InstanceCapReached",
         "InsufficientCapacity",
         "NoFreeHost",
         "QuotaExceeded",
         "SubnetFull",
+        "WaitingForGroup",
         "WaitingForHost",
     ];
     (report.is_queued, report.waiting) = (QUEUED.contains(&cause.reason.as_str()), Some(cause));

@@ -28,7 +28,7 @@ async fn source(entry: &PodEntry) -> Result<Source, LifecycleError> {
 
 async fn agent(entry: &PodEntry) -> Result<Arc<dyn Agent>, LifecycleError> {
     match source(entry).await? {
-        Source::Agent(agent) => Ok(agent),
+        Source::Agent(agent) | Source::Kept(agent) => Ok(agent),
         _ => Err(LifecycleError::Invalid("the pod is not running".to_owned())),
     }
 }
@@ -60,7 +60,7 @@ pub(super) async fn logs(entry: &PodEntry, container: &str, options: LogOptions)
     let agent = match source(entry).await? {
         Source::Agent(agent) => agent,
         _ if options.daemon_set.is_some() => return Err(LifecycleError::Invalid("the pod is not running".into())),
-        Source::Archive => return archived(entry, container, &options).await,
+        Source::Kept(_) | Source::Archive => return archived(entry, container, &options).await,
         Source::Nowhere | Source::Unknown => return Err(no_log(entry, container, &options)),
     };
     let request = v1::LogRequest {
@@ -104,8 +104,10 @@ fn no_log(entry: &PodEntry, container: &str, options: &LogOptions) -> LifecycleE
 
 pub(super) async fn session(entry: &PodEntry, request: SessionRequest) -> Result<Session, LifecycleError> {
     let SessionRequest { container, command, stdin, stdout, stderr, tty, input, .. } = request;
+    let (report, end_with_caller) = (entry.report(), false);
+    let after_exit = report.is_kept && report.finished;
     let start =
-        Input::Start(v1::SessionStart { container, command, stdin, stdout, stderr, tty, end_with_caller: false });
+        Input::Start(v1::SessionStart { container, command, stdin, stdout, stderr, tty, end_with_caller, after_exit });
     let input = input.filter_map(|input| {
         future::ready(match input {
             SessionInput::Stdin(bytes) => Some(Input::Stdin(bytes)),
@@ -126,7 +128,8 @@ pub(super) async fn session(entry: &PodEntry, request: SessionRequest) -> Result
             Output::ExitCode(code) => SessionOutput::Exit(code),
         }))
     });
-    Ok(holding(outputs, (entry.readers.token(), hang_up)).boxed())
+    // Someone who looks at a failed pod does not keep its instance for longer.
+    Ok(holding(outputs, ((!after_exit).then(|| entry.readers.token()), hang_up)).boxed())
 }
 
 pub(super) async fn forward(entry: &PodEntry, port: u16, input: ByteStream) -> Result<Connection, LifecycleError> {

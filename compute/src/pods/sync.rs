@@ -296,6 +296,8 @@ impl SyncSession {
         let mut spec = spec::build(&desired.spec, allocated, &self.instance, &volumes);
         spec.lifetime_ends =
             desired.max_lifetime.and_then(|time| spec::after_start(&desired.spec.pod, time)).unwrap_or(0);
+        spec.keeps_failed = desired.keeps_failed;
+        desired.cache.iter().for_each(|cache| spec::set_cache(&mut spec, &cache.0, &cache.1));
         spec.start_timeout_seconds = self.entry.context.parts.settings.start_timeout.0.as_secs();
         if self.observed.is_of_revision_1 {
             spec.resources = Some(spec::resources::stated_by_pod(allocated));

@@ -24,7 +24,7 @@ const LAST_TRY_LIMIT: Duration = Duration::from_secs(10);
 const MAX_SHORTENINGS: u32 = 3;
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
 
-/// Copies a finished pod's logs to the archive, and serves them from there.
+/// Copies a finished pod's logs to the archive.
 pub(super) async fn archive_logs(entry: &PodEntry) {
     let (pod, source) = (entry.pod(), entry.source.borrow().clone());
     if let (Source::Agent(agent), None) = (source, &pod.metadata.deletion_timestamp) {
@@ -43,7 +43,6 @@ pub(super) async fn archive_logs(entry: &PodEntry) {
             entry.edit_report(|report| drop(report.annotations.insert(ARCHIVE_FAILURE_ANNOTATION.to_owned(), message)));
         }
     }
-    entry.source.send_replace(Source::Archive);
 }
 
 /// Whether an earlier process has archived the pod's logs, or there are none to archive.

@@ -12,8 +12,9 @@ use vm_agent_proto::v1::{self, volume::Source};
 
 use super::entry::{DesiredState, PodEntry};
 use super::placement;
+use super::restarting::patiently;
 use super::volume_state::VolumeState;
-use crate::agent::{Agent, AgentError};
+use crate::agent::Agent;
 use crate::class::annotations::{VOLUME_COUNT, VOLUME_ZONE};
 use crate::volumes::{KnownUsers, PodVolume};
 
@@ -25,8 +26,6 @@ const ATTACH_LIMIT: Duration = Duration::from_secs(90);
 const LAST_GRACE: Duration = Duration::from_secs(2);
 /// For writing out the page cache and detaching. After that, terminating the instance frees the volumes.
 const RELEASE_LIMIT: Duration = Duration::from_mins(4);
-/// For an agent that is restarting.
-const UNREACHABLE_LIMIT: Duration = Duration::from_secs(15);
 
 pub(super) struct PodVolumes<'a> {
     entry: &'a PodEntry,
@@ -173,13 +172,7 @@ impl<'a> PodVolumes<'a> {
     }
 
     async fn unmount_and_detach(&self, agent: &dyn Agent, instance: &InstanceId) -> Result<(), String> {
-        let (began, mut backoff) = (Instant::now(), POLL);
-        loop {
-            match agent.release_volumes(&self.entry.uid, LAST_GRACE).await {
-                Err(AgentError::Unreachable(_)) if began.elapsed() < UNREACHABLE_LIMIT => backoff.wait().await,
-                released => break released.map_err(|error| error_chain(&error))?,
-            }
-        }
+        patiently(|| agent.release_volumes(&self.entry.uid, LAST_GRACE)).await.map_err(|error| error_chain(&error))?;
         let (known, mut backoff) = (self.resolve(true).await.map_err(|cause| cause.message)?, POLL);
         while !self.state.volumes.detach(&known, instance).await.map_err(|error| error.to_string())? {
             backoff.wait().await;

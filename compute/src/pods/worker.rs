@@ -12,13 +12,14 @@ use provider_core::pod::{Cause, Placement, PodEvent, PodReport, is_terminal};
 use provider_core::{Allocatable, ComputeError, Instance, InstanceId, Presence, error_chain};
 use tokio::time::Instant;
 
+use super::cache::PodCache;
 use super::claim::claim;
 use super::connection::{AgentConnection, Loss};
 use super::entry::{DesiredState, PodEntry, Source};
 use super::obtain::obtain;
 use super::placement::{self, Binding};
 use super::volumes::PodVolumes;
-use super::{blockers, daemon_sets, ending, network, status, teardown};
+use super::{blockers, daemon_sets, ending, kept, network, status, teardown};
 use crate::class::annotations;
 use crate::cost::Ending;
 
@@ -37,6 +38,7 @@ pub(super) async fn run(entry: Arc<PodEntry>) {
         held: None,
         ended: Vec::new(),
         daemon_sets: None,
+        cache: None,
         is_recorded: false,
         start_pauses: START_RETRY,
     };
@@ -61,6 +63,7 @@ struct PodWorker {
     ended: Vec<InstanceId>,
     /// Those on that instance.
     daemon_sets: Option<daemon_sets::Running>,
+    cache: Option<Arc<PodCache>>,
     /// Whether any record tells of the pod.
     is_recorded: bool,
     start_pauses: Backoff,
@@ -110,7 +113,10 @@ impl PodWorker {
                     // First, as the pod's successor may be waiting for them.
                     self.release_volumes().boxed().await;
                     entry.volumes.iter().for_each(|state| state.drop_hold());
-                    teardown::archive_logs(&entry).boxed().await;
+                    // Its group need not wait for this either.
+                    self.held.is_some().then(|| self.record_ending(None));
+                    tokio::join!(teardown::archive_logs(&entry).boxed(), self.save_cache().boxed());
+                    kept::keep_if_failed(&entry, self.held.as_ref()).boxed().await;
                     teardown::await_slow_readers(&entry).boxed().await;
                     break self.release().boxed().await;
                 }
@@ -162,6 +168,11 @@ impl PodWorker {
         };
         let instance = connection.instance().clone();
         self.daemon_sets = daemon_sets::Running::start(&entry, &instance);
+        self.cache = PodCache::begin(&entry, &instance.id);
+        let follow_cache = async {
+            let Some(cache) = &self.cache else { return std::future::pending().await };
+            cache.follow().boxed().await
+        };
         let follow_volumes = async {
             let Some(volumes) = PodVolumes::of(&entry) else { return std::future::pending().await };
             volumes.follow(&instance.id).boxed().await
@@ -171,6 +182,7 @@ impl PodWorker {
             never = follow_terms(&entry, &instance.id) => match never {},
             outcome = self.await_binding_end(&instance, allocatable) => outcome,
             never = follow_volumes => match never {},
+            never = follow_cache => match never {},
             loss = connection.follow() => Outcome::Lost(loss),
         }
     }
@@ -344,10 +356,17 @@ impl PodWorker {
         }
     }
 
+    async fn save_cache(&self) {
+        if let Some(cache) = &self.cache {
+            cache.save().await;
+        }
+    }
+
     async fn release(&mut self) {
         let Some(id) = self.held.clone() else { return };
         self.record_ending(None);
         self.release_volumes().boxed().await;
+        self.save_cache().boxed().await;
         teardown::drain_readers(&self.entry).await;
         let has_ended = self.entry.report().finished || is_terminal(&self.entry.pod());
         if let Some(daemon_sets) = self.daemon_sets.take().filter(|_| has_ended) {
@@ -363,20 +382,26 @@ impl PodWorker {
             backoff.wait().await;
         }
         self.held = None;
+        self.cache.take().iter().for_each(|cache| cache.instance_released());
         self.entry.edit_report(|report| (report.placement, report.ip) = (None, None));
     }
 }
 
-/// Keeps the pod's price and lifetime current.
+/// Keeps the pod's price, and what its class says of its life, current.
 async fn follow_terms(entry: &PodEntry, id: &InstanceId) -> std::convert::Infallible {
     let Some(meter) = &entry.context.parts.meter else { return std::future::pending().await };
     let mut changes = meter.watch();
     loop {
         let terms = meter.terms(id);
-        entry.edit_report(|report| report.annotations.extend(terms.annotations));
-        entry
-            .desired
-            .send_if_modified(|it| std::mem::replace(&mut it.max_lifetime, terms.max_lifetime) != terms.max_lifetime);
+        entry.edit_report(|report| {
+            report.annotations.extend(terms.annotations);
+            report.is_kept = terms.keeps_failed;
+        });
+        entry.desired.send_if_modified(|it| {
+            let before = (it.max_lifetime, it.keeps_failed);
+            (it.max_lifetime, it.keeps_failed) = (terms.max_lifetime, terms.keeps_failed);
+            before != (it.max_lifetime, it.keeps_failed)
+        });
         // The sender lives as long as the meter.
         let _ = changes.changed().await;
     }

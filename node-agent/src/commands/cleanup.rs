@@ -170,7 +170,12 @@ impl Leftovers {
         let instances = self.owned.instances.iter().map(|it| {
             let pod = it.tags.get(tags::POD_NAMESPACE).zip(it.tags.get(tags::POD_NAME));
             let pod = pod.map(|(namespace, name)| format!(", pod {namespace}/{name}")).unwrap_or_default();
-            let kept: String = it.kept_volumes.iter().map(|id| format!(", volume {id} stays")).collect();
+            let kept: String = it
+                .kept_volumes
+                .iter()
+                .filter(|id| self.owned.cache_volumes.iter().all(|cache| cache.id != **id))
+                .map(|id| format!(", volume {id} stays"))
+                .collect();
             row("instance", it.id.as_str(), format!("{}{pod}{kept}", it.instance_type))
         });
         let hosts =
@@ -184,7 +189,12 @@ impl Leftovers {
         });
         let identities =
             self.identities.iter().map(|(node, id)| row("interface", id.as_str(), format!("names node {node}")));
-        instances.chain(hosts).chain(interfaces).chain(identities).collect()
+        let volumes = self.owned.cache_volumes.iter().map(|it| ("volume", it.id.as_str(), &it.tags));
+        let snapshots = self.owned.cache_snapshots.iter().map(|it| ("snapshot", it.id.as_str(), &it.tags));
+        let caches = volumes.chain(snapshots).map(|(kind, id, tags)| {
+            row(kind, id, format!("a cache of namespace {}", tags.get(tags::POD_NAMESPACE).map_or("", String::as_str)))
+        });
+        instances.chain(hosts).chain(caches).chain(interfaces).chain(identities).collect()
     }
 
     /// Returns what stays, each with the reason.

@@ -100,21 +100,26 @@ impl Sum {
     }
 }
 
-/// Pools and hosts are by class.
+/// Pools and hosts are by class, and the snapshots of caches by namespace.
 #[derive(Default)]
 struct Report<'a> {
     pods: BTreeMap<&'a str, Sum>,
     pools: BTreeMap<&'a str, Sum>,
     hosts: BTreeMap<&'a str, Sum>,
+    caches: BTreeMap<&'a str, Sum>,
     total: Sum,
 }
 
 impl<'a> Report<'a> {
     fn new(records: &'a [Record], by: &Grouping, now: Timestamp) -> Self {
         let mut report = Self::default();
-        for record in records.iter().filter(|record| !record.instance_type.is_empty()) {
+        for record in records.iter().filter(|record| !record.instance_type.is_empty() || record.cache_of.is_some()) {
             let (hourly, cost, pod_cost) = (record.present_price(), record.cost(now), record.pod_cost(now));
             report.total.add(record, hourly, cost);
+            if let Some(namespace) = &record.cache_of {
+                report.caches.entry(namespace).or_default().add(record, hourly, cost);
+                continue;
+            }
             let others = if record.is_host() { &mut report.hosts } else { &mut report.pools };
             let Some(pod) = &record.pod else {
                 others.entry(&record.class).or_default().add(record, hourly, cost);
@@ -129,7 +134,7 @@ impl<'a> Report<'a> {
     }
 
     fn rows(&self, kind: &'static str) -> impl Iterator<Item = [String; 6]> {
-        let groups = [(kind, &self.pods), ("pool", &self.pools), ("idle hosts", &self.hosts)];
+        let groups = [(kind, &self.pods), ("pool", &self.pools), ("idle hosts", &self.hosts), ("caches", &self.caches)];
         let rows = groups.into_iter().flat_map(|(kind, sums)| sums.iter().map(move |(name, sum)| (kind, *name, sum)));
         rows.chain([("total", "", &self.total)]).map(|(kind, name, Sum { hourly, cost, count, unpriced })| {
             [kind.into(), name.into(), hourly.to_string(), cost.to_string(), count.to_string(), unpriced.to_string()]
@@ -163,6 +168,7 @@ pub async fn run(args: CostArgs) -> Result<()> {
                 many: list(one, &report.pods),
                 "pools": list("class", &report.pools),
                 "idleHosts": list("class", &report.hosts),
+                "caches": list("namespace", &report.caches),
                 "total": report.total.json(None),
             }))
         }
@@ -210,6 +216,7 @@ mod tests {
             record(json!({"pod": pod, "hourly": null})),
             record(json!({"id": "i-1"})),
             record(json!({"id": "h-1"})),
+            record(json!({"id": "snap-1", "instanceType": "", "cacheOf": "a"})),
         ];
         let report = Report::new(&records, &"label:team".parse().unwrap(), Timestamp::from_second(7200).unwrap());
         let expected = [
@@ -217,7 +224,8 @@ mod tests {
             "label web 1.00 1.75 2 1",
             "pool ci 1.00 2.25 2 0",
             "idle hosts ci 1.00 2.00 1 0",
-            "total  3.00 9.00 5 1",
+            "caches a 1.00 2.00 1 0",
+            "total  4.00 11.00 6 1",
         ];
         assert_eq!(Vec::from_iter(report.rows("label").map(|row| row.join(" "))), expected);
     }

@@ -2,6 +2,7 @@
 
 pub mod cleanup;
 pub mod cost;
+pub mod debug;
 pub mod doctor;
 pub mod history;
 pub mod iam_policy;

@@ -90,6 +90,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .records(archive.clone(), settings.log_archive.keep_records_for.0);
     let fleet = fleet(leader, fleet_settings, parts)?;
     let (routes, watch_routes) = services::watch(kube.clone());
+    let caches = fleet.caches();
     let network_policies = NetworkPolicies::new(kube.clone());
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents.clone(), archive.clone())
         .settings(settings.pods.clone())
@@ -97,6 +98,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
         .routes(routes)
         .network_policies(network_policies.clone())
         .volumes(volumes.clone())
+        .caches(caches.clone())
         .meter(fleet.meter())
         .daemon_sets(daemon_sets)
         .ecr_images(ecr);
@@ -129,6 +131,7 @@ async fn start(leader: &Leader<'_>, nodes: &ReleaseNodes, tasks: &mut JoinSet<()
     tasks.spawn(watch_routes);
     tasks.spawn(network_policies.run());
     tasks.spawn(volumes.run());
+    tasks.spawn(caches.run());
     tasks.spawn(log_summaries(fleet.clone(), settings.summary_interval.0));
     tasks.spawn(async move { fleet.run().await });
     tasks.spawn(kubelet.run());

@@ -24,7 +24,7 @@ pub use lifecycle::MockPodLifecycle;
 pub use lifecycle::PodLifecycle;
 pub use report::{
     ALLOCATABLE_ANNOTATION, Cause, EnvRequest, EventKind, PLACED_CONDITION, PROVISIONING, Placement, PodEvent,
-    PodNotice, PodReport, Removal, Resize, is_terminal, node_name, recorded_placement,
+    PodNotice, PodReport, Removal, Resize, has_succeeded, is_terminal, node_name, recorded_placement,
 };
 pub use streams::{
     ByteStream, CgroupUsage, Connection, ContainerUsage, LogOptions, LogRecord, LogStream, NetworkCounters, Session,

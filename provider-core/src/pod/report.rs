@@ -34,6 +34,11 @@ pub fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
+/// Whether the pod's status says Succeeded.
+pub fn has_succeeded(pod: &Pod) -> bool {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Succeeded")
+}
+
 /// What is known of a pod. The kubelet works out the phase and the conditions from it.
 ///
 /// The default report says nothing, and leaves a recorded status as it is.
@@ -50,6 +55,8 @@ pub struct PodReport {
     pub containers: Vec<ContainerStatus>,
     /// Nothing runs, and nothing will. A container that is still shown as running counts as lost.
     pub finished: bool,
+    /// Once it has finished, an exec may still be tried among the files of its containers.
+    pub is_kept: bool,
     /// Why the whole pod is held up; shown as the reason and message of its status.
     pub waiting: Option<Cause>,
     /// It waits for capacity, as an unscheduled pod does. So it gets no `startTime`, and its deadline does not begin.

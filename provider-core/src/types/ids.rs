@@ -115,6 +115,10 @@ id!(
     VolumeId, "vol-", "a volume id", "vol-0123456789abcdef0"
 );
 id!(
+    /// An EBS snapshot.
+    SnapshotId, "snap-", "a snapshot id", "snap-0123456789abcdef0"
+);
+id!(
     /// A VPC subnet.
     SubnetId, "subnet-", "a subnet id", "subnet-0123456789abcdef0"
 );

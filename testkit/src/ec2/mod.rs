@@ -43,9 +43,9 @@ pub use faults::Fault;
 pub use front::sdk_config_for;
 pub use hypervisor::{Hypervisor, Machine};
 pub use resources::{
-    Association, Attachment, AttachmentState, EventCode, Host, HostState, Image, Instance, InstanceState, Interface,
-    InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, SecurityGroupRule, Snapshot, StateReason,
-    Subnet, Tags, Volume, VolumeSpec,
+    Association, Attachment, AttachmentState, EbsSnapshot, EventCode, Host, HostState, Image, Instance, InstanceState,
+    Interface, InterfaceKind, Market, MetadataOptions, ScheduledEvent, SecurityGroup, SecurityGroupRule, Snapshot,
+    StateReason, Subnet, Tags, Volume, VolumeSpec,
 };
 pub use seeds::{InstanceSeed, InterfaceSeed, VolumeSeed};
 pub use settings::{Bucket, CapacityPool, CapacityReservation, Delays, EksCluster, Quotas, Settings, Throttle};

@@ -6,6 +6,9 @@ use super::{Market, account};
 pub(super) const VOLUMES: [(&str, f64); 7] =
     [("gp2", 0.1), ("gp3", 0.08), ("io1", 0.125), ("io2", 0.125), ("sc1", 0.015), ("st1", 0.045), ("standard", 0.05)];
 
+/// For a GiB and a month.
+pub(super) const SNAPSHOTS: f64 = 0.05;
+
 /// For an hour of one GiB of the family's memory.
 fn per_gib(family: &Family) -> f64 {
     match family.name {

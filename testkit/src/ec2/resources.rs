@@ -23,6 +23,9 @@ pub struct Snapshot {
     pub associations: BTreeMap<String, Association>,
     /// EBS volumes.
     pub volumes: BTreeMap<String, Volume>,
+    /// EBS snapshots.
+    #[serde(default)]
+    pub ebs_snapshots: BTreeMap<String, EbsSnapshot>,
     /// The standalone volumes that were deleted with an instance.
     #[serde(default)]
     pub lost_volumes: BTreeSet<String>,
@@ -69,6 +72,9 @@ pub struct Instance {
     /// The capacity reservation that it was launched in.
     #[serde(default)]
     pub capacity_reservation_id: Option<String>,
+    /// Its placement group. Any name exists, with the strategy `cluster`.
+    #[serde(default)]
+    pub placement_group: Option<String>,
     /// When it was launched or last started.
     pub launch_time: Timestamp,
     /// Its type.
@@ -317,6 +323,27 @@ pub struct Volume {
     pub standalone: bool,
     /// The snapshot that it was made from.
     pub snapshot_id: Option<String>,
+    /// The volume that this snapshot was taken of, if the account has had it.
+    #[serde(default)]
+    pub source_volume_id: Option<String>,
+    /// Its tags.
+    pub tags: Tags,
+}
+
+/// An EBS snapshot. A sandbox copies its content only when that is needed, from its volume as that is then.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EbsSnapshot {
+    /// Its id.
+    pub id: String,
+    /// The volume that it was taken of.
+    pub volume_id: String,
+    /// The size of that.
+    pub size_gib: u32,
+    /// When it was taken.
+    pub start_time: Timestamp,
+    /// Whether it is `completed`, or else `pending`.
+    pub is_completed: bool,
     /// Its tags.
     pub tags: Tags,
 }

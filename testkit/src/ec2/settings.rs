@@ -61,6 +61,7 @@ impl Settings {
             terminate: second,
             attach: second / 2,
             detach: second / 2,
+            snapshot: second,
             host_scrub: Duration::from_mins(50),
             visibility: Duration::ZERO,
         };
@@ -102,6 +103,8 @@ pub struct Delays {
     pub attach: Duration,
     /// From `detaching` until the interface or volume is `available`.
     pub detach: Duration,
+    /// How long an EBS snapshot is `pending`.
+    pub snapshot: Duration,
     /// How long a Mac host is `pending` after its instance stops or ends.
     pub host_scrub: Duration,
     /// How long a new instance, volume, interface or host is left out of listings and is "not found" by id.

@@ -164,13 +164,25 @@ pub struct StartRequest {
     pub resolv_conf: Option<PathBuf>,
     /// The run of `container.target`, whose process namespace is joined.
     pub target: Option<RunId>,
+    /// An ended run whose files this one begins with. Its output waits for the first attachment.
+    pub debugs: Option<RunId>,
 }
 
 impl StartRequest {
     /// A run with no image and no mounts.
     pub fn new(id: RunId, pod: Arc<PodSpec>, container: Container) -> Self {
         let image = RunImage::default();
-        Self { id, pod, container, image, mounts: Vec::new(), hosts_file: None, resolv_conf: None, target: None }
+        Self {
+            id,
+            pod,
+            container,
+            image,
+            mounts: Vec::new(),
+            hosts_file: None,
+            resolv_conf: None,
+            target: None,
+            debugs: None,
+        }
     }
 }
 

@@ -78,6 +78,11 @@ impl RunFiles {
         self.state.join("layer")
     }
 
+    /// While it exists, the writable layer of a run that has failed stays.
+    pub fn keep_marker(&self) -> PathBuf {
+        self.state.join("keep-layer")
+    }
+
     pub fn create(&self) -> io::Result<()> {
         create_private_dir(&self.log())?;
         create_private_dir(&self.bundle)?;
@@ -90,6 +95,9 @@ impl RunFiles {
         super::os::unmount(&self.root())?;
         // Overlayfs makes this directory with no permissions, which stops all but root from listing it.
         let _ = fs::remove_dir(self.writable_layer().join("work/work"));
+        if self.keep_marker().exists() && self.recorded_exit().is_some_and(|exit| exit.code != 0) {
+            return Ok(());
+        }
         ignore_missing(fs::remove_dir_all(self.writable_layer()))
     }
 

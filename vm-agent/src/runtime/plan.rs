@@ -19,6 +19,8 @@ pub(super) struct Plan {
     pub stdin_once: bool,
     pub tty: bool,
     pub log_limits: Limits,
+    #[serde(default)]
+    pub awaits_attachment: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -110,11 +110,21 @@ impl Runs {
 
     async fn launch(&self, request: StartRequest, files: RunFiles) -> Result<StartRecord, Error> {
         let (log_limits, log_dir) = (self.settings.log_limits, self.settings.log_dir.clone());
-        let prepared = files.clone();
+        let (prepared, is_for_debugging) = (files.clone(), request.debugs.is_some());
+        let keeps_layer = request.pod.keeps_failed && !is_for_debugging;
+        let before = RunId { attempt: request.id.attempt.wrapping_sub(1), ..request.id.clone() };
+        let before = RunFiles::new(&self.settings, &before);
         let prepare = move |backend: &dyn Backend| {
             prepared.create().map_err(Error::io("create the container's directories"))?;
+            // Only a container's latest run is worth its room on the disk.
+            if fs::remove_file(before.keep_marker()).is_ok() {
+                let _ = before.discard_root();
+            }
+            if keeps_layer {
+                fs::write(prepared.keep_marker(), "").map_err(Error::io("mark the container's files"))?;
+            }
             let (launcher, container_id) = (backend.prepare_run(&request, &prepared)?, container_id(&request));
-            if let Some(root) = log_dir {
+            if let Some(root) = log_dir.filter(|_| !is_for_debugging) {
                 let run = (&*request.id.container, request.id.attempt);
                 logs::place_as_kubelet(&prepared.log(), &root, &request.pod, run, &container_id)
                     .map_err(Error::io("create the container's log"))?;
@@ -127,6 +137,7 @@ impl Runs {
                 stdin_once: request.container.stdin_once,
                 tty: request.container.tty,
                 log_limits,
+                awaits_attachment: is_for_debugging,
                 files: prepared,
             };
             files::write_record(&plan.files.plan(), &plan).map_err(Error::io("write the container's plan"))

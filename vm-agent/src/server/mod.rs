@@ -1,5 +1,6 @@
 //! gRPC over mutual TLS.
 
+mod debugging;
 mod service;
 mod streams;
 

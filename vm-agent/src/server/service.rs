@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status, Streaming};
 use vm_agent_proto::v1::{self, Empty};
 
+use super::debugging::Debugging;
 use super::streams::{self, Replies};
 use crate::blocking::blocking;
 use crate::daemon_sets::DaemonSets;
@@ -32,6 +33,7 @@ pub(crate) struct Service {
     supervisor: Supervisor,
     host: Arc<Host>,
     daemon_sets: Arc<DaemonSets>,
+    debugging: Debugging,
     pulled: Mutex<BTreeSet<String>>,
     /// Ends the `SyncServices` call in force.
     services_call: Mutex<CancellationToken>,
@@ -46,6 +48,7 @@ impl Service {
         daemon_sets: Arc<DaemonSets>,
     ) -> Self {
         Self {
+            debugging: Debugging::new(host.clone(), supervisor.clone()),
             instance_id,
             identity,
             supervisor,
@@ -210,7 +213,7 @@ impl v1::agent_server::Agent for Service {
     }
 
     async fn session(&self, request: Request<Streaming<v1::SessionInput>>) -> Reply<Self::SessionStream> {
-        streams::session(&self.supervisor, request.into_inner()).await.map(Response::new)
+        streams::session(&self.supervisor, &self.debugging, request.into_inner()).await.map(Response::new)
     }
 
     async fn forward(&self, request: Request<Streaming<v1::ForwardInput>>) -> Reply<Self::ForwardStream> {
@@ -255,6 +258,17 @@ impl v1::agent_server::Agent for Service {
 
     async fn watch_daemon_sets(&self, _: Request<Empty>) -> Reply<Self::WatchDaemonSetsStream> {
         Ok(Response::new(WatchStream::new(self.daemon_sets.watch()).map(Ok).boxed()))
+    }
+
+    async fn release_cache(&self, _: Request<Empty>) -> Reply<v1::ReleasedCache> {
+        if !self.supervisor.view().status.finished {
+            return Err(Status::aborted("the pod has not ended"));
+        }
+        let host = self.host.clone();
+        match blocking(move || host.volumes.release_cache()).await {
+            Ok(was_used) => Ok(Response::new(v1::ReleasedCache { was_used })),
+            Err(error) => Err(Status::internal(format!("cannot unmount: {error}"))),
+        }
     }
 
     async fn release_volumes(&self, request: Request<v1::StopRequest>) -> Reply<Empty> {

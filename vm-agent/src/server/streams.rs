@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
 use vm_agent_proto::v1::{Chunk, ForwardInput, SessionInput, SessionOutput, forward_input, session_input};
 
+use super::debugging::Debugging;
 use crate::error_chain::error_chain;
 use crate::network::Dialer;
 use crate::runtime::{self, Session};
@@ -22,14 +23,18 @@ pub(super) type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(super) async fn session(
     supervisor: &Supervisor,
+    debugging: &Debugging,
     mut messages: Streaming<SessionInput>,
 ) -> Result<Replies<SessionOutput>, Status> {
     let Some(session_input::Input::Start(start)) = messages.message().await?.and_then(|first| first.input) else {
         return Err(Status::invalid_argument("a session begins with `start`"));
     };
     let run = supervisor.view().containers.get(&start.container).and_then(|runs| runs.live.clone());
-    let run = run.ok_or_else(|| Status::not_found(format!("container {:?} is not running", start.container)))?;
-    let Session { input, output } = run.session(start).await.map_err(session_failed)?;
+    let Session { input, output } = match run {
+        Some(run) => run.session(start).await.map_err(session_failed)?,
+        None if start.after_exit && !start.command.is_empty() => debugging.session(start).await?,
+        None => return Err(Status::not_found(format!("container {:?} is not running", start.container))),
+    };
     let feed = async move {
         while let Ok(Some(message)) = messages.message().await {
             if let Some(message) = message.input {

@@ -66,7 +66,8 @@ impl Host {
     }
 
     pub(super) async fn unapplied(&self, spec: Arc<PodSpec>, container: Container) -> Vec<String> {
-        [self.firewall.unreachable_ports(&container), self.runtime.unapplied(spec, container).await].concat()
+        let cache = Vec::from_iter(self.volumes.cache_problem());
+        [cache, self.firewall.unreachable_ports(&container), self.runtime.unapplied(spec, container).await].concat()
     }
 
     pub(super) async fn inspect_resources(self: Arc<Self>, spec: Arc<PodSpec>, live: Vec<RunId>) -> Outcome {
@@ -123,7 +124,7 @@ impl Host {
         let mounts = mounts.map_err(|error| StartFailure::Wait(Cause::from(error.cause()).caused_by(&error)))?;
         let (hosts_file, resolv_conf) = (Some(self.volumes.hosts_file()), Some(self.volumes.resolv_conf()));
         let image = RunImage { layers: image.layers.clone(), config: image.config.clone() };
-        let request = StartRequest { id, pod, container, image, mounts, hosts_file, resolv_conf, target };
+        let request = StartRequest { id, pod, container, image, mounts, hosts_file, resolv_conf, target, debugs: None };
         self.runtime.start(request).await.map_err(|error| match error {
             Error::Start(message) => StartFailure::Command(message),
             Error::Config(message) => StartFailure::Wait(Cause::new("CreateContainerConfigError", message)),

@@ -28,7 +28,7 @@ use vm_agent_proto::v1::{Cause, Container, EnvFileKey, EnvFileValue, Files, Moun
 
 use self::access::{invalid, make_dirs};
 pub(crate) use self::mounting::Backing;
-use self::persistent::Persistent;
+use self::persistent::{Cache, Persistent};
 use self::sub_path::Missing;
 use crate::disk_use;
 use crate::dns_label::is_dns_label;
@@ -72,6 +72,7 @@ pub(crate) struct Volumes {
     /// Whether volumes are mounted into containers. Plain processes get links, and nothing keeps them from writing.
     for_containers: bool,
     persistent: Persistent,
+    cache: Cache,
     writing: Mutex<()>,
     /// Held while usage is read, so that a server that hangs takes up one thread only.
     measuring: Mutex<()>,
@@ -86,6 +87,7 @@ impl Volumes {
             backing,
             for_containers: false,
             persistent: Persistent::new(memory.join("persistent")),
+            cache: Cache::new(disk.join("cache")),
             writing: Mutex::new(()),
             measuring: Mutex::new(()),
         }
@@ -166,15 +168,37 @@ impl Volumes {
         spec.volumes.iter().find_map(|volume| {
             let Some(Source::EmptyDir(settings)) = &volume.source else { return None };
             let limit = settings.size_limit_bytes;
-            (limit > 0 && disk_use::used(&self.path(volume).ok()?, limit) > limit).then(|| {
-                format!("Usage of EmptyDir volume {:?} exceeds the limit {:?}. ", volume.name, quantity(limit))
-            })
+            (limit > 0 && !self.is_cache(volume) && disk_use::used(&self.path(volume).ok()?, limit) > limit).then(
+                || format!("Usage of EmptyDir volume {:?} exceeds the limit {:?}. ", volume.name, quantity(limit)),
+            )
         })
     }
 
     pub(crate) fn empty_dirs_on_disk(&self, spec: &PodSpec) -> Vec<PathBuf> {
         let on_disk = |volume: &&Volume| matches!(&volume.source, Some(Source::EmptyDir(settings)) if !settings.memory);
-        spec.volumes.iter().filter(on_disk).filter_map(|volume| self.path(volume).ok()).collect()
+        spec.volumes
+            .iter()
+            .filter(on_disk)
+            .filter(|it| !self.is_cache(it))
+            .filter_map(|it| self.path(it).ok())
+            .collect()
+    }
+
+    /// It has a size of its own, and what earlier pods left there must not get this one evicted.
+    fn is_cache(&self, volume: &Volume) -> bool {
+        matches!(&volume.source, Some(Source::EmptyDir(settings)) if !settings.memory)
+            && self.path(volume).and_then(|path| mounting::is_mounted(&path)).unwrap_or(false)
+    }
+
+    pub(crate) fn cache_problem(&self) -> Option<String> {
+        self.cache.problem()
+    }
+
+    /// Unmounts the cache, and returns whether the pod has had one. No container may run.
+    pub(crate) fn release_cache(&self) -> io::Result<bool> {
+        let _guard = self.writing.lock();
+        self.unpin_sub_paths()?;
+        self.cache.release(&persistent::entries(&self.disk.join("empty"))?)
     }
 
     /// Grows the file systems whose devices have grown. Returns each EBS volume's size, or why it has not grown.
@@ -207,10 +231,15 @@ impl Volumes {
     /// Unmounts the persistent volumes for good. No container may run.
     pub(crate) fn release(&self) -> io::Result<()> {
         let _guard = self.writing.lock();
+        self.unpin_sub_paths()?;
+        self.persistent.release()
+    }
+
+    fn unpin_sub_paths(&self) -> io::Result<()> {
         for container in persistent::entries(&self.sub_paths_dir())? {
             persistent::entries(&container)?.iter().try_for_each(|pin| mounting::unmount_all(pin))?;
         }
-        self.persistent.release()
+        Ok(())
     }
 
     fn sub_paths_dir(&self) -> PathBuf {
@@ -238,7 +267,20 @@ impl Volumes {
     fn set_up(&self, spec: &PodSpec, volume: &Volume) -> Result<(), VolumeError> {
         let path = self.path(volume).map_err(|error| set_up_error(volume, error))?;
         let done = match &volume.source {
-            Some(Source::EmptyDir(settings)) => empty_dir::set_up(&path, settings, spec, self.backing),
+            Some(Source::EmptyDir(settings)) => {
+                let is_unfinished = || empty_dir::create_unfinished(&path).map_err(|error| set_up_error(volume, error));
+                match &settings.cache {
+                    Some(cache) if is_unfinished()? && !self.is_cache(volume) => {
+                        if cache.volume_id.is_empty() {
+                            let on_its_way = Cause { reason: "ContainerCreating".into(), message: String::new() };
+                            return Err(VolumeError::Unavailable(on_its_way));
+                        }
+                        self.cache.set_up(&path, cache, spec.fs_group)
+                    }
+                    _ => Ok(()),
+                }
+                .and_then(|()| empty_dir::set_up(&path, settings, spec, self.backing))
+            }
             Some(Source::Files(content)) => self.write_files(&path, &volume.name, content, spec),
             Some(Source::HostPath(host)) => host_path::set_up(host),
             Some(Source::Ebs(_) | Source::Nfs(_)) if self.backing == Backing::Directories => {

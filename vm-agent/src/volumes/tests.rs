@@ -37,7 +37,7 @@ fn pod(source: Source) -> PodSpec {
 }
 
 fn scratch(memory: bool, size_limit_bytes: u64) -> PodSpec {
-    pod(Source::EmptyDir(EmptyDir { memory, size_limit_bytes }))
+    pod(Source::EmptyDir(EmptyDir { memory, size_limit_bytes, cache: None }))
 }
 
 fn files(entries: &[(&str, &'static str)]) -> PodSpec {

@@ -157,6 +157,10 @@ impl Agent for GrpcAgent {
         self.fenced()?.release_volumes(stop_request(pod, grace)).await.map(drop).map_err(classify)
     }
 
+    async fn release_cache(&self) -> Result<bool, AgentError> {
+        Ok(self.fenced()?.release_cache(v1::Empty {}).await.map_err(classify)?.get_ref().was_used)
+    }
+
     async fn apply_daemon_sets(&self, pods: v1::DaemonSetPods) -> Result<(), AgentError> {
         quick(self.fenced()?.apply_daemon_sets(pods)).await.map(drop)
     }

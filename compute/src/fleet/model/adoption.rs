@@ -1,13 +1,14 @@
 //! Takes on the instance that a pod's status names.
 
 use k8s_openapi::api::core::v1::Pod;
-use provider_core::pod::node_name;
+use provider_core::pod::{is_terminal, node_name};
 use provider_core::{InstanceId, PodUid, Presence, SecurityGroupId, node_group};
 
 use super::drift::pod_details;
 use super::instances::{Claim, ClaimState, ManagedInstance, Role};
 use super::lifecycle::with_reason;
 use super::state::Model;
+use crate::class::GroupKey;
 use crate::client_token::ClientToken;
 use crate::ec2::{Instance, InstanceState, VISIBLE_WITHIN};
 use crate::ownership::{Ownership, trusted_tags};
@@ -106,7 +107,10 @@ impl Model {
         if instance.unclaimed().is_some() {
             self.instances.set_role(id, Role::Claimed(Claim::new(None, ClaimState::Adopted)));
         }
-        self.instances.edit(id, |instance| instance.owner.node = node_group(node_name(pod)).to_owned());
+        self.instances.edit(id, |instance| {
+            instance.owner.node = node_group(node_name(pod)).to_owned();
+            instance.group = GroupKey::of(pod).ok().flatten().filter(|_| !is_terminal(pod));
+        });
         let details = Some(pod_details(pod));
         let is_news = self.instances.edit_claim(id, |claim| {
             (claim.pod, claim.state) = (Some(uid.clone()), ClaimState::Adopted);

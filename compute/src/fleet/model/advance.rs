@@ -41,9 +41,14 @@ impl Model {
         self.restart.expire(now);
         self.restart.forget_known(&self.instances);
         self.keep_for_returning_pods();
+        self.admit_groups();
         let demands = self.pending.demands();
-        let plan = planner::plan(self.snapshot(demands, if self.next_launch > now { 0 } else { calls }));
+        let plan = planner::plan(self.snapshot(demands.clone(), if self.next_launch > now { 0 } else { calls }));
+        // A group's other members may follow those that have just been given instances.
+        let has_group_started =
+            plan.steps.iter().any(|it| matches!(it, Step::Assign(index, _) if demands[*index].group.is_some()));
         plan.steps.into_iter().for_each(|step| self.apply(step));
+        self.give_way(&demands, &plan.waits);
         self.effects.extend(self.pending.set_waits(plan.waits).into_iter().map(Effect::WakePod));
         self.problems = plan.problems;
 
@@ -56,6 +61,8 @@ impl Model {
         // The ages of pool members and hosts are left to the plan that follows each garbage collection.
         let kept = self.instances.unclaimed().map(|unclaimed| unclaimed.kept_until);
         let deadlines = self.unavailable.deadlines().chain(self.restart.deadlines()).chain(kept).chain(hosts_due);
+        let deadlines = deadlines.chain(self.groups.deadlines()).chain([self.next_giving_way]);
+        let deadlines = deadlines.chain(has_group_started.then_some(now + Duration::from_millis(1)));
         deadlines.chain(plan.wants_calls.then_some(next_call)).filter(|deadline| *deadline > now).min()
     }
 
@@ -93,7 +100,7 @@ impl Model {
         }
     }
 
-    fn snapshot(&self, demands: Vec<Demand>, calls: u32) -> Snapshot<'_> {
+    pub(super) fn snapshot(&self, demands: Vec<Demand>, calls: u32) -> Snapshot<'_> {
         let mut used: BTreeMap<&str, Counts> =
             self.instances.by_class().iter().map(|(class, counts)| (class.as_str(), *counts)).collect();
         let launching = self.launches.values().map(|launch| (&launch.launch_spec.owner.class, launch.count));
@@ -113,10 +120,11 @@ impl Model {
         });
         Snapshot {
             now: self.now,
-            spent: self.spent(&demands),
+            spent: self.spent(&demands, true),
             demands,
             pools: self.catalog.pools().collect(),
             unclaimed: self.instances.unclaimed().collect(),
+            kept: self.kept_in_order().into_iter().map(|it| (&it.observed.id, it.owner.class.as_str())).collect(),
             launches: self.launches.values().collect(),
             headroom: headroom(self.settings.max_instances, None),
             class_headroom: class_headroom.collect(),
@@ -139,7 +147,9 @@ impl Model {
     fn apply(&mut self, step: Step) {
         match step {
             Step::Assign(demand, id) => {
-                let Some(((ticket, waiter), instance)) = self.pending.pop(demand).zip(self.instances.get(&id)) else {
+                let Some(((ticket, waiter, requirements), instance)) =
+                    self.pending.pop(demand).zip(self.instances.get(&id))
+                else {
                     return;
                 };
                 let source = match instance.ready_since {
@@ -148,9 +158,12 @@ impl Model {
                     _ => Source::Cold,
                 };
                 self.instances.set_role(&id, Role::Claimed(Claim::new(Some(waiter.pod.clone()), ClaimState::Assigned)));
-                self.instances.edit(&id, |instance| instance.namespace = Some(waiter.shown.namespace.clone()));
+                self.instances.edit(&id, |instance| {
+                    instance.namespace = Some(waiter.shown.namespace.clone());
+                    instance.group = requirements.group.as_ref().map(|group| group.key.clone());
+                });
                 waiter.status = WaitStatus::Assigned(id.clone(), source);
-                self.meter_claim(&id, source);
+                self.meter_claim(&id, source, requirements.cache_gib);
                 self.effects.push(Effect::WakePod(ticket));
             }
             Step::Start(id) => self.instances.set_stage(&id, Stage::Starting, |it| it.for_pods = true),

@@ -13,7 +13,7 @@ use super::instances::{Claim, ClaimState, ManagedInstance, Role};
 use super::pending::{Ticket, WaitStatus, Waiter};
 use super::state::Model;
 use super::termination::Trigger;
-use crate::class::{Requirements, ResolvedClass};
+use crate::class::{GroupKey, Requirements, ResolvedClass};
 use crate::ec2::StateReason;
 use crate::fleet::status::PendingPod;
 
@@ -29,7 +29,8 @@ impl Model {
             message: String::new(),
         };
         let priority = pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0);
-        self.pending.add(Waiter { pod: uid.clone(), priority, since: self.now, status: WaitStatus::Queued, shown })
+        let (pod, since, status) = (uid.clone(), self.now, WaitStatus::Queued);
+        self.pending.add(Waiter { pod, priority, since, status, place: None, shown_place: None, shown })
     }
 
     pub fn remove_pending(&mut self, ticket: Ticket) {
@@ -109,13 +110,17 @@ impl Model {
         None
     }
 
-    /// Returns whether that is news.
-    pub fn set_wait_reason(&mut self, ticket: Ticket, cause: &Cause) -> bool {
-        self.pending.all.get_mut(&ticket).is_some_and(|Waiter { shown, .. }| {
-            let is_news = (&shown.reason, &shown.message) != (&cause.reason, &cause.message);
-            (shown.reason, shown.message) = (cause.reason.clone(), cause.message.clone());
-            is_news
-        })
+    /// What the pod's status should say now, if that is news, and whether more than its place has changed.
+    pub fn show_wait(&mut self, ticket: Ticket, mut cause: Cause) -> Option<(Cause, bool)> {
+        let Waiter { shown, place, shown_place, status, .. } = self.pending.all.get_mut(&ticket)?;
+        let place = place.filter(|_| matches!(status, WaitStatus::Blocked(_)));
+        let is_new_cause = (&shown.reason, &shown.message) != (&cause.reason, &cause.message);
+        let has_moved = std::mem::replace(shown_place, place) != place;
+        (shown.reason, shown.message) = (cause.reason.clone(), cause.message.clone());
+        if let Some(place) = place {
+            cause.message = format!("{}. It is {place} in the queue of its class", cause.message.trim_end_matches('.'));
+        }
+        (is_new_cause || has_moved).then_some((cause, is_new_cause))
     }
 
     /// Returns whether the instance is still there for the pod.
@@ -150,6 +155,7 @@ impl Model {
     /// The instance and what it is, in words; `None` if it has ended meanwhile.
     pub fn hand_over(&mut self, ticket: Ticket, id: &InstanceId, pod: &Pod) -> Option<(Instance, String)> {
         self.instances.edit_claim(id, |claim| claim.details = Some(pod_details(pod)))?;
+        self.instances.edit(id, |instance| instance.group = GroupKey::of(pod).ok().flatten());
         self.instances.sync(id);
         self.restart.has_asked(&self.pending.all.get(&ticket)?.pod);
         let managed = self.instances.get(id)?;

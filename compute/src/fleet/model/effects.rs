@@ -21,6 +21,8 @@ pub enum Effect {
     WakePod(Ticket),
     /// Any waiting pod may need something else now.
     WakeAllPods,
+    /// A failed pod's instance is no longer kept.
+    WakeKept,
     CollectGarbage,
     CorrectTags,
     Event(Arc<Pod>, PodEvent),

@@ -90,6 +90,7 @@ impl Model {
     ) -> Option<Instant> {
         if has_all_nodes {
             self.restart.observe(pods.by_uid.values(), &self.catalog, self.now);
+            self.groups.pods_listed(pods.by_uid.values(), began);
         } else if !self.has_listed() {
             return None;
         }
@@ -154,6 +155,10 @@ impl Model {
         self.instances.edit(id, |instance| {
             let pod = instance.claim().and_then(|claim| pods.by_uid.get(claim.pod.as_ref()?));
             instance.namespace = pod.map(|pod| pod.namespace.clone()).or(instance.namespace.take());
+            // A caller knows better, as the listing may be older than the pod's end.
+            if instance.claim().is_some_and(|claim| !claim.has_caller()) {
+                instance.group = pod.filter(|pod| !pod.is_finished).and_then(|pod| pod.group.clone());
+            }
         });
         self.terminate(id, Trigger::Listed(pods))
     }

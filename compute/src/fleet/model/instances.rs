@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::effects::Effect;
 use super::offerings::Offering;
 use super::planner::{Stage, Unclaimed};
+use crate::class::GroupKey;
 use crate::ec2::{CapacityType, Instance, InstanceState, VISIBLE_WITHIN};
 use crate::settings::FleetSettings;
 use crate::tags::OwnerTags;
@@ -37,6 +38,8 @@ pub struct ManagedInstance {
     /// That of the pod which has it or had it, if the pod is known.
     pub namespace: Option<String>,
     pub is_interrupted: bool,
+    /// That of its pod, until the pod has ended.
+    pub group: Option<GroupKey>,
 }
 
 pub enum Role {
@@ -53,6 +56,8 @@ pub struct Claim {
     /// As much of the pod as its tags and groups depend on.
     pub details: Option<Arc<Pod>>,
     pub orphaned_since: Option<Instant>,
+    /// Its pod has failed, and it is kept until then.
+    pub kept_until: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +76,7 @@ pub enum ClaimState {
 
 impl Claim {
     pub fn new(pod: Option<PodUid>, state: ClaimState) -> Self {
-        Self { pod, state, details: None, orphaned_since: None }
+        Self { pod, state, details: None, orphaned_since: None, kept_until: None }
     }
 
     pub fn has_caller(&self) -> bool {
@@ -99,6 +104,7 @@ impl ManagedInstance {
             ready_since,
             namespace: None,
             is_interrupted: false,
+            group: None,
         }
     }
 
@@ -123,6 +129,10 @@ impl ManagedInstance {
         let Instance { instance_type, market, subnet, .. } = &self.observed;
         let subnet = subnet.as_ref().filter(|_| *market == CapacityType::Spot)?.clone();
         Some(Offering { instance_type: instance_type.clone(), market: *market, subnet })
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.claim().is_some_and(|claim| claim.kept_until.is_some())
     }
 
     pub fn is_terminating(&self) -> bool {
@@ -159,6 +169,7 @@ pub struct Counts {
 pub struct Instances {
     all: BTreeMap<InstanceId, ManagedInstance>,
     unclaimed: BTreeSet<InstanceId>,
+    kept: BTreeSet<InstanceId>,
     by_pod: BTreeMap<PodUid, BTreeSet<InstanceId>>,
     by_class: BTreeMap<String, Counts>,
     by_subnet: BTreeMap<SubnetId, u32>,
@@ -182,6 +193,10 @@ impl Instances {
 
     pub fn unclaimed(&self) -> impl Iterator<Item = &Unclaimed> {
         self.unclaimed.iter().filter_map(|id| self.all.get(id)?.unclaimed())
+    }
+
+    pub fn kept(&self) -> impl Iterator<Item = &ManagedInstance> {
+        self.kept.iter().filter_map(|id| self.all.get(id))
     }
 
     pub fn of_pod(&self, pod: &PodUid) -> impl Iterator<Item = &ManagedInstance> {
@@ -245,6 +260,7 @@ impl Instances {
 
     pub fn set_role(&mut self, id: &InstanceId, role: Role) {
         self.effects.extend(self.all.contains_key(id).then(|| worker_for(id, &role)));
+        self.effects.extend(self.kept.contains(id).then_some(Effect::WakeKept));
         self.edit(id, |instance| instance.role = role);
     }
 
@@ -276,6 +292,7 @@ impl Instances {
             self.oldest_tombstones.pop_front().map(|oldest| self.tombstones.remove(&oldest));
         }
         self.effects.push(Effect::StopWorker(id.clone()));
+        self.effects.extend(self.kept.contains(id).then_some(Effect::WakeKept));
         self.changed.insert(id.clone());
         self.take(id)
     }
@@ -284,6 +301,7 @@ impl Instances {
         let id = instance.observed.id.clone();
         self.count(&instance, 1);
         self.changed.insert(id.clone());
+        self.kept.extend(instance.is_kept().then(|| id.clone()));
         if instance.unclaimed().is_some() {
             self.unclaimed.insert(id.clone());
         }
@@ -297,6 +315,7 @@ impl Instances {
         let instance = self.all.remove(id)?;
         self.count(&instance, -1);
         self.unclaimed.remove(id);
+        self.kept.remove(id);
         if let Some(pod) = instance.claim().and_then(|claim| claim.pod.as_ref())
             && let Some(ids) = self.by_pod.get_mut(pod)
             && ids.remove(id)

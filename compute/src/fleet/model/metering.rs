@@ -1,22 +1,23 @@
 //! Keeps the ledger in step with the instances and hosts, and says what pods and namespaces cost.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::CloudError;
-use provider_core::pod::Cause;
-use provider_core::{ImageId, InstanceId};
+use provider_core::pod::{Cause, has_succeeded};
+use provider_core::{ImageId, InstanceId, PodUid, SnapshotId};
 
 use super::effects::Effect;
 use super::instances::ManagedInstance;
 use super::offerings::{Unavailable, zone_of};
 use super::planner::Demand;
 use super::state::Model;
-use crate::class::{LaunchSpec, USUAL_ROOT_GIB, annotations};
+use crate::class::{GroupKey, InstanceClassSpec, LaunchSpec, USUAL_ROOT_GIB, annotations};
 use crate::cost::{Disk, Dollars, Ending, ListPrices, Record, RecordedPod, SpotPrices};
-use crate::ec2::{Instance, InstanceState, VISIBLE_WITHIN};
+use crate::ec2::{Instance, InstanceState, Snapshot, VISIBLE_WITHIN};
 use crate::fleet::metrics::Source;
 use crate::tags;
 
@@ -27,6 +28,14 @@ const AVOID_INTERRUPTED_FOR: Duration = Duration::from_mins(15);
 pub struct Terms {
     pub annotations: BTreeMap<String, String>,
     pub max_lifetime: Option<Duration>,
+    pub keeps_failed: bool,
+}
+
+/// Where an instance is, and what its class says now.
+pub struct InstanceContext {
+    pub zone: String,
+    pub class: String,
+    pub spec: Arc<InstanceClassSpec>,
 }
 
 impl Model {
@@ -54,7 +63,8 @@ impl Model {
         let prices = &self.prices;
         self.ledger.price_ended(|record| {
             let disk = record.disk.as_ref().map(|disk| prices.disk(disk)).unwrap_or_default();
-            Some(prices.billed(&record.instance_type, record.market, &record.zone)? + disk)
+            let cache = prices.cache_volume(record.cache_gib);
+            Some(prices.billed(&record.instance_type, record.market, &record.zone)? + disk + cache)
         });
     }
 
@@ -90,8 +100,10 @@ impl Model {
         let of_class = || Some(self.disk_of(self.catalog.resolved(&owner.class, &owner.node).ok()?.launch_spec()));
         let disk = disk.or_else(|| self.ledger.get(id.as_str())?.disk.clone()).or_else(of_class);
         let (is_up, zone) = (is_up(observed), self.zone(observed).to_owned());
-        let hourly =
-            self.price(observed).map(|it| it + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
+        let cache = self.prices.cache_volume(self.ledger.get(id.as_str()).map_or(0, |record| record.cache_gib));
+        let hourly = self
+            .price(observed)
+            .map(|it| it + cache + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
         let (pod, started_at) = (instance.pod(), observed.launched_at.map_or(now, |time| time.min(now)));
         let is_shared = observed.host.is_none();
         self.ledger.open(id.as_str(), || Record {
@@ -148,6 +160,23 @@ impl Model {
         }
     }
 
+    /// One that is no longer listed has been deleted by someone else.
+    pub fn snapshots_listed(&mut self, listed: &[Snapshot], deleted: &[SnapshotId]) {
+        let now = self.wall_time;
+        for snapshot @ Snapshot { id, tags, started_at, .. } in listed {
+            let tag = |key| tags.get(key).cloned().unwrap_or_default();
+            let (class, cache_of) = (tag(tags::CLASS), Some(tag(tags::POD_NAMESPACE)));
+            self.ledger.open(id.as_str(), || Record { class, cache_of, ..Record::new(id, now.min(*started_at)) });
+            self.ledger.edit(id.as_str(), |record| record.set_price(self.prices.snapshot(snapshot), now));
+        }
+        let listed: BTreeSet<_> =
+            listed.iter().filter(|it| !deleted.contains(&it.id)).map(|it| it.id.as_str()).collect();
+        let gone = self.ledger.open_records().filter(|it| it.cache_of.is_some() && !listed.contains(&*it.id));
+        for id in gone.map(|record| record.id.clone()).collect::<Vec<_>>() {
+            self.ledger.end(&id, now, now);
+        }
+    }
+
     fn zone<'a>(&'a self, instance: &'a Instance) -> &'a str {
         instance.subnet.as_ref().map_or("", |subnet| zone_of(&self.catalog.zones, subnet))
     }
@@ -160,9 +189,10 @@ impl Model {
     }
 
     /// What it has cost until now is the pool's, unless it was launched or started for the pod.
-    pub(super) fn meter_claim(&mut self, id: &InstanceId, source: Source) {
+    pub(super) fn meter_claim(&mut self, id: &InstanceId, source: Source, cache_gib: u32) {
         let now = self.wall_time;
         self.ledger.edit(id.as_str(), |record| {
+            record.cache_gib = cache_gib;
             record.claimed_at = match source {
                 Source::Running => Some(now),
                 Source::Stopped => record.running_since,
@@ -172,7 +202,7 @@ impl Model {
         });
     }
 
-    pub(super) fn spent(&self, demands: &[Demand]) -> BTreeMap<(String, String), Option<Dollars>> {
+    pub(super) fn spent(&self, demands: &[Demand], with_kept: bool) -> BTreeMap<(String, String), Option<Dollars>> {
         let budgets = demands
             .iter()
             .filter_map(|it| Some((it.requirements.class(), &it.requirements.budget.as_ref()?.namespace)));
@@ -181,7 +211,9 @@ impl Model {
             // Until it is known whose an instance is, it counts for all.
             let is_theirs = |it: &&ManagedInstance| {
                 let known = it.namespace.as_ref().or_else(|| Some(&record(it)?.pod.as_ref()?.namespace));
-                it.owner.class == class && known.map_or(it.claim().is_some(), |own| own == namespace)
+                (with_kept || !it.is_kept())
+                    && it.owner.class == class
+                    && known.map_or(it.claim().is_some(), |own| own == namespace)
             };
             let price = |it: &ManagedInstance| {
                 let estimate = || self.prices.instance(&it.observed.instance_type, it.observed.market, "");
@@ -201,7 +233,22 @@ impl Model {
         Terms {
             annotations: [(annotations::OFFERING.to_owned(), offering)].into_iter().chain(price).collect(),
             max_lifetime: spec.and_then(|spec| Some(spec.max_lifetime?.0)),
+            keeps_failed: spec.is_some_and(|spec| spec.keep_failed_for.is_some_and(|time| !time.0.is_zero())),
         }
+    }
+
+    pub fn has_catalog(&self) -> bool {
+        self.catalog.has_classes && self.catalog.types.is_some()
+    }
+
+    pub fn context_of(&self, id: &InstanceId) -> Option<InstanceContext> {
+        let ManagedInstance { observed, owner, .. } = self.instances.get(id)?;
+        let spec = self.catalog.classes.get(&owner.class)?.spec.clone().ok()?;
+        Some(InstanceContext { zone: self.zone(observed).into(), class: owner.class.clone(), spec })
+    }
+
+    pub fn has_class_with_cache(&self) -> bool {
+        self.catalog.classes.values().flat_map(|class| &class.spec).any(|spec| spec.cache.is_some())
     }
 
     /// EC2 has taken a Spot instance back, or is about to.
@@ -221,6 +268,10 @@ impl Model {
     /// `instance` is `None` for a pod that never had one.
     pub fn pod_ended(&mut self, pod: &Pod, instance: Option<&InstanceId>, ending: Ending) {
         let (now, recorded) = (self.wall_time, RecordedPod::of(pod));
+        instance.and_then(|id| self.instances.edit(id, |instance| instance.group = None));
+        if let (Ok(Some(key)), Ok(uid), true) = (GroupKey::of(pod), PodUid::of(pod), has_succeeded(pod)) {
+            self.groups.member_succeeded(key, uid, self.now);
+        }
         let id = instance.map_or(recorded.uid.clone(), ToString::to_string);
         if instance.is_none() {
             let class = self.catalog.class_of(pod).chars().take(253).collect();
@@ -268,7 +319,8 @@ impl Model {
     pub(super) fn hourly_costs(&self) -> BTreeMap<(&str, &str), Dollars> {
         let mut all = BTreeMap::<_, Dollars>::new();
         for record in self.ledger.open_records() {
-            let sum = all.entry((&*record.class, record.pod.as_ref().map_or("", |pod| &*pod.namespace))).or_default();
+            let namespace = record.pod.as_ref().map(|pod| &pod.namespace).or(record.cache_of.as_ref());
+            let sum = all.entry((&*record.class, namespace.map_or("", String::as_str))).or_default();
             *sum = *sum + record.present_price();
         }
         all

@@ -78,7 +78,11 @@ impl Restart {
 
     /// By class, the instances that count against caps although EC2 has not listed them.
     pub fn unlisted(&self) -> impl Iterator<Item = (&String, u32)> {
-        self.recorded.values().map(|class| (class, 1)).chain(self.unfound.iter().map(|(class, count)| (class, *count)))
+        self.unlisted_of_pods().chain(self.unfound.iter().map(|(class, count)| (class, *count)))
+    }
+
+    pub fn unlisted_of_pods(&self) -> impl Iterator<Item = (&String, u32)> {
+        self.recorded.values().map(|class| (class, 1))
     }
 
     /// Whether a pod of this class runs on an instance that EC2 has not listed.

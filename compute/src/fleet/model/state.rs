@@ -16,6 +16,7 @@ use super::instances::{Instances, ManagedInstance};
 use super::offerings::{Offering, UNAVAILABLE_FOR, Unavailable, UnavailableOfferings, zone_of};
 use super::pending::PendingPods;
 use super::planner::Launch;
+use super::pod_groups::PodGroups;
 use super::restart::Restart;
 use crate::cost::{Ledger, Prices};
 use crate::ec2::{CapacityReservation, MAX_BATCH};
@@ -35,6 +36,9 @@ pub struct Model {
     pub(super) catalog: Catalog,
     pub(super) instances: Instances,
     pub(super) pending: PendingPods,
+    pub(super) groups: PodGroups,
+    /// Kept instances give way to a quota or a lack of hosts no sooner than this.
+    pub(super) next_giving_way: Instant,
     pub(super) unavailable: UnavailableOfferings,
     pub(super) hosts: Hosts,
     /// By client token.
@@ -77,6 +81,8 @@ impl Model {
             wall_time: Timestamp::UNIX_EPOCH,
             instances: Instances::default(),
             pending: PendingPods::default(),
+            groups: PodGroups::default(),
+            next_giving_way: now,
             unavailable: UnavailableOfferings::default(),
             hosts: Hosts::default(),
             launches: BTreeMap::new(),

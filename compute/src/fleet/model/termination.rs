@@ -22,7 +22,7 @@ const ARCHIVING_GRACE: Duration = Duration::from_mins(30);
 /// What raises the question. A text is the reason for the log.
 #[derive(Clone, Copy)]
 pub enum Trigger<'a> {
-    /// It is of no use without a pod.
+    /// It has no pod and is of no use, or is kept for a failed pod and is in the way.
     Unneeded(&'a str),
     /// This pod was to get it, and will not.
     Abandoned(&'a PodUid, &'a str),
@@ -32,7 +32,7 @@ pub enum Trigger<'a> {
 }
 
 /// How long after it lost its purpose an instance is terminated; `None` if it must stay.
-fn grace(id: &InstanceId, role: &Role, trigger: Trigger) -> Option<Duration> {
+fn grace(id: &InstanceId, role: &Role, trigger: Trigger, now: Instant) -> Option<Duration> {
     let claim = match (role, trigger) {
         (Role::Unclaimed(_), Trigger::Unneeded(_)) => return Some(Duration::ZERO),
         (Role::Unclaimed(_) | Role::Terminating, _) => return None,
@@ -41,7 +41,8 @@ fn grace(id: &InstanceId, role: &Role, trigger: Trigger) -> Option<Duration> {
     let if_claimed_by = |pod| (claim.pod.as_ref() == Some(pod)).then_some(Duration::ZERO);
     let pods = match (trigger, claim.state) {
         (Trigger::Released(pod), _) | (Trigger::Abandoned(pod, _), Assigned | Accepted) => return if_claimed_by(pod),
-        (Trigger::Abandoned(..) | Trigger::Unneeded(_), _) => return None,
+        (Trigger::Unneeded(_), _) => return claim.kept_until.map(|_| Duration::ZERO),
+        (Trigger::Abandoned(..), _) => return None,
         (Trigger::Listed(pods), _) => pods,
     };
     let named_by = pods.naming(id, claim.pod.as_ref());
@@ -50,6 +51,7 @@ fn grace(id: &InstanceId, role: &Role, trigger: Trigger) -> Option<Duration> {
     match claim.state {
         _ if is_live(named_by) => None,
         Assigned | Accepted | Adopted if is_live(pod) => None,
+        _ if pod.is_some() && claim.kept_until.is_some_and(|end| now < end) => None,
         Assigned | Accepted | Adopted if pod.is_some() => Some(ARCHIVING_GRACE),
         Assigned | Accepted | Adopted => Some(RELEASE_GRACE),
         Reported | Recorded if named_by.is_some() || is_live(pod) || claim.pod.is_none() => Some(RESTART_GRACE),
@@ -60,7 +62,7 @@ fn grace(id: &InstanceId, role: &Role, trigger: Trigger) -> Option<Duration> {
 impl Model {
     /// Terminates an instance if [`grace`] allows it now. Returns when it will, if that is later.
     pub fn terminate(&mut self, id: &InstanceId, trigger: Trigger) -> Option<Instant> {
-        let (grace, now) = (grace(id, &self.instances.get(id)?.role, trigger), self.now);
+        let (grace, now) = (grace(id, &self.instances.get(id)?.role, trigger, self.now), self.now);
         let why = match trigger {
             Trigger::Unneeded(why) | Trigger::Abandoned(_, why) => grace.map(|_| why)?,
             Trigger::Released(_) => grace.map(|_| "its pod has released it")?,
@@ -122,9 +124,12 @@ mod tests {
             namespace: String::new(),
             class: None,
             is_provisioning: false,
+            has_succeeded: false,
+            group: None,
         });
         for state in [Assigned, Accepted, Reported, Recorded, Adopted] {
-            let grace = |trigger| grace(&id, &Role::Claimed(Claim::new(Some(own.clone()), state)), trigger);
+            let grace =
+                |trigger| grace(&id, &Role::Claimed(Claim::new(Some(own.clone()), state)), trigger, Instant::now());
             for trigger in [
                 Trigger::Unneeded(""),
                 Trigger::Abandoned(&other, ""),

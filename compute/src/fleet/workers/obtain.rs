@@ -144,10 +144,12 @@ impl<'a> WaitingPod<'a> {
     fn report(&self, event: Option<PodEvent>) {
         let starting = || Cause::new(PROVISIONING, "waiting for an instance to start");
         let cause = event.as_ref().map_or_else(starting, |event| event.cause.clone());
-        if self.context.controller.update(|model| model.set_wait_reason(self.ticket, &cause)) {
-            event.into_iter().for_each(|event| self.progress.event(event));
-            self.progress.waiting(cause);
-        }
+        let Some((shown, is_new_cause)) = self.context.controller.update(|model| model.show_wait(self.ticket, cause))
+        else {
+            return;
+        };
+        event.into_iter().filter(|_| is_new_cause).for_each(|event| self.progress.event(event));
+        self.progress.waiting(shown);
     }
 }
 

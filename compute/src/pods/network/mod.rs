@@ -18,13 +18,13 @@ use tokio::sync::watch;
 use vm_agent_proto::v1;
 
 pub(super) use self::routes::{Differences, Routes};
-use super::entry::PodEntry;
+use super::entry::{PodEntry, Source};
 use crate::agent::{Agent, AgentError};
 
 const SYNC_RETRY: Duration = Duration::from_secs(10);
 const LIST_RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
 
-/// Keeps `entry.policy` current until the pod has finished.
+/// Keeps `entry.policy` current until nothing can run on the pod's instance.
 pub(super) async fn follow_policy(entry: &PodEntry) -> Infallible {
     let Some(policies) = &entry.context.parts.network_policies else {
         entry.policy.send_replace(Some(Arc::default()));
@@ -40,8 +40,13 @@ pub(super) async fn follow_policy(entry: &PodEntry) -> Infallible {
     }
     let subscription = policies.subscribe(&entry.pod(), entry.policy.clone());
     let mut updates = entry.desired.subscribe();
-    while !is_terminal(&entry.pod()) && updates.changed().await.is_ok() {
-        subscription.update(&entry.pod());
+    let mut sources = entry.source.subscribe();
+    while !matches!(*sources.borrow_and_update(), Source::Archive) {
+        tokio::select! {
+            biased;
+            _ = updates.changed() => subscription.update(&entry.pod()),
+            _ = sources.changed() => {}
+        }
     }
     drop(subscription);
     std::future::pending().await

@@ -52,6 +52,7 @@ pub(super) fn build(
         deadline: deadline(pod).unwrap_or_default(),
         lifetime_ends: 0,
         start_timeout_seconds: 0,
+        keeps_failed: false,
         containers,
         volumes,
         hosts_file: inputs.hosts_file.clone(),
@@ -73,6 +74,13 @@ pub(super) fn build(
         ip: instance.ip.to_string(),
         resources: Some(resources::of_pod(allocated)),
         port_mappings: container::port_mappings(&Vec::from_iter(long_lived.map(|resolved| &resolved.spec))),
+    }
+}
+
+pub(super) fn set_cache(spec: &mut v1::PodSpec, name: &str, cache: &v1::Cache) {
+    let volume = spec.volumes.iter_mut().find(|volume| volume.name == name);
+    if let Some(v1::volume::Source::EmptyDir(empty)) = volume.and_then(|volume| volume.source.as_mut()) {
+        empty.cache = Some(cache.clone());
     }
 }
 

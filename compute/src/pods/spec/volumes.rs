@@ -28,6 +28,7 @@ pub(super) fn build(volume: &Volume, inputs: &PodInputs, persistent: &[PodVolume
         Source::EmptyDir(v1::EmptyDir {
             memory: empty.medium.as_deref() == Some("Memory"),
             size_limit_bytes: limit.units(),
+            cache: None,
         })
     } else if let Some(host) = &volume.host_path {
         Source::HostPath(host_path(host))

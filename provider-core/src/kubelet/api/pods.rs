@@ -93,6 +93,11 @@ impl NodePods {
         Ok(reported.iter().chain(recorded_containers(&pod.pod)).find(|status| status.name == container).cloned())
     }
 
+    pub async fn is_kept(&self, pod: &KnownPod) -> Result<bool, HttpError> {
+        let report = self.lifecycle.pod_status(&pod.uid).await?;
+        Ok(report.is_kept && report.finished)
+    }
+
     fn is_here(&self, pod: &Pod) -> bool {
         node_group(node_name(pod)) == self.node
     }

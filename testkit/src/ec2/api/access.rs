@@ -49,7 +49,7 @@ fn existing(cloud: &Cloud, id: &str) -> (String, Context) {
         Some("ami") => ("image", None),
         Some("cr") => ("capacity-reservation", None),
         Some("sg") => ("security-group", None),
-        Some("snap") => ("snapshot", None),
+        Some("snap") => ("snapshot", all.ebs_snapshots.get(id).map(|it| &it.tags)),
         Some("subnet") => ("subnet", None),
         _ => ("key-pair", None),
     };
@@ -85,6 +85,7 @@ pub(super) fn of(cloud: &Cloud, action: &str, params: &Params) -> Vec<Access> {
         "RunInstances" => &["instance", "volume", "network-interface"],
         "CreateNetworkInterface" => &["network-interface"],
         "CreateVolume" => &["volume"],
+        "CreateSnapshot" => &["snapshot"],
         "AllocateHosts" => &["dedicated-host"],
         _ => &[],
     };
@@ -103,6 +104,8 @@ pub(super) fn of(cloud: &Cloud, action: &str, params: &Params) -> Vec<Access> {
         access(&own, (resource, context))
     };
     let mut all: Vec<_> = named.into_iter().map(|id| with_request(existing(cloud, id))).collect();
+    let placement_group = params.get("Placement.GroupName");
+    all.extend(placement_group.map(|name| access(&own, (arn("placement-group", name), Context::new()))));
     let specifications = params.members("TagSpecification");
     for kind in created {
         let mut context =

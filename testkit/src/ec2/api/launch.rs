@@ -69,6 +69,7 @@ fn launch_spec(cloud: &Cloud, params: &Params) -> ApiResult<LaunchSpec> {
         placement,
         capacity_reservation_id: params
             .owned("CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"),
+        placement_group: params.owned("Placement.GroupName"),
         delete_interface_on_termination: params.parse("NetworkInterface.1.DeleteOnTermination")?.unwrap_or(true),
         volumes: volumes(params, image)?,
         volume_tags,

@@ -12,6 +12,7 @@ mod launch;
 mod listing;
 mod prices;
 mod services;
+mod snapshots;
 mod tags;
 mod trunks;
 mod volumes;
@@ -36,9 +37,11 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("AttachVolume", volumes::attach),
     ("CreateNetworkInterface", interfaces::create),
     ("CreateNetworkInterfacePermission", interfaces::create_permission),
+    ("CreateSnapshot", snapshots::create),
     ("CreateTags", tags::create),
     ("CreateVolume", volumes::create),
     ("DeleteNetworkInterface", interfaces::delete),
+    ("DeleteSnapshot", snapshots::delete),
     ("DeleteTags", tags::delete),
     ("DeleteVolume", volumes::delete),
     ("DescribeCapacityReservations", prices::describe_reservations),
@@ -50,6 +53,7 @@ const EC2_ACTIONS: &[(&str, Handler)] = &[
     ("DescribeNetworkInterfaces", interfaces::describe),
     ("DescribeRouteTables", inventory::describe_route_tables),
     ("DescribeSecurityGroups", inventory::describe_groups),
+    ("DescribeSnapshots", snapshots::describe),
     ("DescribeSpotPriceHistory", prices::describe_spot_prices),
     ("DescribeSubnets", inventory::describe_subnets),
     ("DescribeTrunkInterfaceAssociations", trunks::describe),

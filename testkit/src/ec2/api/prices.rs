@@ -17,6 +17,7 @@ pub(super) fn get_products(params: &Params) -> ApiResult<Value> {
         }
         "Dedicated Host" => ("instanceType", TYPES.values().map(|it| (it.family.name, prices::host(it))).collect()),
         "Storage" => ("volumeApiName", prices::VOLUMES.into()),
+        "Storage Snapshot" => ("usagetype", [("EBS:SnapshotUsage", prices::SNAPSHOTS)].into()),
         _ => Default::default(),
     };
     let product = |(name, price): (&&str, &f64)| {

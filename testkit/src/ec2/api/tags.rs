@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::ec2::cloud::{Cloud, Resource};
 use crate::ec2::wire::{ApiError, ApiResult, Params, Xml};
-use crate::ec2::{Association, Host, Image, Instance, Interface, SecurityGroup, Subnet, Tags, Volume};
+use crate::ec2::{Association, EbsSnapshot, Host, Image, Instance, Interface, SecurityGroup, Subnet, Tags, Volume};
 
 const MAX_TAGS: usize = 50;
 const MAX_KEY: usize = 128;
@@ -70,6 +70,7 @@ fn tags_of<'a>(cloud: &'a mut Cloud, id: &str) -> ApiResult<&'a mut Tags> {
         kind::<Interface>(),
         kind::<Association>(),
         kind::<Volume>(),
+        kind::<EbsSnapshot>(),
         kind::<Host>(),
         kind::<Subnet>(),
         kind::<SecurityGroup>(),

@@ -31,11 +31,7 @@ pub(super) fn create(cloud: &mut Cloud, params: &Params, xml: &mut Xml) -> ApiRe
     [seed.tags] = tags::specified(params, ["volume"])?;
     (seed.encrypted, seed.snapshot_id) = (params.flag("Encrypted")?, params.owned("SnapshotId"));
     seed.volume_type = params.one_of("VolumeType", TYPES)?.unwrap_or("gp2").to_owned();
-    let ids = cloud.once(ClientToken::of(params, None)?, |cloud| {
-        let id = cloud.add_volume(seed)?.id;
-        cloud.hide(&id);
-        Ok(vec![id])
-    })?;
+    let ids = cloud.once(ClientToken::of(params, None)?, |cloud| Ok(vec![cloud.create_billed_volume(seed)?]))?;
     ids.iter().try_for_each(|id| cloud.get(id).map(|volume| write_volume(xml, volume)))
 }
 

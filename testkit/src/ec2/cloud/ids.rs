@@ -6,7 +6,9 @@ use rand::RngExt;
 
 use super::Cloud;
 use crate::ec2::wire::{ApiError, ApiResult};
-use crate::ec2::{Association, Host, Image, Instance, Interface, SecurityGroup, Snapshot, Subnet, Tags, Volume};
+use crate::ec2::{
+    Association, EbsSnapshot, Host, Image, Instance, Interface, SecurityGroup, Snapshot, Subnet, Tags, Volume,
+};
 
 /// A kind of resource that has an id and tags.
 pub(crate) trait Resource: Sized + 'static {
@@ -66,6 +68,7 @@ resources! {
     Interface in interfaces: "eni-", "networkInterface", "InvalidNetworkInterfaceID", "InvalidNetworkInterfaceId";
     Association in associations: "trunk-assoc-", "association", "InvalidAssociationID", "InvalidAssociationID";
     Volume in volumes: "vol-", "volume", "InvalidVolume", "InvalidVolumeID";
+    EbsSnapshot in ebs_snapshots: "snap-", "snapshot", "InvalidSnapshot", "InvalidSnapshotID";
     Host in hosts: "h-", "host", "InvalidHostID", "InvalidHostID";
     Subnet in subnets: "subnet-", "subnet", "InvalidSubnetID", "InvalidSubnetID";
     SecurityGroup in groups: "sg-", "security group", "InvalidGroup", "InvalidGroupId";

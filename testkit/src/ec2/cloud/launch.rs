@@ -18,6 +18,7 @@ pub(crate) struct LaunchSpec {
     pub market: Market,
     pub placement: Placement,
     pub capacity_reservation_id: Option<String>,
+    pub placement_group: Option<String>,
     pub interface: InterfaceSpec,
     pub delete_interface_on_termination: bool,
     pub volumes: Vec<VolumeSpec>,
@@ -68,6 +69,7 @@ impl LaunchSpec {
             market: Market::OnDemand,
             placement: Placement::Shared,
             capacity_reservation_id: None,
+            placement_group: None,
             interface,
             delete_interface_on_termination: true,
             volumes: VolumeSpec::all_of(image),
@@ -91,6 +93,11 @@ impl Cloud {
         if !self.is_offered(&sized.name, zone) {
             let message = format!("Your requested instance type ({}) is not supported in {zone}.", sized.name);
             return Err(ApiError::new("Unsupported", message));
+        }
+        if let Some(name) = &spec.placement_group
+            && self.all.live_instances().any(|it| it.placement_group.as_ref() == Some(name) && it.zone != *zone)
+        {
+            return Err(ApiError::invalid(format!("The placement group '{name}' is in another zone than {zone}.")));
         }
         let mut room = Room::between(min, max);
         let slots = match &spec.capacity_reservation_id {
@@ -176,6 +183,7 @@ impl Cloud {
             state_reason: None,
             transition_time: None,
             capacity_reservation_id: spec.capacity_reservation_id.clone(),
+            placement_group: spec.placement_group.clone(),
             launch_time: self.stamp(),
             instance_type: spec.instance_type.name.clone(),
             image_id: spec.image_id.clone(),
@@ -216,6 +224,7 @@ impl Cloud {
             attachment: AttachmentState::Attached,
             standalone: false,
             snapshot_id: None,
+            source_volume_id: None,
             tags: tags.clone(),
         };
         self.all.volumes.insert(id.clone(), volume);

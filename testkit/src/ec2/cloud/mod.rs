@@ -10,6 +10,7 @@ mod launch;
 mod limits;
 mod machines;
 mod seeding;
+mod snapshots;
 mod throttling;
 mod timers;
 mod tokens;
@@ -129,6 +130,7 @@ impl Cloud {
                 Event::Maintenance(id) => self.begin_maintenance(&id),
                 Event::Attachment(id) => self.settle_attachment(&id),
                 Event::VolumeAttachment(id) => self.settle_volume(&id),
+                Event::EbsSnapshot(id) => self.complete_snapshot(&id),
                 Event::Host(id) => self.settle_host(&id),
                 Event::Reveal(id) => drop(self.hidden.remove(&id)),
                 Event::Token(key) => drop(self.receipts.remove(&key)),

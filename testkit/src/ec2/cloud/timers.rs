@@ -16,6 +16,7 @@ pub(super) enum Event {
     Attachment(String),
     /// Holds the volume's id.
     VolumeAttachment(String),
+    EbsSnapshot(String),
     Host(String),
     Reveal(String),
     Token(TokenKey),

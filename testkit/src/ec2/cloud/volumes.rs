@@ -48,6 +48,7 @@ impl Cloud {
             attachment: Attached,
             standalone: true,
             snapshot_id,
+            source_volume_id: None,
             tags,
         };
         self.all.volumes.insert(volume.id.clone(), volume.clone());
@@ -59,6 +60,7 @@ impl Cloud {
             return Err(ApiError::new("VolumeInUse", format!("Volume {id} is currently attached to {instance}")));
         }
         self.all.volumes.remove(id);
+        self.billing.stop(id, self.now);
         Ok(())
     }
 

@@ -16,6 +16,7 @@ use crate::ec2::{Call, Instance, Snapshot};
 const POD_TAG: &str = "solopod.io/pod-uid";
 const CLASS_TAG: &str = "solopod.io/class";
 const NODE_TAG: &str = "solopod.io/node";
+const CACHE_TAG: &str = "solopod.io/cache-key";
 const BRANCH_ANNOTATION: &str = "vpc.amazonaws.com/pod-eni";
 
 /// Something that is wrong.
@@ -26,7 +27,7 @@ pub enum Finding {
     OwnerlessInstance(String),
     /// This interface is attached to no instance, and no unfinished pod names it.
     OwnerlessInterface(String),
-    /// This volume came with a launch, and is attached to no instance.
+    /// This volume came with a launch or is a cache, and is attached to no instance.
     OwnerlessVolume(String),
     /// This volume was made by itself, as for a claim, and was deleted with an instance.
     LostVolume(String),
@@ -154,8 +155,8 @@ impl<'a> Audit<'a> {
         let interfaces =
             interfaces.filter(|it| it.tags.get("solopod.io/node-identity").is_none_or(|node| !nodes.insert(node)));
         let interfaces = interfaces.map(|it| &it.id).filter(|id| !foreign.contains(*id));
-        let volumes =
-            volumes.values().filter(|it| it.instance_id.is_none() && !it.standalone && !foreign.contains(&it.id));
+        let volumes = volumes.values().filter(|it| !it.standalone || it.tags.contains_key(CACHE_TAG));
+        let volumes = volumes.filter(|it| it.instance_id.is_none() && !foreign.contains(&it.id));
         let volumes = volumes.map(|it| Finding::OwnerlessVolume(it.id.clone()));
         let lost = self.account.lost_volumes.iter().cloned().map(Finding::LostVolume);
         interfaces.cloned().map(Finding::OwnerlessInterface).chain(volumes).chain(lost).collect()

@@ -18,6 +18,11 @@ use crate::tools;
 pub fn backing_file(dir: &SandboxDir, volume: &Volume) -> io::Result<PathBuf> {
     let path = dir.volume(&volume.id);
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let source = volume.source_volume_id.as_deref().map(|id| dir.volume(id));
+    if let Some(source) = source.filter(|source| source.exists() && !path.exists()) {
+        let copied = Command::new("cp").arg("--sparse=always").arg(source).arg(&path).status()?;
+        copied.success().then_some(()).ok_or_else(|| io::Error::other(format!("cp ended with {copied}")))?;
+    }
     File::options().create(true).append(true).open(&path)?.set_len(u64::from(volume.spec.size_gib) << 30)?;
     Ok(path)
 }

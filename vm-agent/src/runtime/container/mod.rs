@@ -119,11 +119,14 @@ impl Backend for Containers {
         let image_user = image.config.user().as_deref().unwrap_or_default();
         invocation::check_non_root(pod, container, image_user)?;
 
-        let root = Root::mount(&image.layers, files).map_err(Error::io("mount the container's root"))?;
+        let earlier = request.debugs.as_ref().map(|id| RunFiles::new(&self.settings, id));
+        let root =
+            Root::mount(&image.layers, files, earlier.as_ref()).map_err(Error::io("mount the container's root"))?;
         let user = user::resolve(&security, image_user, &root.read("etc/passwd"), &root.read("etc/group"))?;
         let user = self.host.admit(user)?;
         let gpus = cdi::gpu_edits(&self.settings.cdi_dirs, pod, container, &user)?;
-        let image_volumes = root.copy_volumes(request, files).map_err(Error::io("copy the image's volumes"))?;
+        let image_volumes =
+            root.copy_volumes(request, files, earlier.as_ref()).map_err(Error::io("copy the image's volumes"))?;
         let inputs = Inputs {
             request,
             invocation: Invocation::new(pod, container, &image.config, &user)?,

@@ -21,7 +21,10 @@ const MAX_ACCOUNT_FILE_BYTES: u64 = 8 << 20;
 pub(super) struct Root(File);
 
 impl Root {
-    pub fn mount(layers: &[PathBuf], files: &RunFiles) -> io::Result<Self> {
+    /// What an `earlier` run has written lies on top of the layers, if it was kept.
+    pub fn mount(layers: &[PathBuf], files: &RunFiles, earlier: Option<&RunFiles>) -> io::Result<Self> {
+        let written = earlier.map(|run| run.writable_layer().join("upper")).filter(|dir| dir.exists());
+        let layers = &[layers, written.as_slice()].concat();
         create_private_dir(&files.writable_layer())?;
         let [upper, work, empty] = ["upper", "work", "empty"].map(|name| files.writable_layer().join(name));
         [&upper, &work, &empty, &files.root()].into_iter().try_for_each(fs::create_dir)?;
@@ -61,11 +64,22 @@ impl Root {
 
     /// Gives each `VOLUME` of the image that no mount replaces a directory on disk, which begins as a copy of the
     /// image's. There `fsync` works, and so does another overlay, as for Docker in a pod.
-    pub fn copy_volumes(&self, request: &StartRequest, files: &RunFiles) -> io::Result<Vec<(String, PathBuf)>> {
-        let mut paths: BTreeSet<_> = request.image.config.volumes().iter().flatten().map(|it| absolute(it)).collect();
-        paths.retain(|path| path != "/" && !request.mounts.iter().any(|it| absolute(&it.mount.path) == *path));
+    pub fn copy_volumes(
+        &self,
+        request: &StartRequest,
+        files: &RunFiles,
+        earlier: Option<&RunFiles>,
+    ) -> io::Result<Vec<(String, PathBuf)>> {
+        let paths: BTreeSet<_> = request.image.config.volumes().iter().flatten().map(|it| absolute(it)).collect();
+        let is_open = |(_, path): &(usize, String)| {
+            path != "/" && !request.mounts.iter().any(|it| absolute(&it.mount.path) == *path)
+        };
         let copy = |(index, path): (usize, String)| {
-            let dir = files.writable_layer().join(format!("volume-{index}"));
+            let dir_of = |run: &RunFiles| run.writable_layer().join(format!("volume-{index}"));
+            if let Some(kept) = earlier.map(dir_of).filter(|dir| dir.exists()) {
+                return Ok((path, kept));
+            }
+            let dir = dir_of(files);
             fs::create_dir(&dir)?;
             fs::set_permissions(&dir, fs::Permissions::from_mode(0o755))?;
             if let Ok(found) = self.find(&path) {
@@ -73,7 +87,7 @@ impl Root {
             }
             Ok((path, dir))
         };
-        paths.into_iter().enumerate().map(copy).collect()
+        paths.into_iter().enumerate().filter(is_open).map(copy).collect()
     }
 }
 

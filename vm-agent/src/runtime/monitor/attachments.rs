@@ -1,6 +1,7 @@
 //! The output that is on its way to attached clients. A slow client slows the container, and loses nothing.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -9,6 +10,8 @@ use crate::runtime::wire::{Frame, Message};
 
 /// With this many frames waiting for one client, the container's output is not read.
 const MAX_WAITING_FRAMES: usize = 8;
+/// The agent attaches at once, unless it has died.
+const FIRST_ATTACHMENT_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Attachments {
@@ -47,6 +50,10 @@ impl Attachments {
             state.exit.into_iter().for_each(|exit| queue.close_with(Message::Exited(exit)));
             state.queues.insert(number, queue);
         });
+    }
+
+    pub fn await_first(&self) {
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.queues.is_empty(), FIRST_ATTACHMENT_LIMIT);
     }
 
     /// Waits until every client has room.

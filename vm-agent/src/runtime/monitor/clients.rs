@@ -148,7 +148,7 @@ impl Clients {
     /// The error is the answer to the request.
     fn acquire_session(&self) -> Result<SessionPermit<'_>, Message> {
         let mut state = self.state.lock();
-        if self.child.has_exited() {
+        if self.child.has_exited() && !self.plan.awaits_attachment {
             return Err(Message::NotRunning);
         }
         if state.sessions >= MAX_SESSIONS {

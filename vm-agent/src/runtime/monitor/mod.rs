@@ -101,6 +101,9 @@ impl Monitor {
         let Self { plan, reaper, listener, log, child, streams, .. } = self;
         let terminal = plan.tty.then(|| streams.stdout.try_clone()).transpose()?;
         let clients = Clients::serve(listener, plan.clone(), reaper.clone(), child.clone(), streams.stdin, terminal)?;
+        if plan.awaits_attachment {
+            clients.attachments.await_first();
+        }
         let pump = output::Pump::start(streams.stdout, streams.stderr, log, clients.clone())?;
 
         let code = child.wait();

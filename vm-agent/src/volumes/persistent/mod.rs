@@ -4,6 +4,7 @@
 //! was put to use, `ready/KEY` holds the size that was last set up, and `released` ends all use.
 
 mod blank;
+mod cache;
 mod device;
 mod file_system;
 mod nfs;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 use vm_agent_proto::v1::volume::Source;
 use vm_agent_proto::v1::{EbsVolume, NfsVolume, PodSpec};
 
+pub(super) use self::cache::Cache;
 use super::access::{invalid, make_dirs};
 use super::mounting;
 use crate::dns_label::is_dns_label;

@@ -9,6 +9,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod types;
+mod zones;
 
 use state::Planner;
 pub use types::*;

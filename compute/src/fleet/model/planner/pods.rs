@@ -1,11 +1,12 @@
 //! Serves the waiting pods, within the caps.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use provider_core::pod::{Cause, PodEvent};
 
 use super::state::{Planner, within};
-use super::types::{Snapshot, Stage, Step, Unclaimed, Wait};
+use super::types::{Plan, Snapshot, Stage, Step, Unclaimed, Wait};
 use crate::class::Requirements;
 
 impl Planner<'_> {
@@ -14,16 +15,38 @@ impl Planner<'_> {
         self.plan.waits = vec![Wait::default(); demands.len()];
         // Large and zonal pods choose first, or another could take the only instance that they can use.
         let mut by_size: Vec<_> = demands.iter().enumerate().collect();
-        by_size.sort_by_key(|(_, it)| (Reverse((it.priority, it.requirements.size())), it.requirements.subnets.len()));
+        by_size.sort_by_key(|(_, it)| {
+            (
+                it.group.unwrap_or(u64::MAX),
+                Reverse((it.priority, it.requirements.size())),
+                it.requirements.subnets.len(),
+            )
+        });
         let mut unmet = vec![0; demands.len()];
         for (index, demand) in by_size {
             unmet[index] = self.take_supply(index, &demand.requirements, demand.pods);
         }
+        self.hold_incomplete_groups(&unmet);
         for (index, demand) in demands.iter().enumerate().filter(|(index, _)| unmet[*index] > 0) {
             let (served, blocked) = self.launch_for_pods(&demand.requirements, unmet[index]);
             self.plan.waits[index].served += served;
             self.plan.waits[index].blocked = blocked;
+            self.plan.waits[index].fits_budget_alone = self.snapshot.fits_budget_alone(&demand.requirements);
         }
+    }
+
+    /// A ready instance stays unclaimed, and nobody else's, until all of its group are ready.
+    fn hold_incomplete_groups(&mut self, unmet: &[u32]) {
+        let (demands, Plan { steps, waits, .. }) = (&self.snapshot.demands, &mut self.plan);
+        let waiting = (0..demands.len()).filter(|index| unmet[*index] > 0 || waits[*index].served > 0);
+        let incomplete: BTreeSet<_> = waiting.filter_map(|index| demands[index].group).collect();
+        steps.retain(|step| match step {
+            Step::Assign(index, _) if demands[*index].group.is_some_and(|group| incomplete.contains(&group)) => {
+                waits[*index].served += 1;
+                false
+            }
+            _ => true,
+        });
     }
 
     /// Returns how many of the pods are left without.
@@ -99,7 +122,7 @@ impl Planner<'_> {
         self.evict(None);
     }
 
-    /// Terminates unclaimed instances until the cap of a class, or the global one, will hold. Returns the room still missing,
+    /// Terminates unclaimed and then kept instances until the cap of a class, or the global one, will hold. Returns the room still missing,
     /// as a negative number.
     fn evict(&mut self, class: Option<&str>) -> i64 {
         let soon = |snapshot: &Snapshot| {
@@ -113,6 +136,13 @@ impl Planner<'_> {
             && let Some(unclaimed) = self.supply.remove(index).unclaimed
         {
             self.terminate(unclaimed, "a cap on instances leaves no room for it");
+        }
+        while soon(&self.snapshot) < 0
+            && let Some(index) = self.snapshot.kept.iter().position(|(_, own)| class.is_none_or(|class| class == *own))
+        {
+            let (id, class) = self.snapshot.kept.remove(index);
+            self.plan.steps.push(Step::Terminate(id.clone(), "its pod has failed, and a cap leaves no room for it"));
+            self.change_headroom(class, |room| room.soon += 1);
         }
         soon(&self.snapshot).min(0)
     }

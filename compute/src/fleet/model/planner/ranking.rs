@@ -6,7 +6,7 @@ use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
 use super::types::Snapshot;
-use crate::class::{LaunchSpec, MAX_TYPES, Requirements, USUAL_ROOT_GIB};
+use crate::class::{MAX_TYPES, Requirements, USUAL_ROOT_GIB};
 use crate::cost::Dollars;
 use crate::ec2::{CapacityType, InstanceType};
 use crate::fleet::model::offerings::{Offering, Unavailable, zone_of};
@@ -33,9 +33,10 @@ impl Snapshot<'_> {
         self.prices.instance(&offering.instance_type, offering.market, zone_of(self.zones, &offering.subnet))
     }
 
-    pub fn price_with_disk(&self, launch_spec: &LaunchSpec, offering: &Offering) -> Option<Dollars> {
+    pub fn price_with_disks(&self, requirements: &Requirements, offering: &Offering) -> Option<Dollars> {
+        let (launch_spec, cache) = (&requirements.launch_spec, self.prices.cache_volume(requirements.cache_gib));
         let image_gib = self.image_sizes.get(&launch_spec.image).copied().unwrap_or(USUAL_ROOT_GIB);
-        Some(self.price(offering)? + self.prices.disk(&launch_spec.disk(image_gib)))
+        Some(self.price(offering)? + self.prices.disk(&launch_spec.disk(image_gib)) + cache)
     }
 
     /// The offerings that are not known to fail, best first; or why there is none.

@@ -80,7 +80,7 @@ impl World {
                     world.unavailable.mark(key, now + UNAVAILABLE_FOR, Cause::new("InsufficientCapacity", ""));
                 }
                 if rng.random_bool(0.4) {
-                    world.demands.push(Demand { requirements, priority: 0, pods: rng.random_range(1..6) });
+                    world.demands.push(Demand { requirements, priority: 0, group: None, pods: rng.random_range(1..6) });
                 }
             }
         }
@@ -120,6 +120,7 @@ impl World {
             demands: self.demands.clone(),
             pools: self.pools.iter().collect(),
             unclaimed: self.unclaimed.iter().collect(),
+            kept: Vec::new(),
             launches: self.launches.iter().collect(),
             headroom: self.headroom(false),
             class_headroom: [("a", self.headroom(true))].into(),
@@ -312,7 +313,12 @@ fn no_launch_is_dearer_than_an_offering_that_is_as_safe() {
         world.draw_prices(rng);
         let class = resolved("a", json!({"market": *["OnDemand", "Spot"].choose(rng).unwrap()})).unwrap();
         let requirements = Arc::new(class.resolve(&pod("p", json!({}), json!({"memory": "2Gi"})), &types()).unwrap());
-        world.demands.push(Demand { requirements: requirements.clone(), priority: 0, pods: rng.random_range(1..30) });
+        world.demands.push(Demand {
+            requirements: requirements.clone(),
+            priority: 0,
+            group: None,
+            pods: rng.random_range(1..30),
+        });
         // Each that can be had, and whether it was just interrupted.
         let mut open = BTreeMap::new();
         for (candidate, subnet) in

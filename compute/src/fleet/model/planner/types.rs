@@ -102,6 +102,7 @@ impl Launch {
             deleted_devices: volumes.lasting_devices,
             user_data: launch_spec.user_data.to_string(),
             host: self.host.clone(),
+            placement_group: launch_spec.placement_group.clone(),
             reservation: self.reservation.clone(),
             tags,
         }
@@ -141,6 +142,8 @@ pub struct Demand {
     pub requirements: Arc<Requirements>,
     pub priority: i32,
     pub pods: u32,
+    /// The demands with one number get their instances all at once. A lower number comes first.
+    pub group: Option<u64>,
 }
 
 /// What a cap leaves. It is negative after the cap was lowered.
@@ -154,10 +157,12 @@ pub struct Headroom {
 #[derive(Clone)]
 pub struct Snapshot<'a> {
     pub now: Instant,
-    /// By priority, and then longest waiting first.
+    /// Groups, then by priority, and then longest waiting first.
     pub demands: Vec<Demand>,
     pub pools: Vec<&'a Pool>,
     pub unclaimed: Vec<&'a Unclaimed>,
+    /// Those of failed pods, each with its class, in the order in which they give way.
+    pub kept: Vec<(&'a InstanceId, &'a str)>,
     pub launches: Vec<&'a Launch>,
     pub headroom: Headroom,
     /// Only for classes that have a cap.
@@ -207,6 +212,8 @@ pub struct Wait {
     pub last_error: Option<Cause>,
     /// What stops the others.
     pub blocked: Option<PodEvent>,
+    /// Whether the budget would allow one, if the namespace had nothing else.
+    pub fits_budget_alone: bool,
 }
 
 #[derive(Debug, Default)]

@@ -86,7 +86,8 @@ async fn start(
     let negotiated = PROTOCOLS.negotiate(http.headers())?;
     let pod = context.pods.find(&path.pod).await?;
     let status = context.pods.container_status(&pod, &path.container).await?;
-    if status.and_then(|status| status.state?.running).is_none() {
+    let is_running = status.and_then(|status| status.state?.running).is_some();
+    if !is_running && (request.command.is_empty() || !context.pods.is_kept(&pod).await?) {
         return Err(HttpError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
             format!("container not found ({:?})", path.container),
