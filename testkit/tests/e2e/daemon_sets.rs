@@ -126,7 +126,7 @@ async fn a_crashing_daemon_set_shows_and_a_missing_one_holds_up_only_new_pods() 
     let crasher = json!({"containers": [container("crash", "echo oops; exit 1")]});
     apply_daemon_set(&space, "crasher", with(crasher.clone(), json!({"serviceAccountName": "nobody"}))).await;
     waits_for("app", "\"nobody\" not found").await;
-    apply_daemon_set(&space, "crasher", crasher).await;
+    apply_daemon_set(&space, "crasher", with(crasher, json!({"serviceAccountName": "default"}))).await;
 
     let has_restarted =
         |pod: &Value| pod["metadata"]["annotations"]["solopod.io/daemon-sets"].to_string().contains("restarts");

@@ -17,6 +17,19 @@ async fn every_example_manifest_applies() {
         assert!(said.contains(" created"), "{manifest:?}: {said}");
     }
 
-    space.kubectl(&["wait", "--for=condition=Complete", "job/hello", "--timeout=170s"]).await;
+    for job in ["job/hello", "job/build", "job/train"] {
+        space.kubectl(&["wait", "--for=condition=Complete", job, "--timeout=170s"]).await;
+    }
+    assert_eq!(space.kubectl(&["logs", "job/build"]).await, "fetching the dependencies\nbuilding\n");
+    let ranks = space.kubectl(&["logs", "--selector=job-name=train", "--tail=-1"]).await;
+    assert_eq!([" is here", "has done its part"].map(|text| ranks.matches(text).count()), [2, 3], "{ranks}");
+
+    let has_cache =
+        async || cluster.snapshot().await.unwrap().ebs_snapshots.values().any(|it| it.is_completed).then_some(());
+    space.eventually("a snapshot", has_cache).await;
+    space.kubectl(&["delete", "job", "build"]).await;
+    space.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/examples/ci-job.yaml")]).await;
+    space.kubectl(&["wait", "--for=condition=Complete", "job/build", "--timeout=170s"]).await;
+    assert_eq!(space.kubectl(&["logs", "job/build"]).await, "building\n");
     cluster.finish().await;
 }

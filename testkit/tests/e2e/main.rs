@@ -9,6 +9,7 @@ mod examples;
 mod faults;
 mod harness;
 mod installing;
+mod jobs;
 mod kubelet;
 mod library;
 mod monitoring;

@@ -108,6 +108,7 @@ impl Connector {
                     "<interfaceAssociation><associationId>trunk-assoc-0</associationId></interfaceAssociation>";
                 return Ok(made_up(&format!("<{action}Response>{association}</{action}Response>")));
             }
+            "CreateSnapshot" => values("VolumeId").for_each(|id| judge::snapshot_taken(world, id)),
             "TerminateInstances" | "StopInstances" => values("InstanceId").for_each(|id| judge::ending(wire, id)),
             _ => {}
         }

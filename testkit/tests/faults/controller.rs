@@ -90,6 +90,8 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
     settings.give_up_after = HumanDuration(GIVE_UP_AFTER);
     let pods = InstancePods::builder(Arc::new(fleet.clone()), agents, archive).settings(settings).meter(fleet.meter());
     let volumes = Arc::new(Volumes::new(kube.clone(), Arc::new(SdkEc2::new(&ec2)), Gate::default(), None));
+    let caches = fleet.caches();
+    let pods = pods.caches(caches.clone());
     let mut pods: Arc<dyn PodLifecycle> = Arc::new(pods.volumes(volumes.clone()).routes(routes).clock(clock).build());
     if wire.world.suffers(Sabotage::PlacementsCountAsRecorded) {
         pods = Arc::new(Hasty::new(pods));
@@ -98,6 +100,7 @@ async fn run(wire: &Arc<Wire>, archive: LogArchive) {
     let mut tasks = JoinSet::new();
     tasks.spawn(watch_routes);
     tasks.spawn(volumes.run());
+    tasks.spawn(caches.run());
     let topology = fleet.topology(&node);
     tasks.spawn(async move { fleet.run().await });
     let recorder = Recorder::new(kube.clone(), "solopod", clock);

@@ -29,6 +29,8 @@ pub enum Invariant {
     UnmountBeforeDetach,
     DataIsNotFormatted,
     ClaimKeepsVolume,
+    OnlyWholeCachesAreSaved,
+    GroupsStartWhole,
     TrueOutcome,
     TrueCost,
     Liveness,

@@ -36,6 +36,11 @@ pub const EXPECTED: &[&str] = &[
     "DetachVolume",
     "StartInstances",
     "ReleaseHosts",
+    "DeleteSnapshot",
+    "DeleteVolume",
+    "a restored cache",
+    "a kept instance",
+    "a member that started",
 ];
 
 /// A pod is watched for longer than garbage collection takes to come round, so that a late mistake is seen too.

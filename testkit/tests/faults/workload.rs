@@ -20,6 +20,8 @@ use crate::world::World;
 pub const CONTAINER: &str = "main";
 pub const CLASS_ANNOTATION: &str = "solopod.io/class";
 pub const EDITED_LABEL: &str = "edit";
+pub const GROUP_ANNOTATION: &str = "solopod.io/start-together";
+const JOBS: &str = "jobs";
 /// So few that names are used again, by pods with another UID.
 const POD_NAMES: u64 = 7;
 
@@ -52,6 +54,10 @@ impl Workload {
     pub fn new(world: Arc<World>) -> Self {
         let dice = &world.dice;
         let pool = |running: u64, stopped: u64| json!({"running": running, "stopped": stopped, "images": ["app"]});
+        let jobs = json!({
+            "cache": {"sizeGiB": 1, "keepFor": "100s"}, "keepFailedFor": "90s",
+            "maxInstances": dice.number(3..6), "startTogetherTimeout": "45s",
+        });
         let kinds = [
             ("cold", json!({})),
             ("warm", json!({"warmPool": pool(dice.number(1..3), 0)})),
@@ -61,6 +67,8 @@ impl Workload {
                 json!({"market": dice.one_of(["Spot", "SpotThenOnDemand"]), "warmPool": pool(dice.number(0..2), 0)}),
             ),
             ("capped", json!({"maxInstances": dice.number(1..3), "warmPool": pool(dice.number(0..2), 0)})),
+            (JOBS, jobs.clone()),
+            (JOBS, jobs),
             ("hosted", json!({"instanceTypes": ["m5.large"], "dedicatedHosts": {"maxAllocated": 2}})),
         ];
         let chosen: BTreeMap<_, _> = (0..dice.number(1..4)).map(|_| dice.one_of(kinds.clone())).collect();
@@ -177,20 +185,35 @@ impl Workload {
             },
             "status": {"phase": "Pending"},
         });
-        let keeps_apart = dice.chance(0.4);
+        let group = (class == JOBS && dice.chance(0.6)).then(|| dice.one_of([("a", "2"), ("b", "3")]));
+        if let Some((uid, size)) = group {
+            world.journal.note("user", format_args!("puts it in the group {uid} of {size}"));
+            let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": uid, "uid": uid, "controller": true});
+            json_patch::merge(
+                &mut pod["metadata"],
+                &json!({"annotations": {GROUP_ANNOTATION: size}, "ownerReferences": [owner]}),
+            );
+        }
+        let keeps_apart = group.is_none() && dice.chance(0.4);
         if keeps_apart {
             let zone = dice.one_of([None, Some(account::ZONES[0]), Some(account::ZONES[1])]);
             let fields =
                 json!({"nodeName": null, "nodeSelector": {ZONE_LABEL: zone}, "tolerations": [{"operator": "Exists"}]});
             json_patch::merge(&mut pod["spec"], &fields);
         }
-        if !keeps_apart && dice.chance(0.4) {
+        if !keeps_apart && group.is_none() && dice.chance(0.4) {
             let claims = dice.one_of([&CLAIMS[..1], &CLAIMS[..1], &CLAIMS[1..2], &CLAIMS[..2], &CLAIMS[2..]]);
             world.journal.note("user", format_args!("gives it the claims {claims:?}"));
             let volume = |claim: &&str| json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}});
             pod["spec"]["volumes"] = claims.iter().map(volume).collect();
             pod["spec"]["containers"][0]["volumeMounts"] =
                 claims.iter().map(|claim| json!({"name": claim, "mountPath": claim})).collect();
+        }
+        if class == JOBS && pod["spec"]["volumes"].is_null() && dice.chance(0.7) {
+            let cache = json!({"solopod.io/cache-volume": "cache", "solopod.io/cache-key": "main"});
+            json_patch::merge(&mut pod["metadata"]["annotations"], &cache);
+            pod["spec"]["volumes"] = json!([{"name": "cache", "emptyDir": {}}]);
+            pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "cache", "mountPath": "/cache"}]);
         }
         let created = api::create(world, "pods", "default", pod).unwrap();
         if keeps_apart {

@@ -71,3 +71,20 @@ async fn a_burst_fills_a_quota_that_refuses_whole_launches() {
     burst[39].waits_for("QuotaExceeded").await;
     assert_eq!(rig.live().len(), 5);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_pod_is_told_its_place_without_an_event_for_each() {
+    let rig = Rig::new(json!({"maxInstances": 1}));
+    rig.run("running").await;
+    let [first, second] = ["first", "second"].map(|name| rig.submit(plain(name)));
+    assert!(second.waits_for("InstanceCapReached").await.ends_with(". It is number 2 in the queue of its class"));
+    let mut urgent = plain("urgent");
+    urgent.spec.as_mut().unwrap().priority = Some(1);
+    let urgent = rig.submit(urgent);
+    assert!(urgent.waits_for("InstanceCapReached").await.contains("number 1 "));
+    assert!(second.waits_for("InstanceCapReached").await.contains("number 3 "));
+    drop((first, urgent));
+    sleep(SECOND).await;
+    assert!(second.waits_for("InstanceCapReached").await.contains("number 1 "));
+    assert_eq!(second.event_count(), 1);
+}

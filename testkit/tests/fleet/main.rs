@@ -8,6 +8,7 @@ mod caps;
 mod cost;
 mod failures;
 mod fallback;
+mod groups;
 mod hosts;
 mod images;
 mod launches;

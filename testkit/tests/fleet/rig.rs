@@ -326,7 +326,14 @@ impl Submitted {
             cause().is_some()
         })
         .await;
-        assert!(self.events.lock().iter().any(|event| Some(&event.cause) == cause().as_ref()));
-        cause().unwrap().message
+        let message = cause().unwrap().message;
+        let is_told =
+            |it: &PodEvent| it.cause.reason == reason && message.starts_with(it.cause.message.trim_end_matches('.'));
+        assert!(self.events.lock().iter().any(is_told));
+        message
+    }
+
+    pub fn event_count(&self) -> usize {
+        self.events.lock().len()
     }
 }

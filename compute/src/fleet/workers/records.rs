@@ -1,5 +1,6 @@
 //! Reads what earlier leaders recorded, and writes each change of the ledger to the archive.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,7 @@ pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration)
     context.controller.update(|model| model.records_read(journal.records().clone()));
     tokio::join!(
         close_inherited(&context, journal.last_write().unwrap_or_default()),
+        close_abandoned(&context, &archive, journal.records().keys().cloned().collect()),
         write(&context, journal, keep_for)
     );
 }
@@ -66,4 +68,25 @@ async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: 
         }
         sleep(INHERITED_CHECK).await;
     }
+}
+
+/// A release that was renamed or removed leaves records open that nobody else would end. One that lives loses nothing
+/// by this, as only what EC2 shows to have ended is touched.
+async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &LogArchive, own: BTreeSet<String>) {
+    let Ok(mut others) = archive.records(controller.now()).await else { return };
+    others.retain(|record| record.ended_at.is_none() && !own.contains(&record.id));
+    let (ids, mut backoff) = (Vec::from_iter(others.iter().filter_map(|record| record.id.parse().ok())), RETRY);
+    let seen = loop {
+        match ec2.instances_by_id(&ids).await {
+            Ok(seen) => break seen,
+            Err(_) => backoff.wait().await,
+        }
+    };
+    let ended = others.into_iter().filter_map(|mut record| {
+        let seen = seen.get(&record.id.parse().ok()?).filter(|seen| seen.state.is_final())?;
+        record.end(seen.ended_at.unwrap_or(controller.now()));
+        Some((record.id.clone(), record))
+    });
+    let ended = ended.collect();
+    controller.update(|model| model.records_read(ended));
 }

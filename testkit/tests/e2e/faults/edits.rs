@@ -45,7 +45,8 @@ async fn a_pod_runs_on_when_its_cluster_node_and_port_change_and_its_ca_is_delet
     space.delete("old").await;
     space.terminated(&instance(&old)).await;
     space.eventually("the old Node to go", async || node(&space, "solopod").await.is_null().then_some(())).await;
-    cluster.finish().await;
+    // The policy for the new name does not cover what was done under the old one.
+    cluster.finish_whatever_iam_says().await;
 }
 
 #[tokio::test]

@@ -168,6 +168,10 @@ impl Agent for Handle {
         Ok(v1::Usage::default())
     }
 
+    async fn release_cache(&self) -> Result<bool, AgentError> {
+        self.call("ReleaseCache".into(), |_, machine| machine.release_cache()).await
+    }
+
     async fn release_volumes(&self, pod: &PodUid, grace: Duration) -> Result<(), AgentError> {
         loop {
             let pod = pod.to_string();
@@ -176,7 +180,7 @@ impl Agent for Handle {
                 judge::stopping(&wire.world, machine);
                 machine.stop(&wire.world, grace);
                 if machine.is_finished && !wire.world.suffers(Sabotage::AgentsSkipUnmounting) {
-                    machine.mounted.clear();
+                    machine.mounted.retain(|id| machine.cache.as_ref() == Some(&Some(id.clone())));
                 }
                 Ok(machine.is_finished)
             });

@@ -55,6 +55,8 @@ pub struct Machine {
     /// The ids of the volumes whose devices it has, and of those that it has mounted.
     pub devices: BTreeSet<String>,
     pub mounted: BTreeSet<String>,
+    /// Once its `emptyDir` is set up: the volume that it is on, if any.
+    pub cache: Option<Option<String>>,
     /// What the open status streams are sent. A new channel takes its place when they break.
     pub statuses: watch::Sender<Result<v1::PodStatus, Break>>,
     /// When it was last set to be woken.
@@ -89,6 +91,7 @@ impl Machine {
             mounted: BTreeSet::new(),
             statuses: watch::Sender::new(Ok(v1::PodStatus::default())),
             alarm: None,
+            cache: None,
             spec: None,
             latest: None,
             previous: None,
@@ -143,6 +146,13 @@ impl Machine {
                 if ignores_signal { (now + grace, 137) } else { (now + grace.min(world.dice.millis(0..2000)), 143) };
             run.due = run.due.into_iter().chain([end]).min();
         }
+    }
+
+    pub fn release_cache(&mut self) -> Result<bool, AgentError> {
+        if !self.is_finished {
+            return Err(AgentError::Failed("the pod has not ended".into()));
+        }
+        Ok(self.cache.iter().flatten().inspect(|id| _ = self.mounted.remove(*id)).count() > 0)
     }
 
     pub fn interrupt(&mut self, world: &World) {
@@ -200,6 +210,17 @@ impl Machine {
         let sources = self.spec.iter().flat_map(|spec| &spec.volumes).filter_map(|volume| volume.source.as_ref());
         let mut are_mounted = true;
         for source in sources {
+            if let v1::volume::Source::EmptyDir(empty) = source {
+                let attached = empty.cache.as_ref().filter(|it| self.devices.contains(&it.volume_id));
+                if let Some(cache) = attached.filter(|_| self.cache.is_none()) {
+                    world.journal.count(if cache.is_restored { "a restored cache" } else { "an empty cache" });
+                    self.mounted.insert(cache.volume_id.clone());
+                }
+                if attached.is_some() || empty.cache.is_none() {
+                    self.cache.get_or_insert(attached.map(|cache| cache.volume_id.clone()));
+                }
+                are_mounted &= self.cache.is_some();
+            }
             let v1::volume::Source::Ebs(ebs) = source else { continue };
             let is_due = ebs.waiting.is_none() && self.devices.contains(&ebs.id) && !self.mounted.contains(&ebs.id);
             if is_due && volumes::mount(world, &self.id, ebs) {

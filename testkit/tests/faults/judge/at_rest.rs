@@ -9,7 +9,7 @@ use testkit::ec2::{HostState, Snapshot, account};
 use testkit::sandbox::audit::{Audit, Finding};
 use tokio::time::Instant;
 
-use super::{branches, is_on_virtual_node, is_ready, is_wanted, reason, summary};
+use super::{branches, is_on_virtual_node, is_ready, is_wanted, jobs, reason, summary};
 use crate::agents::Machine;
 use crate::controller::NODE;
 use crate::journal::{Invariant, Violation};
@@ -28,6 +28,11 @@ pub fn unrest(world: &World, workload: &Workload) -> Vec<Violation> {
     let hosts = account.hosts.values().filter(|host| !account.foreign.contains(&host.id));
     let idle = hosts.filter(|host| host.state != HostState::Released && host.instances.is_empty());
     unrest.extend(idle.map(|host| (Invariant::NothingOwnerless, format!("host {} is idle", host.id))));
+
+    let snapshots = account.ebs_snapshots.keys();
+    unrest.extend(snapshots.map(|id| (Invariant::NothingOwnerless, format!("snapshot {id} has outlived its time"))));
+    let scattered = jobs::scattered_groups(world, &account, &pods).into_iter();
+    unrest.extend(scattered.map(|group| (Invariant::ZoneIsKept, format!("the group {group} is in two zones"))));
 
     // The audit goes by tags and statuses, to which a claimed instance can look like a member of a pool.
     let is_placed = |machine: &Machine| pods.iter().any(|pod| recorded_placement(pod) == Some(&machine.id));
@@ -79,6 +84,10 @@ fn is_at_rest(world: &World, workload: &Workload, account: &Snapshot, pods: &[Po
         return pods.iter().filter(shares_claim).any(|other| is_wanted(other) && reason(other) != "VolumeInUse");
     }
     let class = &pod.annotations()[CLASS_ANNOTATION];
+    if jobs::group_of(pod).is_some() && recorded_placement(pod).is_none() {
+        let cap = workload.class_spec(class)["maxInstances"].as_u64().unwrap();
+        return jobs::must_wait(pods, pod, cap.saturating_sub(running_in(world, pods, class)));
+    }
     // All the hosts that the class may have are in use, in another zone than the pod's volumes.
     if reason(pod) == "NoFreeHost" && claims_of(pod).next().is_some() {
         let in_use = account.hosts.values().filter(|host| !host.instances.is_empty()).count() as u64;
@@ -126,7 +135,8 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
             < cap.min(
                 size + of_class(pods, &class)
                     .filter(|pod| {
-                        !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") || recorded_placement(pod).is_some()
+                        !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") && jobs::group_of(pod).is_none()
+                            || recorded_placement(pod).is_some()
                     })
                     .count(),
             ))

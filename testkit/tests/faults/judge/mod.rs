@@ -2,6 +2,7 @@
 
 mod at_rest;
 mod branches;
+mod jobs;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -16,6 +17,7 @@ use vm_agent_proto::v1::{PodSpec, RestartPolicy};
 
 pub use self::at_rest::unrest;
 pub use self::branches::branch_removed;
+pub use self::jobs::snapshot_taken;
 use crate::agents::Machine;
 use crate::controller::{GIVE_UP_AFTER, NODE};
 use crate::journal::Invariant;
@@ -40,6 +42,8 @@ pub struct History {
     contested: BTreeSet<String>,
     /// When each instance was recorded in a pod's status.
     recorded_at: BTreeMap<String, Instant>,
+    /// How many pods each group has ever had.
+    members: BTreeMap<String, usize>,
     /// When two controllers ran at once.
     pub overlaps: Vec<Range<Instant>>,
 }
@@ -134,7 +138,10 @@ pub fn pod_changed(world: &World, before: Option<&Pod>, after: Option<&Pod>) {
     if before.map(summary) != Some(summary(after)) {
         journal.note("api", summary(after));
     }
-    let Some(before) = before else { return };
+    let Some(before) = before else { return jobs::member_created(world, after) };
+    if [before, after].map(|pod| pod.annotations().contains_key("solopod.io/kept-until")) == [false, true] {
+        journal.count("a kept instance");
+    }
     if !is_on_virtual_node(after) {
         return branches::pod_changed(world, before, after);
     }
@@ -150,6 +157,7 @@ pub fn pod_changed(world: &World, before: Option<&Pod>, after: Option<&Pod>) {
     }
     if let Some(instance) = recorded_placement(after).filter(|id| recorded_placement(before) != Some(id)) {
         check_tenancy(world, instance, uid(after));
+        jobs::member_placed(world, after);
         let wanted = after.spec.as_ref().and_then(|spec| spec.node_selector.as_ref()?.get(ZONE_LABEL));
         if wanted.is_some_and(|zone| world.ec2.snapshot().instances[instance].zone != *zone) {
             journal.violate(Invariant::ZoneIsKept, format_args!("{} is not in its zone on {instance}", uid(after)));
