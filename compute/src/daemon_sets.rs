@@ -30,6 +30,17 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_s
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const TOKEN_VOLUME: &str = "kube-api-access";
 
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// The API server or a webhook gave no answer.
+    #[error("its pod is not admitted: {0}")]
+    Passing(String),
+    #[error("its pod is not admitted: {0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unusable(String),
+}
+
 type Revisions = Vec<(DaemonSetName, Arc<Template>)>;
 
 /// The cluster's DaemonSets. Clones share it.
@@ -56,19 +67,22 @@ impl DaemonSets {
             return Ok(Some(known.clone()));
         }
         let api = Api::<ControllerRevision>::namespaced(self.client.clone(), &name.namespace);
-        let listed = request(api.list(&ListParams::default().match_any())).await?;
+        let listed = request(api.list(&ListParams::default().match_any())).await.map_err(|it| it.to_string())?;
         let is_own = |it: &ControllerRevision| {
             it.metadata.owner_references.iter().flatten().any(|it| it.kind == "DaemonSet" && it.name == name.name)
         };
         let template_in = |it: ControllerRevision| template_of(&json!(it)["data"]);
         let found = listed.into_iter().filter(is_own).filter_map(template_in).find(|it| revision_of(it) == wanted);
         let Some(template) = found else { return Ok(None) };
-        let admitted = self.admit(name, &template).await.ok();
+        let admitted = match self.admit(name, &template).await {
+            Err(Failure::Passing(why)) => return Err(why),
+            admitted => admitted.ok(),
+        };
         earlier.extend(admitted.clone().map(|template| (name.clone(), template)));
         Ok(admitted)
     }
 
-    async fn admit(&self, name: &DaemonSetName, template: &PodTemplateSpec) -> Lookup {
+    async fn admit(&self, name: &DaemonSetName, template: &PodTemplateSpec) -> Result<Arc<Template>, Failure> {
         let ObjectMeta { labels, annotations, .. } = template.metadata.clone().unwrap_or_default();
         let metadata =
             ObjectMeta { generate_name: Some(format!("{}-", name.name)), labels, annotations, ..Default::default() };
@@ -77,11 +91,13 @@ impl DaemonSets {
             Pod { metadata, spec: template.spec.clone(), status: None },
         );
         let admitted = request(api.create(&PostParams { dry_run: true, field_manager: None }, &asked)).await;
-        let Pod { metadata: ObjectMeta { labels, annotations, namespace, .. }, spec, .. } =
-            admitted.map_err(|why| format!("its pod is not admitted: {why}"))?;
+        let Pod { metadata: ObjectMeta { labels, annotations, namespace, .. }, spec, .. } = admitted?;
         let metadata = ObjectMeta { labels, annotations, namespace, ..ObjectMeta::default() };
         let pod = Pod { metadata, spec: spec.map(with_one_token_volume_name), status: None };
-        obstacle(&pod).map_or_else(|| Ok(Arc::new(Template { revision: revision_of(template), pod })), Err)
+        match obstacle(&pod) {
+            Some(why) => Err(Failure::Unusable(why)),
+            None => Ok(Arc::new(Template { revision: revision_of(template), pod })),
+        }
     }
 }
 
@@ -90,7 +106,8 @@ impl DaemonSetSource for DaemonSets {
         let api = Api::<DaemonSet>::namespaced(self.client.clone(), &name.namespace);
         let watch = Watch::named(api, &name.name, |it| template_of(&json!(it)).unwrap_or_default());
         let (source, name, due) = (self.clone(), name.clone(), Instant::now() + ADMIT_EVERY);
-        let follower = Follower { source, name, watch, template: None, last: None, due, backoff: RETRY };
+        let follower =
+            Follower { source, name, watch, template: None, last: None, due, backoff: RETRY, patient_until: due };
         stream::unfold(follower, async |mut follower| Some((follower.next().await, follower))).boxed()
     }
 }
@@ -104,6 +121,8 @@ struct Follower {
     last: Option<Lookup>,
     due: Instant,
     backoff: Backoff,
+    /// Until then, no answer to the first admission is no verdict, which would end the class's warm pool.
+    patient_until: Instant,
 }
 
 impl Follower {
@@ -121,7 +140,10 @@ impl Follower {
             self.due = Instant::now() + ADMIT_EVERY;
             let lookup = match self.template.clone() {
                 None => continue,
-                Some(Ok(template)) => self.admit(&template).await,
+                Some(Ok(template)) => match self.admit(&template).await {
+                    Err(Failure::Passing(_)) if self.last.is_none() && Instant::now() < self.patient_until => continue,
+                    admitted => admitted.map_err(|why| why.to_string()),
+                },
                 Some(Err(why)) => Err(why),
             };
             if self.last.replace(lookup.clone()) != self.last {
@@ -131,7 +153,7 @@ impl Follower {
     }
 
     /// A webhook that is down must not hold up a class whose DaemonSet has not changed.
-    async fn admit(&mut self, template: &PodTemplateSpec) -> Lookup {
+    async fn admit(&mut self, template: &PodTemplateSpec) -> Result<Arc<Template>, Failure> {
         let admitted = self.source.admit(&self.name, template).await;
         match &admitted {
             Ok(_) => self.backoff = RETRY,
@@ -142,11 +164,14 @@ impl Follower {
     }
 }
 
-async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
-    timeout(REQUEST_LIMIT, call).await.map_err(|late| late.to_string())?.map_err(|error| match error {
-        kube::Error::Api(status) => status.message,
-        other => error_chain(&other),
-    })
+async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
+    timeout(REQUEST_LIMIT, call).await.map_err(|late| Failure::Passing(late.to_string()))?.map_err(
+        |error| match error {
+            kube::Error::Api(status) if status.code < 500 && status.code != 429 => Failure::Refused(status.message),
+            kube::Error::Api(status) => Failure::Passing(status.message),
+            other => Failure::Passing(error_chain(&other)),
+        },
+    )
 }
 
 /// By way of JSON, as the fields on the way are optional in some versions of Kubernetes.

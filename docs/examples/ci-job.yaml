@@ -10,7 +10,7 @@ spec:
   maxInstances: 50
   cache:
     sizeGiB: 2
-    keepFor: 7d
+    keepFor: 168h
   keepFailedFor: 30m
 ---
 apiVersion: batch/v1

@@ -89,12 +89,13 @@ impl Agent {
     ) -> Result<(), Error> {
         let Self { instance_id, ca_pem, state_dir, run_dir, runtime, host_setup } = self;
         let HostSetup { firewall, metadata, backing, registries, daemon_set_runtime } = host_setup;
-        let daemon_set_dirs = [&state_dir, &run_dir].map(|dir| dir.join("daemon-sets"));
+        let daemon_set_dirs = [&state_dir, &run_dir].map(|dir| dir.join(crate::daemon_sets::DIR));
         let id = instance_id.clone();
         let opened = tokio::task::spawn_blocking(move || {
             let (store, recovered) = Store::open(&state_dir, &run_dir).map_err(during("read the pod's state"))?;
             let identity = Identity::open(&state_dir, &id, &ca_pem).map_err(during("set up TLS"))?;
-            let images = runtime.uses_images().then(|| ImageStore::open(&state_dir.join("images"), registries));
+            let images =
+                runtime.uses_images().then(|| ImageStore::open(&state_dir.join(crate::image::DIR), registries));
             let images = images.transpose().map_err(during("open the image store"))?;
             let volumes = Volumes::new(&state_dir.join("volumes"), &run_dir.join("volumes"), backing)
                 .for_containers(images.is_some());

@@ -31,6 +31,11 @@ pub trait Agent: Send + Sync {
     /// Pulls images ahead of a claim, however long that takes.
     async fn pull_images(&self, references: Vec<String>) -> Result<(), AgentError>;
 
+    /// Has the agent begin to fetch layers that its pod may want. By default nothing happens.
+    async fn prefetch_images(&self, _references: Vec<String>) -> Result<(), AgentError> {
+        Ok(())
+    }
+
     /// Gives the instance to a pod, or fails with [`AgentError::Taken`].
     async fn claim(&self, pod: &PodUid) -> Result<(), AgentError>;
 

@@ -291,7 +291,7 @@ impl InstanceClassSpec {
 }
 
 /// One that is privileged has been given the whole instance anyway.
-fn sees_only_the_hosts_processes(spec: &PodSpec) -> bool {
+pub(crate) fn sees_only_the_hosts_processes(spec: &PodSpec) -> bool {
     let mut contexts =
         spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|it| &it.security_context);
     spec.host_pid == Some(true) && !contexts.any(|it| it.privileged == Some(true))

@@ -15,7 +15,7 @@ pub(crate) mod tests;
 
 pub use daemon_sets::DaemonSetName;
 pub(crate) use daemon_sets::{DaemonSetSource, KnownDaemonSets, Lookup, Template, with_daemon_sets};
-pub(crate) use for_pod::USUAL_ROOT_GIB;
+pub(crate) use for_pod::{USUAL_ROOT_GIB, sees_only_the_hosts_processes};
 pub(crate) use images::{GET_PARAMETER, KnownImages, look_up};
 pub use images::{ImageSource, Images, ParameterStore};
 pub(crate) use jobs::{CacheRequest, GroupKey};

@@ -235,6 +235,9 @@ pub struct WarmPool {
     pub instance_type: Option<String>,
     /// Container images that members pull ahead of time.
     pub images: Vec<String>,
+    /// Running members also fetch this many of the images that the class's pods have used last.
+    #[schemars(range(max = 20))]
+    pub recent_images: u32,
     /// The age at which a member is replaced.
     pub max_age: HumanDuration,
     /// The virtual nodes that get a pool, with wildcards.
@@ -244,7 +247,15 @@ pub struct WarmPool {
 impl Default for WarmPool {
     fn default() -> Self {
         let max_age = HumanDuration::from_secs(24 * 3600);
-        Self { running: 0, stopped: 0, instance_type: None, images: Vec::new(), max_age, nodes: vec!["*".into()] }
+        Self {
+            running: 0,
+            stopped: 0,
+            instance_type: None,
+            images: Vec::new(),
+            recent_images: 3,
+            max_age,
+            nodes: vec!["*".into()],
+        }
     }
 }
 

@@ -44,6 +44,7 @@ pub struct Controller {
     pub write_records: Notify,
     all_pods: watch::Sender<()>,
     kept: watch::Sender<()>,
+    pools: watch::Sender<()>,
 }
 
 /// One lock holds these together, as caps, the queue and the instances must change in one step.
@@ -56,7 +57,7 @@ struct Owned {
 
 impl Controller {
     pub fn new(model: Model, clock: Clock, events: EventSink) -> Self {
-        let (workers, pods, due, model_changed, collect_garbage, correct_tags, write_records, all_pods, kept) =
+        let (workers, pods, due, model_changed, collect_garbage, correct_tags, write_records, all_pods, kept, pools) =
             Default::default();
         let (owned, metrics) = (Mutex::new(Owned { model, workers, pods, due }), Metrics::new());
         Self {
@@ -70,6 +71,7 @@ impl Controller {
             write_records,
             all_pods,
             kept,
+            pools,
         }
     }
 
@@ -107,6 +109,11 @@ impl Controller {
     /// Changes when a failed pod's instance is no longer kept.
     pub fn watch_kept(&self) -> watch::Receiver<()> {
         self.kept.subscribe()
+    }
+
+    /// Changes with the images that pools should fetch ahead.
+    pub fn watch_pools(&self) -> watch::Receiver<()> {
+        self.pools.subscribe()
     }
 
     /// Wakes the pod when its status changes, until [`remove_pending`](Self::remove_pending).
@@ -156,6 +163,7 @@ impl Controller {
                 Effect::WakePod(ticket) => owned.pods.get(&ticket).into_iter().for_each(|pod| pod.notify_one()),
                 Effect::WakeAllPods => self.all_pods.send_replace(()),
                 Effect::WakeKept => self.kept.send_replace(()),
+                Effect::WakePools => self.pools.send_replace(()),
                 Effect::CollectGarbage => self.collect_garbage.notify_one(),
                 Effect::CorrectTags => self.correct_tags.notify_one(),
                 Effect::Event(pod, event) => (self.events)(&pod, event),

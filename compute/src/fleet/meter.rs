@@ -66,6 +66,14 @@ impl Meter {
         self.0.controller.update(|model| model.spot_interrupted(id));
     }
 
+    pub(crate) fn images_used(&self, id: &InstanceId, images: Vec<image_reference::Reference>) {
+        self.0.controller.update(|model| model.images_used(id, images));
+    }
+
+    pub(crate) fn pod_is_stopping(&self, id: &InstanceId) {
+        self.0.controller.update(|model| model.leave_group(id));
+    }
+
     pub(crate) fn pod_ended(&self, pod: &Pod, instance: Option<&InstanceId>, ending: Ending) {
         self.0.controller.update(|model| model.pod_ended(pod, instance, ending));
     }

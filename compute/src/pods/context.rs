@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, broadcast};
 
 use super::copies::Originals;
 use super::image_sizes::ImageSizes;
+use super::large_specs::LargeSpecs;
 use super::network::{Differences, Routes};
 use super::replacements::Replacements;
 use super::{PodSettings, daemon_set_health};
@@ -51,6 +52,7 @@ pub(super) struct Context {
     pub archiving: Semaphore,
     pub connections: Pacer,
     pub differences: Arc<Differences>,
+    pub large_specs: LargeSpecs,
     pub image_sizes: ImageSizes,
     pub replacements: Replacements,
     pub originals: Originals,
@@ -71,6 +73,7 @@ impl Context {
             archiving: Semaphore::new(MAX_ARCHIVING),
             connections: Pacer::default(),
             differences: Arc::default(),
+            large_specs: LargeSpecs::default(),
             image_sizes: ImageSizes::default(),
             replacements: Replacements::default(),
             originals: Originals::default(),

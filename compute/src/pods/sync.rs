@@ -16,7 +16,7 @@ use vm_agent_proto::v1::{self, container_state::State};
 
 use super::entry::{DesiredState, PodEntry, Source};
 use super::resize::Allocation;
-use super::{ecr, network, placement, spec, status};
+use super::{ecr, network, placement, recent_images, spec, status};
 use crate::agent::{Agent, AgentError, Replies};
 use crate::class::{Requests, annotations};
 use crate::untrusted::{clip, nanos};
@@ -45,6 +45,7 @@ pub(super) struct SyncSession {
     start: Option<(Instant, Span)>,
     began: Instant,
     pub may_have_run: bool,
+    has_told_images: bool,
     last_event: u64,
     /// An earlier process has recorded the events before this time.
     events_since: i64,
@@ -92,6 +93,7 @@ impl SyncSession {
             began: Instant::now(),
             may_have_run: adopted,
             image_bytes: annotations::image_size(allocation.pod()).unwrap_or(0),
+            has_told_images: false,
             last_event: 0,
             observed: Observed::default(),
             sent: Sent::default(),
@@ -202,6 +204,12 @@ impl SyncSession {
             return Some(cause);
         }
         self.account_for(pod, reported);
+        if let Some(meter) = self.entry.context.parts.meter.as_ref().filter(|_| !self.has_told_images)
+            && let Some(images) = recent_images::pulled(pod, &containers)
+        {
+            self.has_told_images = true;
+            meter.images_used(&self.instance.id, images);
+        }
         self.entry.edit_report(|report| {
             report.unreachable = None;
             report.sandbox_ready = Some(reported.sandbox_ready);
@@ -274,6 +282,7 @@ impl SyncSession {
     async fn send(&mut self) -> Result<(), AgentError> {
         let desired = self.entry.desired.borrow().clone();
         if let Some(stop_by) = desired.stop_by.filter(|&stop_by| self.sent.stop_by != Some(stop_by)) {
+            self.entry.context.parts.meter.iter().for_each(|meter| meter.pod_is_stopping(&self.instance.id));
             self.agent.stop(&self.entry.uid, stop_by - Instant::now()).await?;
             self.sent.stop_by = Some(stop_by);
         }
@@ -314,7 +323,7 @@ impl SyncSession {
         self.observed.generation = self.observed.generation.saturating_add(1);
         spec.generation = self.observed.generation;
         self.may_have_run = true;
-        self.agent.apply(spec).await?;
+        self.entry.context.large_specs.send(spec.encoded_len(), self.agent.apply(spec)).await?;
         self.sent.spec_digest = spec_digest.as_ref().to_vec();
         Ok(())
     }

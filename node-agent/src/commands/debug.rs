@@ -17,6 +17,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::pod_name::{NamespacedName, parse_name};
 use crate::connect::ClusterArgs;
 
+const UNREACHABLE: &str = "cannot reach the pod's files, which are there only for its class's keepFailedFor and until \
+                           another pod needs the room";
+
 #[derive(Args)]
 #[command(after_help = "\
 It needs the rights of `kubectl exec`, and ends with the command's exit code.
@@ -55,9 +58,7 @@ pub async fn run(DebugArgs { pod, container, stdin, command, cluster }: DebugArg
     let tty = stdin && std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
     let params = AttachParams::default().container(container).stdin(stdin).tty(tty).stderr(!tty);
     let attached = Api::<Pod>::namespaced(client, &pod.namespace).exec(&pod.name, command, &params).await;
-    let mut process = attached.context(
-        "cannot reach the pod's files; they are there only for its class's keepFailedFor, and until another pod needs the room",
-    )?;
+    let mut process = attached.context(UNREACHABLE)?;
     let _terminal = tty.then(RawTerminal::enter).transpose()?;
     let status = process.take_status().context("the session has no status")?;
     let (out, errors) = (relay(process.stdout(), tokio::io::stdout()), relay(process.stderr(), tokio::io::stderr()));
@@ -125,7 +126,7 @@ fn exit_code(status: &Status) -> Result<ExitCode> {
     match code.and_then(|code| code.parse::<u8>().ok()) {
         Some(code) => Ok(code.into()),
         None if status.status.as_deref() == Some("Success") => Ok(ExitCode::SUCCESS),
-        None => bail!("{}", status.message.as_deref().unwrap_or("the session failed")),
+        None => bail!("{UNREACHABLE}: {}", status.message.as_deref().unwrap_or("the session failed")),
     }
 }
 

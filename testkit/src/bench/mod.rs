@@ -1,7 +1,9 @@
 //! The benchmarks behind the `bench` program. They measure, and never pass or fail on a figure.
 
+mod config_map;
 mod network;
 mod processes;
+mod pull;
 mod report;
 mod scale;
 mod single;
@@ -33,6 +35,10 @@ struct Cli {
 enum Benchmark {
     /// Start, delete, memory and streams of one pod, here and on a kubelet
     Single,
+    /// A large image, here and on a kubelet
+    Pull,
+    /// An edit of a large ConfigMap that 150 pods mount
+    ConfigMap,
     /// A standby's takeover
     Failover,
     /// 1,000 cold pods under EC2's throttles
@@ -57,6 +63,8 @@ pub async fn main() -> Result<ExitCode> {
     for benchmark in chosen {
         let outcome = match benchmark {
             Benchmark::Single => single::compare(&mut report).await,
+            Benchmark::Pull => pull::compare(&mut report).await,
+            Benchmark::ConfigMap => config_map::edit(&mut report).await,
             Benchmark::Failover => scale::failover(&mut report).await,
             Benchmark::Burst => scale::burst(&mut report).await,
             Benchmark::Idle => scale::idle(&mut report, cli.pods).await,
@@ -77,6 +85,13 @@ async fn start_sandbox(flags: &[&str]) -> Result<OwnedSandbox> {
     eprintln!("bench: sandbox {}", flags.join(" "));
     let program = tools::find_own("sandbox")?;
     tokio::task::block_in_place(|| OwnedSandbox::start(&program, flags))
+}
+
+async fn start_sandbox_with(settings: &serde_json::Value, flags: &[&str]) -> Result<OwnedSandbox> {
+    let scratch = tools::Scratch::new("bench")?;
+    let file = scratch.path().join("settings.yaml");
+    std::fs::write(&file, settings.to_string())?;
+    start_sandbox(&[&["--config", &file.to_string_lossy()], flags].concat()).await
 }
 
 fn finish(sandbox: OwnedSandbox) -> Result<()> {

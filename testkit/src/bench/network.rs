@@ -43,26 +43,31 @@ async fn for_each(count: usize, one: impl AsyncFn(usize) -> Result<()>) -> Resul
     stream::iter(0..count).map(|number| one(number)).buffer_unordered(4).try_collect().await
 }
 
+async fn point(client: &Client, namespace: &str, service: usize, host: usize) -> Result<()> {
+    let slice = json!({
+        "metadata": {"labels": {"kubernetes.io/service-name": format!("s{service}")}},
+        "addressType": "IPv4",
+        "endpoints": [{"addresses": [format!("10.9.0.{}", host + 1)]}],
+        "ports": [{"name": "", "port": 80}],
+    });
+    apply::<EndpointSlice>(client, namespace, &format!("s{service}"), slice).await
+}
+
+pub async fn create_services(client: &Client, namespace: &str) -> Result<()> {
+    let service = async |number| {
+        apply::<Service>(client, namespace, &format!("s{number}"), json!({"spec": {"ports": [{"port": 80}]}})).await?;
+        point(client, namespace, number, 0).await
+    };
+    for_each(SERVICES, service).await
+}
+
 /// Each policy selects five pods, and lets them reach one another. All are in one namespace, with Service links on.
 pub async fn run(report: &mut Report) -> Result<()> {
     let sandbox = no_op_sandbox(&[]).await?;
     let client = &sandbox.client().await?;
     let mut space = Workspace::create(client).await?;
     let (namespace, pods) = (&space.namespace.clone(), space.pods.clone());
-    let point = async |service: usize, host: usize| {
-        let slice = json!({
-            "metadata": {"labels": {"kubernetes.io/service-name": format!("s{service}")}},
-            "addressType": "IPv4",
-            "endpoints": [{"addresses": [format!("10.9.0.{}", host + 1)]}],
-            "ports": [{"name": "", "port": 80}],
-        });
-        apply::<EndpointSlice>(client, namespace, &format!("s{service}"), slice).await
-    };
-    let service = async |number| {
-        apply::<Service>(client, namespace, &format!("s{number}"), json!({"spec": {"ports": [{"port": 80}]}})).await?;
-        point(number, 0).await
-    };
-    for_each(SERVICES, service).await?;
+    create_services(client, namespace).await?;
     let policy = async |number: usize| {
         let own = json!({"matchLabels": {"group": number.to_string()}});
         let spec = json!({"podSelector": own, "ingress": [{"from": [{"podSelector": own}]}]});
@@ -79,7 +84,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
     tokio::try_join!(for_each(PODS, create), follow)?;
     timeout(PATIENCE, controller_at_rest(&sandbox)).await.context("node-agent never came to rest")??;
 
-    measure(report, &sandbox, "A changed endpoint", async |round| point(0, round + 1).await).await?;
+    measure(report, &sandbox, "A changed endpoint", async |round| point(client, namespace, 0, round + 1).await).await?;
     let relabel = async |round: usize| {
         let patch = Patch::Merge(json!({"metadata": {"labels": {"group": (100 + round).to_string()}}}));
         Ok(pods.patch(&format!("pod-{round}"), &PatchParams::default(), &patch).await.map(drop)?)
@@ -94,7 +99,7 @@ async fn cpu_seconds(sandbox: &Sandbox) -> Result<f64> {
     Ok(processes::in_sandbox(sandbox, CONTROLLER, "node-agent").await?.cpu_seconds)
 }
 
-async fn controller_at_rest(sandbox: &Sandbox) -> Result<()> {
+pub async fn controller_at_rest(sandbox: &Sandbox) -> Result<()> {
     loop {
         let before = cpu_seconds(sandbox).await?;
         sleep(3 * QUIET_FOR).await;

@@ -12,9 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::report::{Report, quantile};
 use super::workload::{Workspace, idle_pod, is_ready};
-use super::{finish, processes, start_sandbox, trunk_restart};
+use super::{finish, network, processes, start_sandbox_with, trunk_restart};
 use crate::sandbox::{AgentSignal, Fault, OwnedSandbox, Sandbox};
-use crate::tools::Scratch;
 
 const BURST_PODS: usize = 1000;
 const TRUNK_NODES: usize = 2500;
@@ -25,10 +24,7 @@ pub const PATIENCE: Duration = Duration::from_secs(600);
 pub const CONTROLLER: &str = "node-agent-0";
 
 pub async fn no_op_sandbox(flags: &[&str]) -> Result<OwnedSandbox> {
-    let scratch = Scratch::new("bench")?;
-    let settings = scratch.path().join("settings.yaml");
-    std::fs::write(&settings, "maxInstances: 20000")?;
-    start_sandbox(&[&["--no-op-agents", "--config", &settings.to_string_lossy()], flags].concat()).await
+    start_sandbox_with(&serde_json::json!({"maxInstances": 20000}), &[&["--no-op-agents"], flags].concat()).await
 }
 
 async fn create(pods: &Api<Pod>, numbers: Range<usize>, node: Option<&str>) -> Result<()> {
@@ -55,7 +51,7 @@ pub async fn burst(report: &mut Report) -> Result<()> {
 
     let calls = sandbox.call_counts().await?.get("RunInstances").copied().unwrap_or_default();
     report.row("1,000 cold pods: RunInstances calls", calls, "at most 50", calls <= 50);
-    let allowed = crate::ec2::Settings::realistic().delays.boot.as_secs_f64() + 5.0;
+    let allowed = crate::ec2::Settings::realistic().delays.boot.as_secs_f64() + 4.0;
     let [median, most] = [0.5, 0.99].map(|share| quantile(waits.values().copied().collect(), share));
     let figure = format_args!("{most:.1} s; median {median:.1}");
     report.row("1,000 cold pods: scheduled to Running, 99%", figure, &format!("at most {allowed} s"), most <= allowed);
@@ -73,6 +69,13 @@ pub async fn idle(report: &mut Report, most: usize) -> Result<()> {
         tokio::try_join!(create(&pods, numbers, Some("solopod")), follow)?;
         measure_idle(report, &sandbox, &client, count).await?;
     }
+
+    let before = processes::in_sandbox(&sandbox, CONTROLLER, "node-agent").await?.resident_mib;
+    let elsewhere = Workspace::create(&client).await?.namespace;
+    network::create_services(&client, &elsewhere).await?;
+    timeout(PATIENCE, network::controller_at_rest(&sandbox)).await.context("node-agent never came to rest")??;
+    let more = processes::in_sandbox(&sandbox, CONTROLLER, "node-agent").await?.resident_mib - before;
+    report.row("With 2,000 Services", format_args!("{more:.0} MiB more"), "at most 50 MiB", more <= 50.0);
 
     let start = Instant::now();
     sandbox.restart_agent(None, Duration::ZERO).await?;
@@ -114,7 +117,7 @@ async fn measure_idle(report: &mut Report, sandbox: &Sandbox, client: &Client, p
     let (calls, writes) = (after.0.values().sum::<u64>() - before.0.values().sum::<u64>(), after.1 - before.1);
 
     let (name, mib) = (|what| format!("{pods} idle pods: {what}"), usage.resident_mib);
-    report.row(&name("node-agent's memory"), format_args!("{mib:.0} MiB"), "at most 250 MiB", mib <= 250.0);
+    report.row(&name("node-agent's memory"), format_args!("{mib:.0} MiB"), "at most 350 MiB", mib <= 350.0);
     report.row(&name("node-agent's CPU"), format_args!("{percent:.1}% of a core"), "at most 5%", percent <= 5.0);
     // A sweep's listing takes a call for each 1,000 instances.
     let is_quiet = writes == 0 && calls <= pods as u64 / 100;

@@ -46,15 +46,16 @@ pub async fn compare(report: &mut Report) -> Result<()> {
     let theirs = measure_kubelet().await?;
 
     for (measure, unit, ours, theirs, most) in [
-        ("Warm start, create to Ready", "ms", ours.start_ms, theirs.start_ms, 0.2),
+        ("Warm start, create to Ready", "ms", ours.start_ms, theirs.start_ms, 0.08),
         ("Delete to gone", "ms", ours.delete_ms, theirs.delete_ms, 0.3),
         ("Memory beside one container", "MiB", ours.memory_mib, theirs.memory_mib, 0.1),
     ] {
         report.row(measure, beside(ours, theirs, unit), &format!("at most {most}x"), ours / theirs <= most);
     }
-    let transfers = ["kubectl cp to a pod", "kubectl cp from a pod", "Port-forward from a pod"];
-    for ((measure, ours), theirs) in transfers.into_iter().zip(ours.mib_per_second).zip(theirs.mib_per_second) {
-        report.row(measure, beside(ours, theirs, "MiB/s"), "at least 1x", ours >= theirs);
+    let transfers = [("kubectl cp to a pod", 1.3), ("kubectl cp from a pod", 1.0), ("Port-forward from a pod", 1.0)];
+    for (((measure, least), ours), theirs) in transfers.into_iter().zip(ours.mib_per_second).zip(theirs.mib_per_second)
+    {
+        report.row(measure, beside(ours, theirs, "MiB/s"), &format!("at least {least}x"), ours >= theirs * least);
     }
     report.note("node-agent's peak memory over those transfers", format_args!("{:.0} MiB", controller.peak_mib));
     Ok(())

@@ -63,9 +63,13 @@ impl Workspace {
     }
 
     pub async fn start(&mut self, name: &str) -> Result<Pod> {
-        self.pods.create(&Default::default(), &idle_pod(name, None)?).await?;
+        self.run(&idle_pod(name, None)?).await
+    }
+
+    pub async fn run(&mut self, pod: &Pod) -> Result<Pod> {
+        let name = self.pods.create(&Default::default(), pod).await?.metadata.name;
         let mut ready = None;
-        self.follow(|pod| is_ready(pod) && ready.replace(pod.clone()).is_none()).await?;
+        self.follow(|pod| pod.metadata.name == name && is_ready(pod) && ready.replace(pod.clone()).is_none()).await?;
         ready.context("no pod is ready")
     }
 

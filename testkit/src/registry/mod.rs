@@ -27,6 +27,7 @@ use tokio::net::TcpListener;
 
 pub use image::{Blob, Format, Image};
 pub use layer::{Compression, Layer};
+pub(crate) use server::serve_connection;
 
 /// The registry's name in image references. Agents find it through a mirror.
 pub const HOST: &str = "sandbox.test";
@@ -67,6 +68,15 @@ pub enum Fault {
     Corrupt,
 }
 
+/// How blobs are sent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Link {
+    /// For each connection.
+    pub bytes_per_second: Option<std::num::NonZeroU64>,
+    /// Answers a request for a range with the whole blob, as some registries do.
+    pub ignores_ranges: bool,
+}
+
 #[derive(Default)]
 struct Repository {
     /// By tag and by digest.
@@ -80,6 +90,7 @@ struct Repository {
 #[derive(Default)]
 struct State {
     auth: Auth,
+    link: Link,
     storage: Option<SocketAddr>,
     repositories: BTreeMap<String, Repository>,
     faults: BTreeMap<String, Fault>,
@@ -100,6 +111,11 @@ impl Registry {
     /// Chooses how private repositories are guarded.
     pub fn set_auth(&self, auth: Auth) {
         self.state.lock().auth = auth;
+    }
+
+    /// Changes how blobs are sent.
+    pub fn set_link(&self, link: Link) {
+        self.state.lock().link = link;
     }
 
     /// Redirects requests for blobs to signed URLs at `storage`, where a clone of this registry must be served.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Path, Query, RawQuery, State};
@@ -12,35 +13,41 @@ use axum::{Json, Router};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use futures::StreamExt;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::ECR_PASSWORD;
-use super::{Auth, Fault, HOST, PASSWORD, Registry, Repository, USERNAME};
+use super::{Auth, Fault, HOST, Link, PASSWORD, Registry, Repository, USERNAME};
 
 const DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 /// The query of a signed URL. It has escapes, which a client must pass on as they are.
 pub(super) const SIGNATURE: &str = "credential=key%2Fregion&signature=a%2Bb~%3D";
 
 pub(super) async fn serve(registry: Registry, listener: TcpListener) -> io::Result<()> {
+    let mut connections = JoinSet::new();
+    loop {
+        let (stream, _) = listener.accept().await?;
+        // A client that has already gone is no reason to stop.
+        stream.set_nodelay(true).ok();
+        connections.spawn(serve_connection(registry.clone(), stream));
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+pub(crate) async fn serve_connection(registry: Registry, stream: impl AsyncRead + AsyncWrite + Unpin) {
     let router = Router::new()
         .route("/token", get(token))
         .route("/v2/", get(Json(json!({}))))
         .route("/v2/{*path}", get(content))
         .route("/storage/{*path}", get(stored))
         .with_state(registry);
-    let mut connections = JoinSet::new();
-    loop {
-        let (stream, _) = listener.accept().await?;
-        // A client that has already gone is no reason to stop.
-        stream.set_nodelay(true).ok();
-        let service = TowerToHyperService::new(router.clone());
-        connections.spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
-        while connections.try_join_next().is_some() {}
-    }
+    let service = TowerToHyperService::new(router);
+    hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).await.ok();
 }
 
 fn text(headers: &HeaderMap, name: HeaderName) -> &str {
@@ -116,7 +123,7 @@ async fn content(
         return Redirect::temporary(&Registry::signed_url(storage, name, reference)).into_response();
     }
     match repository.blobs.get(reference) {
-        Some(bytes) => blob(bytes.clone(), state.faults.remove(reference), text(&headers, header::RANGE)),
+        Some(bytes) => blob(bytes.clone(), state.faults.remove(reference), state.link, &headers),
         None => refusal(StatusCode::NOT_FOUND, "BLOB_UNKNOWN", "blob unknown to registry"),
     }
 }
@@ -136,7 +143,7 @@ async fn stored(
     let (name, digest) = path.rsplit_once('/').unwrap_or_default();
     let state = &mut *registry.state.lock();
     match state.repositories.get(name).and_then(|repository| repository.blobs.get(digest)) {
-        Some(bytes) => blob(bytes.clone(), state.faults.remove(digest), text(&headers, header::RANGE)),
+        Some(bytes) => blob(bytes.clone(), state.faults.remove(digest), state.link, &headers),
         None => StatusCode::NOT_FOUND.into_response(),
     }
 }
@@ -150,14 +157,17 @@ fn manifest(repository: &Repository, reference: &str) -> Response {
     }
 }
 
-fn blob(bytes: Bytes, fault: Option<Fault>, range: &str) -> Response {
+fn blob(bytes: Bytes, fault: Option<Fault>, link: Link, headers: &HeaderMap) -> Response {
     let length = bytes.len();
-    let start = range.strip_prefix("bytes=").and_then(|range| range.strip_suffix('-')?.parse().ok());
-    match (fault, start.filter(|start: &usize| *start < length)) {
-        (None, None) => bytes.into_response(),
-        (None, Some(start)) => {
-            let range = [(header::CONTENT_RANGE, format!("bytes {start}-{}/{length}", length - 1))];
-            (StatusCode::PARTIAL_CONTENT, range, bytes.slice(start..)).into_response()
+    let range = text(headers, header::RANGE).strip_prefix("bytes=").and_then(|range| range.split_once('-'));
+    let range = range.filter(|_| !link.ignores_ranges).and_then(|(first, last)| {
+        Some(first.parse().ok()?..last.parse().map_or(length, |last: usize| last.saturating_add(1).min(length)))
+    });
+    match (fault, range.filter(|range| !range.is_empty())) {
+        (None, None) => paced(bytes, link),
+        (None, Some(range)) => {
+            let header = [(header::CONTENT_RANGE, format!("bytes {}-{}/{length}", range.start, range.end - 1))];
+            (StatusCode::PARTIAL_CONTENT, header, paced(bytes.slice(range), link)).into_response()
         }
         (Some(Fault::Unavailable), _) => refusal(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", "try again later"),
         (Some(Fault::Throttled), _) => {
@@ -171,7 +181,7 @@ fn blob(bytes: Bytes, fault: Option<Fault>, range: &str) -> Response {
                 tokio::task::yield_now().await;
                 Err(io::ErrorKind::ConnectionReset.into())
             });
-            Body::from_stream(futures::StreamExt::chain(half, cut)).into_response()
+            Body::from_stream(half.chain(cut)).into_response()
         }
         (Some(Fault::Corrupt), _) => {
             let mut bytes = bytes.to_vec();
@@ -181,4 +191,16 @@ fn blob(bytes: Bytes, fault: Option<Fault>, range: &str) -> Response {
             bytes.into_response()
         }
     }
+}
+
+fn paced(bytes: Bytes, link: Link) -> Response {
+    const STEP: usize = 256 << 10;
+    let Some(rate) = link.bytes_per_second else { return bytes.into_response() };
+    let (began, length) = (tokio::time::Instant::now(), bytes.len());
+    let steps = futures::stream::iter((0..length).step_by(STEP)).then(move |start| {
+        let end = length.min(start + STEP);
+        let (step, due) = (bytes.slice(start..end), began + Duration::from_secs_f64(end as f64 / rate.get() as f64));
+        async move { io::Result::Ok((tokio::time::sleep_until(due).await, step).1) }
+    });
+    ([(header::CONTENT_LENGTH, length)], Body::from_stream(steps)).into_response()
 }

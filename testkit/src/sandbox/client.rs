@@ -163,6 +163,20 @@ impl Sandbox {
         Ok(listener)
     }
 
+    /// Serves a registry at `port` of 10.0.255.1 inside the sandbox, for as long as the runtime lasts.
+    ///
+    /// # Errors
+    /// As [`offer`](Self::offer).
+    pub async fn offer_registry(&self, port: u16, registry: crate::registry::Registry) -> Result<()> {
+        let listener = self.offer(port).await?;
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(crate::registry::serve_connection(registry.clone(), stream));
+            }
+        });
+        Ok(())
+    }
+
     /// Carries each connection to `listener` to an address inside the sandbox, until dropped.
     ///
     /// # Errors

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testkit::sandbox::Fault;
 
 use crate::harness::pods::{IDLE, instance, pod, spec, with};
-use crate::harness::{Cluster, TestNamespace, node_agent};
+use crate::harness::{Cluster, TestNamespace, iam, node_agent};
 use crate::volumes::{claim, mounting};
 
 fn once(script: &str) -> Value {
@@ -103,9 +103,10 @@ async fn a_cache_that_is_full_or_refused_is_empty_and_cleanup_and_cost_know_the_
     space.eventually("two snapshots", is_pruned).await;
     let has_row = async || node_agent(&cluster, &["cost"]).await.stdout.contains("caches").then_some(());
     space.eventually("the caches' cost", has_row).await;
+    iam::assert_allows_all_calls(&cluster, &["--classes", iam::EVERY_FEATURE]).await;
     let listed = node_agent(&cluster, &["cleanup"]).await.stdout;
     assert_eq!(listed.matches(&format!("a cache of namespace {}", space.name)).count(), 2, "{listed}");
-    cluster.finish().await;
+    cluster.finish_whatever_iam_says().await;
 }
 
 #[tokio::test]

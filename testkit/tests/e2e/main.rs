@@ -16,6 +16,7 @@ mod monitoring;
 mod placement;
 mod pods;
 mod policies;
+mod recent_images;
 mod reference;
 mod security_groups;
 mod smoke;

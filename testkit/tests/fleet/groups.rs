@@ -131,3 +131,21 @@ async fn all_groups_of_a_placement_group_end_up_in_its_zone() {
     let is_in_group = |it: &Instance| it.placement_group.as_deref() == Some("racks");
     assert_eq!(rig.live().iter().filter(|it| is_in_group(it)).count(), 4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_comes_before_older_pods_and_starts_even_if_the_others_never_come() {
+    let rig = Rig::new(json!({"maxInstances": 3, "startTogetherTimeout": "5m"}));
+    zone_of(submit(&rig, "a", 3)).await;
+    let older = rig.submit(plain("older"));
+    older.waits_for("InstanceCapReached").await;
+    let replacement = rig.submit(member("a", 3, 3));
+    replacement.waits_for("InstanceCapReached").await;
+    rig.delete("a0").await;
+    replacement.instance().await;
+    assert!(!older.is_done());
+
+    tokio::join!(rig.delete("a1"), rig.delete("a2"));
+    let alone = rig.submit(member("a", 4, 3));
+    alone.waits_for("WaitingForGroup").await;
+    alone.instance().await;
+}

@@ -4,4 +4,5 @@
 
 mod distribution;
 mod machine;
+mod prefetch;
 mod pulls;

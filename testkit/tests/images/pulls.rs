@@ -1,7 +1,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use testkit::registry::{Auth, Blob, Compression, Fault, Format, Image, Layer, PASSWORD, Registry};
+use testkit::registry::{Auth, Blob, Compression, Fault, Format, Image, Layer, Link, PASSWORD, Registry};
 use tokio::net::TcpListener;
 use vm_agent::image::ImageStore;
 use vm_agent_proto::v1::{self, PullPolicy};
@@ -15,13 +15,13 @@ async fn serve(registry: &Registry) -> SocketAddr {
     address
 }
 
-async fn start() -> (Registry, Machine) {
+pub async fn start() -> (Registry, Machine) {
     let registry = Registry::new();
     let machine = Machine::new(&[serve(&registry).await]);
     (registry, machine)
 }
 
-fn saying(text: &str) -> Layer {
+pub fn saying(text: &str) -> Layer {
     Layer::new().file("says", 0o644, text)
 }
 
@@ -173,6 +173,24 @@ async fn passing_faults_are_ridden_out() {
         built.blobs().iter().for_each(|blob| registry.fail_once(&blob.digest, fault));
         assert!(contents(&machine.store.pull(&machine.image("app:1")).await.unwrap(), "says") == [text], "{fault:?}");
         assert_eq!(registry.downloads("app"), 4);
+    }
+}
+
+#[tokio::test]
+async fn a_large_layer_comes_in_ranges_if_the_registry_knows_them() {
+    let text: String = (0..2_500_000).map(|line| format!("{line:07}\n")).collect();
+    let built = Image::scratch().layer(saying(&text).compression(Compression::None));
+    let layer = built.blobs().into_iter().max_by_key(|blob| blob.bytes.len()).unwrap().digest;
+    // With the configuration. An answer that is cut short is a whole blob's, and resumes as one.
+    for (ignores_ranges, fault, requests) in
+        [(false, None, 5), (false, Some(Fault::Unavailable), 6), (true, None, 2), (true, Some(Fault::Cut), 3)]
+    {
+        let (registry, machine) = start().await;
+        registry.set_link(Link { ignores_ranges, ..Link::default() });
+        registry.push("app", "1", &built);
+        fault.into_iter().for_each(|fault| registry.fail_once(&layer, fault));
+        assert!(contents(&machine.store.pull(&machine.image("app:1")).await.unwrap(), "says") == [text.clone()]);
+        assert_eq!(registry.downloads("app"), requests, "{ignores_ranges} {fault:?}");
     }
 }
 

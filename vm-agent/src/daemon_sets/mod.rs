@@ -20,6 +20,9 @@ use crate::runtime::{self, Runtime};
 use crate::supervisor::{Host, Refusal, Supervisor};
 use crate::volumes::Backing;
 
+/// Holds their files, in the state and run directories.
+pub(crate) const DIR: &str = "daemon-sets";
+
 /// Takes a state directory and a run directory, whose last part is the same and is no other pod's.
 pub(crate) type OpenRuntime = Box<dyn Fn(&Path, &Path) -> Result<Arc<dyn Runtime>, runtime::Error> + Send + Sync>;
 

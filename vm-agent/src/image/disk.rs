@@ -6,6 +6,7 @@
 //! v1/layers/KEY/       whole layers
 //! v1/flushed/KEY       says that the layer has reached the disk
 //! v1/images/HASH.json  what one reference means
+//! v1/prefetched/HASH   the layers of an image that no pod has asked for
 //! ```
 //!
 //! A layer appears by a rename, which is all that a crash of the agent calls for. A pod does not wait for
@@ -22,7 +23,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::digest::sha256;
-use crate::files::{create_private_dir, read_if_present, replace};
+use crate::files::{create_private_dir, ignore_missing, read_if_present, replace};
 
 /// Up to this many files are flushed one by one, which does not wait for what others have written.
 const MAX_SINGLE_FLUSHES: usize = 64;
@@ -44,7 +45,7 @@ pub struct LocalImage {
 }
 
 /// Names a layer together with all those below it, from which it inherits. Short, as mount options are scarce.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct LayerKey(pub String);
 
 impl LayerKey {
@@ -79,7 +80,7 @@ impl Disk {
         if root.join("drafts").exists() {
             fs::remove_dir_all(root.join("drafts"))?;
         }
-        for name in ["drafts", "layers", "flushed", "images"] {
+        for name in ["drafts", "layers", "flushed", "images", "prefetched"] {
             fs::create_dir_all(root.join(name))?;
         }
         if read_if_present(&root.join("boot"))?.as_deref() != Some(boot.as_bytes()) {
@@ -109,6 +110,21 @@ impl Disk {
         let path = self.root.join("drafts").join(self.staging_count.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir(&path)?;
         Ok(StagingDir(path))
+    }
+
+    pub(super) fn prefetched_dir(&self) -> PathBuf {
+        self.root.join("prefetched")
+    }
+
+    pub(super) fn recorded_layers(&self) -> io::Result<Vec<LayerKey>> {
+        let read = |file: fs::DirEntry| serde_json::from_slice::<Record>(&fs::read(file.path()).ok()?).ok();
+        Ok(fs::read_dir(self.root.join("images"))?.flatten().filter_map(read).flat_map(|it| it.layers).collect())
+    }
+
+    /// It is gone at once, and its files go in the background.
+    pub(super) fn remove_layer(&self, key: &LayerKey) -> io::Result<()> {
+        ignore_missing(fs::remove_file(self.root.join("flushed").join(&key.0)))?;
+        ignore_missing(fs::rename(self.layer(key), self.stage()?.path()))
     }
 
     /// A record that is damaged, or that has lost a layer, counts as none: the next pull repairs it.
@@ -149,7 +165,7 @@ impl Disk {
         records.iter().chain(&dirs).try_for_each(|path| flush(path))
     }
 
-    fn describe(&self, reference: &Reference, Record { id, layers, config, size }: Record) -> LocalImage {
+    pub(super) fn describe(&self, reference: &Reference, Record { id, layers, config, size }: Record) -> LocalImage {
         let layers = layers.iter().map(|key| self.layer(key)).collect();
         LocalImage { reference: reference.to_string(), id, layers, config, size }
     }

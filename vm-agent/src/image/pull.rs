@@ -15,11 +15,13 @@ use vm_agent_proto::v1::Image;
 
 use super::digest::sha256;
 use super::disk::{Disk, LayerKey, LocalImage, Record, StagingDir};
+use super::download::Download;
 use super::error::PullError;
 use super::layer::{self, Limits};
 use super::manifest::{self, ARCHITECTURE, Descriptor, Document, Manifest};
 use super::mirror::{self, Mirror, Server};
-use super::registry::{Download, Repository};
+use super::prefetch::{self, Prefetched};
+use super::registry::Repository;
 use super::source::Source;
 use super::transport::Transport;
 use crate::blocking::blocking;
@@ -35,6 +37,7 @@ const PARALLEL_LAYERS: usize = 6;
 /// What all pulls share.
 pub(super) struct Puller {
     pub disk: Disk,
+    pub prefetched: Prefetched,
     mirrors: Vec<Mirror>,
     transport: Transport,
     downloads: Semaphore,
@@ -43,15 +46,34 @@ pub(super) struct Puller {
 
 impl Puller {
     pub fn new(disk: Disk, mirrors: Vec<Mirror>, transport: Transport) -> Self {
-        Self { disk, mirrors, transport, downloads: Semaphore::new(PARALLEL_LAYERS), layers: KeyedMutex::default() }
+        Self {
+            disk,
+            prefetched: Prefetched::default(),
+            mirrors,
+            transport,
+            downloads: Semaphore::new(PARALLEL_LAYERS),
+            layers: KeyedMutex::default(),
+        }
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Use,
+    /// Only the layers are kept, so a pod must still get the manifest with its own rights.
+    Prefetch,
+}
+
 /// Tries each server in turn, and reports how each has failed.
-pub(super) async fn pull(puller: &Arc<Puller>, reference: &Reference, image: &Image) -> Result<LocalImage, PullError> {
+pub(super) async fn pull(
+    puller: &Arc<Puller>,
+    reference: &Reference,
+    image: &Image,
+    purpose: Purpose,
+) -> Result<LocalImage, PullError> {
     let mut failure = None;
     for server in mirror::servers(&puller.mirrors, reference)? {
-        match (pull_from_server(puller, &server, reference, image).await, failure) {
+        match (pull_from_server(puller, &server, reference, image, purpose).await, failure) {
             (Ok(image), _) => return Ok(image),
             (Err(error), _) if error.is_local() => return Err(error),
             (Err(error), None) => failure = Some(error),
@@ -68,6 +90,7 @@ async fn pull_from_server(
     server: &Server,
     reference: &Reference,
     image: &Image,
+    purpose: Purpose,
 ) -> Result<LocalImage, PullError> {
     let resolved = image.resolved.as_ref().filter(|resolved| server.is(&resolved.mirror));
     let logins: Vec<_> = image.credentials.iter().filter(|login| server.is(&login.mirror)).map(Some).collect();
@@ -76,7 +99,7 @@ async fn pull_from_server(
     let mut first_error = None;
     for login in logins.into_iter().chain(anonymous) {
         let source = Source::Registry(Repository::new(&puller.transport, &server.url, &server.repository, login));
-        match pull_from(puller, &source, reference).await {
+        match pull_from(puller, &source, reference, purpose).await {
             Ok(image) => return Ok(image),
             Err(error) => {
                 // Some registries tell the wrong user that there is no such image.
@@ -89,12 +112,19 @@ async fn pull_from_server(
         }
     }
     match (resolved, first_error) {
-        (Some(resolved), _) => pull_from(puller, &Source::Resolved(&puller.transport, resolved), reference).await,
+        (Some(resolved), _) => {
+            pull_from(puller, &Source::Resolved(&puller.transport, resolved), reference, purpose).await
+        }
         (None, error) => Err(error.unwrap_or_else(|| PullError::Protocol("there is no login to try".into()))),
     }
 }
 
-async fn pull_from(puller: &Arc<Puller>, source: &Source<'_>, reference: &Reference) -> Result<LocalImage, PullError> {
+async fn pull_from(
+    puller: &Arc<Puller>,
+    source: &Source<'_>,
+    reference: &Reference,
+    purpose: Purpose,
+) -> Result<LocalImage, PullError> {
     let (digest, body) = match (source.digest_of(&reference.target).await?, &reference.target) {
         (Some(digest), _) => (digest, None),
         (None, Target::Digest(digest)) => (digest.clone(), Some(source.manifest(&reference.target).await?)),
@@ -110,13 +140,22 @@ async fn pull_from(puller: &Arc<Puller>, source: &Source<'_>, reference: &Refere
             };
             let manifest = descend(source, body).await?;
             let config = async { manifest::parse_config(&source.config(&manifest.config).await?) };
-            let size = manifest.layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
-            let fetched = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers));
+            let size = size_of_all(&manifest.layers);
+            let keys = LayerKey::chain(manifest.layers.iter().map(|layer| &layer.digest));
+            let room = match purpose {
+                Purpose::Use => puller.prefetched.take_into_use(&puller.disk, reference, &keys).map(|()| None),
+                Purpose::Prefetch => puller.prefetched.begin(&puller.disk, &pinned, &keys, size).map(Some),
+            };
+            let room = room.map_err(PullError::Disk)?;
+            let fetched = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers, keys, room));
             let (config, layers) = fetched.map_err(|error| error.in_image_of(size))?;
             Record { id: pinned.to_string(), layers, config, size }
         }
     };
-    puller.disk.save(reference, record).map_err(PullError::Disk)
+    match purpose {
+        Purpose::Use => puller.disk.save(reference, record).map_err(PullError::Disk),
+        Purpose::Prefetch => Ok(puller.disk.describe(reference, record)),
+    }
 }
 
 /// Follows indexes to the manifest for this machine.
@@ -142,13 +181,17 @@ async fn fetch_layers(
     puller: &Arc<Puller>,
     source: &Source<'_>,
     layers: &[Descriptor],
+    keys: Vec<LayerKey>,
+    room: Option<u64>,
 ) -> Result<Vec<LayerKey>, PullError> {
     if layers.is_empty() {
         return Ok(vec![puller.disk.empty_layer().map_err(PullError::Disk)?]);
     }
-    let keys = LayerKey::chain(layers.iter().map(|layer| &layer.digest));
-    let mut stages: FuturesOrdered<_> =
-        layers.iter().zip(&keys).map(|(layer, key)| stage(puller, source, layer, key)).collect();
+    let mut stages: FuturesOrdered<_> = layers
+        .iter()
+        .zip(&keys)
+        .map(|(layer, key)| stage(puller, source, layer, key, limits(layer, layers, room)))
+        .collect();
     let mut lower = Vec::new();
     for key in &keys {
         let dir = puller.disk.layer(key);
@@ -167,12 +210,23 @@ async fn fetch_layers(
     Ok(keys)
 }
 
+fn limits(layer: &Descriptor, all: &[Descriptor], room: Option<u64>) -> Limits {
+    room.map_or_else(Limits::default, |room| {
+        Limits::within(prefetch::share(room, layer.size, size_of_all(all), all.len()))
+    })
+}
+
+fn size_of_all(layers: &[Descriptor]) -> u64 {
+    layers.iter().fold(0, |sum, layer| sum.saturating_add(layer.size))
+}
+
 /// `None` if the layer is on disk already.
 async fn stage(
     puller: &Puller,
     source: &Source<'_>,
     layer: &Descriptor,
     key: &LayerKey,
+    limits: Limits,
 ) -> Result<Option<Staged>, PullError> {
     let guard = puller.layers.lock(key.0.clone()).await;
     if puller.disk.layer(key).is_dir() {
@@ -183,7 +237,7 @@ async fn stage(
     let (chunks, receiver) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let reader = SyncIoBridge::new(StreamReader::new(ReceiverStream::new(receiver).map(io::Result::Ok)));
     // The thread owns the directory, so that a cancelled pull removes it only after the last write.
-    let unpacking = spawn_blocking(move || Ok((layer::unpack(reader, staging.path(), Limits::default())?, staging)));
+    let unpacking = spawn_blocking(move || Ok((layer::unpack(reader, staging.path(), limits)?, staging)));
     let download = source.download(layer, chunks).await?;
     let (unpacked, staging) = unpacking
         .await

@@ -1,17 +1,15 @@
 //! Reads one repository on one server, by the OCI distribution protocol.
 
-use bytes::Bytes;
 use image_reference::{Digest, Target};
 use parking_lot::Mutex;
-use reqwest::header::{ACCEPT, HeaderName, RANGE, WWW_AUTHENTICATE};
+use reqwest::header::{ACCEPT, HeaderName, WWW_AUTHENTICATE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
-use tokio::sync::mpsc;
 use url::Url;
 use vm_agent_proto::v1::Credential;
 
 use super::auth::Challenge;
-use super::digest::{has_digest, hasher, is_result_of};
+use super::digest::has_digest;
 use super::error::PullError;
 use super::manifest::{self, Descriptor};
 use super::transport::{self, Retries, Transport, successful};
@@ -82,53 +80,8 @@ impl<'a> Repository<'a> {
         if has_digest(&body, &config.digest) { Ok(body) } else { Err(PullError::Mismatch(config.digest.clone())) }
     }
 
-    /// Streams a blob into `chunks`, resuming where a connection broke, and checks it at the end.
-    /// If the receiver gives up, the download does too, and the receiver's error is the one to report.
-    pub(super) async fn download(
-        &self,
-        url: &Url,
-        blob: &Descriptor,
-        chunks: mpsc::Sender<Bytes>,
-    ) -> Result<Download, PullError> {
-        let (mut hasher, mut received, mut retries) = (hasher(&blob.digest), 0, Retries::default());
-        while received < blob.size {
-            let before = received;
-            let attempt = async {
-                let range = (received > 0).then(|| (RANGE, format!("bytes={received}-")));
-                let mut response = self.request(Method::GET, url, range).await?;
-                // A server may ignore the range and start again.
-                let mut position = if response.status() == StatusCode::PARTIAL_CONTENT { received } else { 0 };
-                while let Some(chunk) = response.chunk().await.map_err(|it| transport::broken(response.url(), it))? {
-                    position += chunk.len() as u64;
-                    if position > blob.size {
-                        return Err(PullError::Mismatch(blob.digest.clone()));
-                    }
-                    let fresh = chunk.slice(chunk.len() - position.saturating_sub(received) as usize..);
-                    received += fresh.len() as u64;
-                    hasher.update(&fresh);
-                    if chunks.send(fresh).await.is_err() {
-                        return Ok(Download::Abandoned);
-                    }
-                }
-                Ok(Download::Verified)
-            };
-            match attempt.await {
-                Ok(Download::Abandoned) => return Ok(Download::Abandoned),
-                Ok(Download::Verified) => break,
-                Err(error) => {
-                    // A large layer may outlast many connections, as long as each gets somewhere.
-                    if received - before > 1 << 20 {
-                        retries = Retries::default();
-                    }
-                    retries.after(error).await?;
-                }
-            }
-        }
-        if is_result_of(&blob.digest, hasher) {
-            Ok(Download::Verified)
-        } else {
-            Err(PullError::Mismatch(blob.digest.clone()))
-        }
+    pub(super) fn transport(&self) -> &Transport {
+        self.transport
     }
 
     fn url(&self, kind: &str, reference: &str) -> Url {
@@ -151,7 +104,7 @@ impl<'a> Repository<'a> {
     }
 
     /// Meets a challenge whenever one comes, since a token can run out during a pull.
-    async fn request(
+    pub(super) async fn request(
         &self,
         method: Method,
         url: &Url,
@@ -228,13 +181,6 @@ fn challenge(response: &Response, repository: &str) -> Option<Challenge> {
     }
     let headers = response.headers().get_all(WWW_AUTHENTICATE);
     headers.iter().find_map(|header| Challenge::parse(header.to_str().ok()?, repository))
-}
-
-/// How a download ended, if not by an error of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Download {
-    Verified,
-    Abandoned,
 }
 
 #[cfg(test)]

@@ -7,9 +7,10 @@ use url::Url;
 use vm_agent_proto::v1::ResolvedImage;
 
 use super::digest::has_digest;
+use super::download::Download;
 use super::error::PullError;
 use super::manifest::Descriptor;
-use super::registry::{Download, Repository};
+use super::registry::Repository;
 use super::transport::Transport;
 
 pub(super) enum Source<'a> {

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use tokio::sync::OnceCell;
 use url::Url;
 
+use super::download::Ranges;
 use super::error::{PullError, excerpt};
 use super::trust;
 use crate::time::{MILLISECOND, Nanos, SECOND, jittered, now};
@@ -56,6 +57,7 @@ pub(super) struct Transport {
     secure: OnceCell<Client>,
     /// Beside the machine's own.
     trusted: Vec<CertificateDer<'static>>,
+    pub(super) ranges: Ranges,
 }
 
 impl Transport {

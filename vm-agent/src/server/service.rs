@@ -135,12 +135,24 @@ impl v1::agent_server::Agent for Service {
         Ok(Response::new(Empty {}))
     }
 
+    async fn prefetch_images(&self, request: Request<v1::PullRequest>) -> Reply<Empty> {
+        let is_unclaimed = self.supervisor.view().status.pod_uid.is_empty();
+        if let Some(store) = self.host.images.as_ref().filter(|_| is_unclaimed) {
+            store.prefetch(request.into_inner().images.into_iter().take(MAX_PULLED_IMAGES).collect());
+        }
+        Ok(Response::new(Empty {}))
+    }
+
     async fn claim(&self, request: Request<v1::ClaimRequest>) -> Reply<Empty> {
         self.ask(supervisor::Request::Claim { uid: request.into_inner().pod_uid }).await
     }
 
     async fn apply(&self, request: Request<v1::PodSpec>) -> Reply<Empty> {
-        self.ask(supervisor::Request::Apply(Box::new(request.into_inner()))).await
+        let spec = request.into_inner();
+        if let Some(store) = self.host.images.as_ref().filter(|_| self.supervisor.view().spec.generation == 0) {
+            store.keep_prefetched(spec.containers.iter().flat_map(|container| &container.image));
+        }
+        self.ask(supervisor::Request::Apply(Box::new(spec))).await
     }
 
     async fn stop(&self, request: Request<v1::StopRequest>) -> Reply<Empty> {

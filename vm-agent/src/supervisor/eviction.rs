@@ -1,13 +1,14 @@
 //! Holds a pod to its `ephemeral-storage` limits.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use vm_agent_proto::v1::{Container, ContainerKind, PodSpec};
 
-use crate::disk_use::used;
-use crate::logs;
+use crate::disk_use::{of_file_system, used};
 use crate::quantity::quantity;
+use crate::{daemon_sets, image, logs};
 
 /// Why the pod must be evicted, if it must. `runs` has each running container's directory, and that of its log.
 pub(super) fn over_limit(
@@ -29,6 +30,18 @@ pub(super) fn over_limit(
     let limit = quantity(total_limit);
     (total > total_limit)
         .then(|| format!("Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "))
+}
+
+/// Whether the pod is to blame for a full disk: it is alone there, or holds a tenth of it.
+pub(super) fn has_filled_disk(state_dir: &Path) -> bool {
+    of_file_system("", state_dir).is_none_or(|disk| is_alone_or_holds(state_dir, disk.capacity_bytes / 10))
+}
+
+fn is_alone_or_holds(state_dir: &Path, bytes: u64) -> bool {
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let own = entries(state_dir).filter(|it| it.file_name() != daemon_sets::DIR && it.file_name() != image::DIR);
+    entries(&state_dir.join(daemon_sets::DIR)).next().is_none()
+        || own.map(|it| used(&it.path(), bytes)).sum::<u64>() >= bytes
 }
 
 fn limit(container: &Container) -> u64 {
@@ -83,5 +96,16 @@ mod tests {
         );
         assert_eq!(after_writing(&a, 1100), r#"Container a exceeded its local ephemeral storage limit "1Mi". "#);
         assert_eq!(over_limit(&PodSpec::default(), &runs, &[volume.path().into()]), None);
+    }
+
+    #[test]
+    fn beside_daemon_sets_only_the_pods_own_files_count_against_it() {
+        let state = tempfile::tempdir().unwrap();
+        let after_writing = |dir: &str| {
+            fs::create_dir_all(state.path().join(dir)).unwrap();
+            fs::write(state.path().join(dir).join("file"), vec![1; 2 << 20]).unwrap();
+            is_alone_or_holds(state.path(), 1 << 20)
+        };
+        assert_eq!([image::DIR, daemon_sets::DIR, "volumes"].map(after_writing), [true, false, true]);
     }
 }

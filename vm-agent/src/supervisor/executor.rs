@@ -308,7 +308,7 @@ impl Executor {
         self.runs.insert(id.container.clone(), run.clone());
         self.tasks.spawn(async move {
             let end = host.await_end(&id, &*run, &spec).await;
-            let exhausted = if end.exit_code == 0 { None } else { host.runtime.exhausted(Some(&id)).await };
+            let exhausted = if end.exit_code == 0 { None } else { host.exhausted(Some(&id)).await };
             Done::Ended(id, end, exhausted)
         });
     }

@@ -14,7 +14,7 @@ use crate::error_chain::error_chain;
 use crate::image::ImageStore;
 use crate::logs;
 use crate::network::{Firewall, NetworkError};
-use crate::runtime::{Error, Run, RunId, RunImage, Runtime, StartRequest};
+use crate::runtime::{Error, Resource, Run, RunId, RunImage, Runtime, StartRequest};
 use crate::state::record::{Cause, End};
 use crate::volumes::Volumes;
 
@@ -70,8 +70,18 @@ impl Host {
         [cache, self.firewall.unreachable_ports(&container), self.runtime.unapplied(spec, container).await].concat()
     }
 
+    /// What the pod has used up. A disk that the DaemonSets beside it have filled is not its doing.
+    pub(super) async fn exhausted(self: Arc<Self>, failed: Option<&RunId>) -> Option<Resource> {
+        match self.runtime.exhausted(failed).await? {
+            Resource::EphemeralStorage => {
+                blocking(move || eviction::has_filled_disk(&self.state_dir)).await.then_some(Resource::EphemeralStorage)
+            }
+            other => Some(other),
+        }
+    }
+
     pub(super) async fn inspect_resources(self: Arc<Self>, spec: Arc<PodSpec>, live: Vec<RunId>) -> Outcome {
-        let exhausted = self.runtime.exhausted(None).await;
+        let exhausted = self.clone().exhausted(None).await;
         blocking(move || {
             let free = rustix::fs::statvfs(&self.state_dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
             let full = free.is_ok_and(|free| free < LEAST_FREE_BYTES);

@@ -16,7 +16,7 @@ use vm_agent_proto::v1;
 
 use super::channel::{self, Client, classify, quick, replies};
 use super::client::GrpcClient;
-use super::transport::Traffic;
+use super::transport::{OwnBody, Traffic};
 use crate::agent::bootstrap::renewal_time;
 use crate::agent::{Agent, AgentError, Replies};
 
@@ -45,6 +45,18 @@ impl GrpcAgent {
     /// The client for calls that change the agent.
     fn fenced(&self) -> Result<Client, AgentError> {
         self.peer.grpc.check_fence().map(|()| self.control.clone())
+    }
+
+    async fn pull_request(&self, references: Vec<String>) -> v1::PullRequest {
+        let mut images = Vec::new();
+        for reference in references {
+            let mut image = v1::Image { reference, ..v1::Image::default() };
+            if let Some(ecr) = &self.peer.grpc.settings.ecr {
+                image.resolved = ecr.resolve(&image.reference).await;
+            }
+            images.push(image);
+        }
+        v1::PullRequest { images }
     }
 
     /// A connection for one stream, so that a slow reader holds up nothing else.
@@ -98,15 +110,13 @@ impl Peer {
 #[async_trait]
 impl Agent for GrpcAgent {
     async fn pull_images(&self, references: Vec<String>) -> Result<(), AgentError> {
-        let mut images = Vec::new();
-        for reference in references {
-            let mut image = v1::Image { reference, ..v1::Image::default() };
-            if let Some(ecr) = &self.peer.grpc.settings.ecr {
-                image.resolved = ecr.resolve(&image.reference).await;
-            }
-            images.push(image);
-        }
-        self.fenced()?.pull_images(v1::PullRequest { images }).await.map(drop).map_err(classify)
+        let request = self.pull_request(references).await;
+        self.fenced()?.pull_images(request).await.map(drop).map_err(classify)
+    }
+
+    async fn prefetch_images(&self, references: Vec<String>) -> Result<(), AgentError> {
+        let request = self.pull_request(references).await;
+        quick(self.fenced()?.prefetch_images(request)).await.map(drop)
     }
 
     async fn claim(&self, pod: &PodUid) -> Result<(), AgentError> {
@@ -131,7 +141,9 @@ impl Agent for GrpcAgent {
     }
 
     async fn sync_services(&self, changes: BoxStream<'static, v1::ServiceChanges>) -> Result<(), AgentError> {
-        self.fenced()?.sync_services(Input(changes)).await.map(drop).map_err(classify)
+        let mut request = tonic::Request::new(futures::stream::empty());
+        request.extensions_mut().insert(OwnBody::of(changes));
+        self.fenced()?.sync_services(request).await.map(drop).map_err(classify)
     }
 
     async fn read_log(&self, request: v1::LogRequest) -> Result<Replies<v1::LogBatch>, AgentError> {

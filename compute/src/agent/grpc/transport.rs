@@ -5,13 +5,16 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
-use hyper::body::Incoming;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use http_body_util::StreamBody;
+use hyper::body::{Bytes, Frame, Incoming};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::rt::{Sleep, Timer};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use prost::Message;
 use provider_core::BoxError;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -43,6 +46,26 @@ struct Line {
     sender: Option<SendRequest<Body>>,
 }
 
+/// A request's extension that takes the place of its messages. For as long as a stream is open, tonic would keep a buffer
+/// the size of its largest message.
+#[derive(Clone)]
+pub(super) struct OwnBody(Arc<parking_lot::Mutex<Option<Body>>>);
+
+impl OwnBody {
+    pub fn of<M: Message + 'static>(messages: BoxStream<'static, M>) -> Self {
+        let frame = |message: M| {
+            let length = message.encoded_len();
+            let mut bytes = Vec::with_capacity(5 + length);
+            // It is not compressed.
+            bytes.push(0);
+            bytes.extend(u32::try_from(length)?.to_be_bytes());
+            message.encode(&mut bytes)?;
+            Ok::<_, BoxError>(Frame::data(Bytes::from(bytes)))
+        };
+        Self(Arc::new(Some(Body::new(StreamBody::new(messages.map(frame)))).into()))
+    }
+}
+
 impl Transport {
     pub fn new(traffic: Traffic, connect: impl FnMut() -> Connecting + Send + 'static) -> Self {
         Self(Arc::new(Mutex::new(Line { traffic, connect: Box::new(connect), sender: None })))
@@ -69,7 +92,10 @@ impl tower::Service<Request<Body>> for Transport {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        if let Some(body) = request.extensions_mut().remove::<OwnBody>().and_then(|own| own.0.lock().take()) {
+            *request.body_mut() = body;
+        }
         // Boxed apart, so that a call that lasts as long as its pod does not keep the room for a handshake.
         let sender = self.clone().sender().boxed();
         async { Ok(sender.await?.send_request(request).await?) }.boxed()

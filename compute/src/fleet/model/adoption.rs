@@ -109,7 +109,10 @@ impl Model {
         }
         self.instances.edit(id, |instance| {
             instance.owner.node = node_group(node_name(pod)).to_owned();
-            instance.group = GroupKey::of(pod).ok().flatten().filter(|_| !is_terminal(pod));
+            instance.group = GroupKey::of(pod)
+                .ok()
+                .flatten()
+                .filter(|_| !is_terminal(pod) && pod.metadata.deletion_timestamp.is_none());
         });
         let details = Some(pod_details(pod));
         let is_news = self.instances.edit_claim(id, |claim| {

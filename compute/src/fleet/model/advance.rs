@@ -88,7 +88,8 @@ impl Model {
         let (specs, awaits_pods) = (std::mem::take(&mut self.pending.left_specs), self.restart.awaits_pods());
         let is_expected = |it: &&Unclaimed| {
             (it.is_adopted && (awaits_pods || self.catalog.awaits_lookup(&it.class)))
-                || (matches!(it.stage, Stage::Starting | Stage::Booting) && specs.contains(&it.spec_hash))
+                || (matches!(it.stage, Stage::Starting | Stage::Booting | Stage::Ready)
+                    && specs.contains(&it.spec_hash))
         };
         let kept = self.instances.unclaimed().filter(|it| it.kept_until <= self.now).filter(is_expected);
         for id in kept.map(|it| it.id.clone()).collect::<Vec<_>>() {

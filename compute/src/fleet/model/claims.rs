@@ -29,8 +29,9 @@ impl Model {
             message: String::new(),
         };
         let priority = pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0);
+        let created = pod.metadata.creation_timestamp.as_ref().map_or(self.wall_time, |time| time.0);
         let (pod, since, status) = (uid.clone(), self.now, WaitStatus::Queued);
-        self.pending.add(Waiter { pod, priority, since, status, place: None, shown_place: None, shown })
+        self.pending.add(Waiter { pod, priority, since, status, place: None, shown_place: None, shown }, created)
     }
 
     pub fn remove_pending(&mut self, ticket: Ticket) {

@@ -23,6 +23,8 @@ pub enum Effect {
     WakeAllPods,
     /// A failed pod's instance is no longer kept.
     WakeKept,
+    /// A class's recent images have changed.
+    WakePools,
     CollectGarbage,
     CorrectTags,
     Event(Arc<Pod>, PodEvent),

@@ -9,6 +9,7 @@ use super::offerings::REFUSED_FOR;
 use super::planner::{Demand, Wait};
 use super::state::Model;
 use super::termination::Trigger;
+use crate::ec2::Instance;
 
 const WHY: &str = "a waiting pod needs its room";
 
@@ -43,7 +44,19 @@ impl Model {
                     kept.filter(is_theirs).take((!is_under_way).into()).collect()
                 }
                 "NoFreeHost" if may_guess => kept.filter(is_of_class).take(unserved).collect(),
-                "QuotaExceeded" | "SubnetFull" if may_guess => kept.take(unserved).collect(),
+                "SubnetFull" if may_guess => {
+                    let is_there =
+                        |it: &Instance| it.subnet.as_ref().is_some_and(|it| requirements.subnets.contains(it));
+                    kept.filter(|it| is_there(&it.observed)).take(unserved).collect()
+                }
+                "QuotaExceeded" if may_guess => {
+                    let is_of = |it: &Instance, name| quota_of(name) == quota_of(&it.instance_type);
+                    let shares = |it: &Instance| {
+                        requirements.markets.contains(&it.market)
+                            && requirements.all_types().any(|own| is_of(it, &own.name))
+                    };
+                    kept.filter(|it| shares(&it.observed)).take(unserved).collect()
+                }
                 _ => Vec::new(),
             };
             for id in going.into_iter().map(|it| it.observed.id.clone()).collect::<Vec<_>>() {
@@ -51,5 +64,34 @@ impl Model {
                 self.terminate(&id, Trigger::Unneeded(WHY));
             }
         }
+    }
+}
+
+/// EC2 has one quota of vCPUs for the standard families, and one for each other kind.
+fn quota_of(instance_type: &str) -> &str {
+    let others = [
+        ("dl", "DL"),
+        ("hpc", "HPC"),
+        ("inf", "Inf"),
+        ("mac", "Mac"),
+        ("trn", "Trn"),
+        ("vt", "G"),
+        ("g", "G"),
+        ("f", "F"),
+        ("p", "P"),
+        ("u", "U"),
+        ("x", "X"),
+    ];
+    others.into_iter().find(|(prefix, _)| instance_type.starts_with(prefix)).map_or("Standard", |(_, quota)| quota)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_standard_instance_frees_no_quota_for_an_accelerated_one() {
+        let quotas = ["t3.small", "i4i.large", "inf2.xlarge", "g5.xlarge", "vt1.3xlarge", "p5.48xlarge"].map(quota_of);
+        assert_eq!(quotas, ["Standard", "Standard", "Inf", "G", "G", "P"]);
     }
 }

@@ -268,7 +268,7 @@ impl Model {
     /// `instance` is `None` for a pod that never had one.
     pub fn pod_ended(&mut self, pod: &Pod, instance: Option<&InstanceId>, ending: Ending) {
         let (now, recorded) = (self.wall_time, RecordedPod::of(pod));
-        instance.and_then(|id| self.instances.edit(id, |instance| instance.group = None));
+        instance.into_iter().for_each(|id| self.leave_group(id));
         if let (Ok(Some(key)), Ok(uid), true) = (GroupKey::of(pod), PodUid::of(pod), has_succeeded(pod)) {
             self.groups.member_succeeded(key, uid, self.now);
         }
@@ -291,6 +291,10 @@ impl Model {
         self.ledger.load(stored, self.wall_time);
         self.price_ended();
         self.instances.mark_all_changed();
+    }
+
+    pub fn has_record(&self, id: &str) -> bool {
+        self.ledger.get(id).is_some()
     }
 
     pub fn take_unwritten_records(&mut self) -> Vec<Record> {

@@ -20,6 +20,7 @@ mod offerings;
 mod pending;
 mod planner;
 mod pod_groups;
+mod recent_images;
 mod reports;
 mod reservations;
 mod restart;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use provider_core::pod::PodEvent;
 use provider_core::{InstanceId, PodUid};
 use tokio::time::Instant;
@@ -16,9 +17,9 @@ use crate::fleet::status::PendingPod;
 
 const EXACT_PLACES: usize = 10;
 
-/// One call of `obtain`, in the order of arrival.
+/// One call of `obtain`, in the order of the pods' creation, which a restart keeps, and then of arrival.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Ticket(Timestamp, u64);
 
 /// Lower is served first.
 pub type Turn = (Reverse<i32>, Ticket);
@@ -92,14 +93,15 @@ pub struct PendingPods {
     /// The launch specs whose pods have left the queue since the last plan.
     pub left_specs: BTreeSet<String>,
     changed: Vec<Ticket>,
-    last: Ticket,
+    arrivals: u64,
 }
 
 impl PendingPods {
-    pub fn add(&mut self, waiter: Waiter) -> Ticket {
-        self.last.0 += 1;
-        self.all.insert(self.last, waiter);
-        self.last
+    pub fn add(&mut self, waiter: Waiter, created: Timestamp) -> Ticket {
+        self.arrivals += 1;
+        let ticket = Ticket(created, self.arrivals);
+        self.all.insert(ticket, waiter);
+        ticket
     }
 
     /// Returns the status that it had.

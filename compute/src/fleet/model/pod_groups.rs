@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use provider_core::cloud::Backoff;
 use provider_core::pod::{Cause, PodEvent};
-use provider_core::{HumanDuration, PodUid};
+use provider_core::{HumanDuration, InstanceId, PodUid};
 use tokio::time::Instant;
 
-use super::offerings::zone_of;
+use super::offerings::{Unavailable, zone_of};
 use super::pending::{Admission, Ticket, Turn};
-use super::planner::Demand;
+use super::planner::{Demand, Stage};
 use super::state::Model;
 use crate::class::{GroupKey, Requirements};
 use crate::fleet::cluster::PodRecord;
@@ -43,9 +43,14 @@ struct WaitingGroup {
 #[derive(Clone)]
 enum State {
     Idle,
+    /// It has started, and too few pods have come to make it whole again.
+    AwaitingMembers {
+        until: Instant,
+    },
     /// It keeps later pods from the room that comes free.
     AwaitingRoom {
         until: Instant,
+        missing: usize,
     },
     Admitted {
         serial: u64,
@@ -67,8 +72,8 @@ struct Running {
 enum Shortage {
     /// It would not fit even if nothing else ran.
     TooLarge(Cause),
-    /// Under the cap of this class, or else under the global one.
-    NoRoom(Option<String>),
+    /// So many instances, under the cap of this class or else under the global one.
+    NoRoom(usize, Option<String>),
 }
 
 impl PodGroups {
@@ -94,12 +99,20 @@ impl PodGroups {
     pub fn deadlines(&self) -> impl Iterator<Item = Instant> {
         self.waiting.values().filter_map(|group| match group.state {
             State::Idle => None,
-            State::AwaitingRoom { until } | State::Admitted { until, .. } | State::Paused { until } => Some(until),
+            State::AwaitingMembers { until }
+            | State::AwaitingRoom { until, .. }
+            | State::Admitted { until, .. }
+            | State::Paused { until } => Some(until),
         })
     }
 }
 
 impl Model {
+    /// Its pod is ending, so the pod that replaces it starts together with the other replacements.
+    pub fn leave_group(&mut self, id: &InstanceId) {
+        self.instances.edit(id, |instance| instance.group = None);
+    }
+
     /// Puts into the planner's queue the members that may have instances now, and tells the others why not.
     pub(super) fn admit_groups(&mut self) {
         self.pending.reset_admissions();
@@ -112,6 +125,8 @@ impl Model {
             let new = || WaitingGroup { state: State::Idle, pauses: PAUSES, left_zones: BTreeSet::new() };
             let (group, running) = (waiting.remove(key).unwrap_or_else(new), running.remove(key).unwrap_or_default());
             let turn = members.keys().map(|ticket| self.pending.turn(*ticket)).min().unwrap_or_default();
+            // Its running members have been waiting since before any pod of their priority.
+            let turn = if running.count > 0 { (turn.0, Ticket::default()) } else { turn };
             let members: Vec<Member> = members.clone().into_iter().collect();
             line.push((turn, key.clone(), group, running, members));
         }
@@ -124,9 +139,14 @@ impl Model {
         for (turn, key, mut group, running, members) in line {
             let succeeded = self.groups.succeeded.get(&key).map_or(0, BTreeMap::len);
             let lacking = (key.size as usize).saturating_sub(running.count as usize + succeeded);
+            let is_short = members.len() < lacking && lacking < key.size as usize;
+            // Its owner may never make the rest, as when a Job has fewer completions left.
+            let has_waited = matches!(group.state, State::AwaitingMembers { until } if self.now >= until);
+            let lacking = if is_short && has_waited { 0 } else { lacking };
             let (first, others) = members.split_at(lacking.min(members.len()));
             if lacking == 0 {
                 self.admit_in(running.zone.as_deref(), others, Admission::Singly);
+                self.groups.waiting.extend(has_waited.then_some((key, group)));
                 continue;
             }
             match self.admit_group(&mut group, turn, (first, lacking), &running, &mut holds) {
@@ -171,11 +191,13 @@ impl Model {
             return Err(PodEvent::warning(cause));
         }
         if members.len() < lacking {
+            let until = if let State::AwaitingMembers { until } = before { until } else { now + timeout };
+            group.state = State::AwaitingMembers { until };
             let message = "fewer pods of its owner can start than solopod.io/start-together asks for";
             return Err(PodEvent::normal(Cause::new("WaitingForGroup", message)));
         }
         let before = match before {
-            State::AwaitingRoom { until } | State::Admitted { until, .. } if now >= until => {
+            State::AwaitingRoom { until, .. } | State::Admitted { until, .. } if now >= until => {
                 group.left_zones.clear();
                 State::Paused { until: now + group.pauses.step() }
             }
@@ -210,11 +232,13 @@ impl Model {
         if holds.iter().any(is_held) {
             return Err(behind_group());
         }
-        if let Some(Shortage::NoRoom(class)) = shortage {
-            let until = if let State::AwaitingRoom { until } = before { until } else { now + timeout };
+        if let Some(Shortage::NoRoom(missing, class)) = shortage {
+            group.state = match before {
+                State::AwaitingRoom { missing: fewest, .. } if fewest <= missing => before,
+                _ => State::AwaitingRoom { until: now + timeout, missing },
+            };
             let message =
                 format!("its group needs {lacking} instances at once, and {} leaves too few", limit(class.as_deref()));
-            group.state = State::AwaitingRoom { until };
             holds.push((turn, class));
             return Err(PodEvent::warning(Cause::new("InstanceCapReached", message)));
         }
@@ -238,16 +262,16 @@ impl Model {
             let message = format!("its group needs {count} instances at once, and {} is {cap}", limit(class));
             return Some(Shortage::TooLarge(Cause::new("GroupTooLarge", message)));
         }
-        let mut full = capped.filter(|(class, count, cap)| {
+        capped.clone().find_map(|(class, count, cap)| {
             let counts_here = |name: &str| class.is_none_or(|class| class == name);
             let claimed = self.instances.by_class().iter().map(|(name, counts)| (name, counts.claimed));
             let claimed: u32 =
                 claimed.chain(self.restart.unlisted_of_pods()).filter(|it| counts_here(it.0)).map(|it| it.1).sum();
             let kept = self.instances.kept().filter(|it| counts_here(&it.owner.class)).count();
             let ahead = self.pending.ahead_of(turn).filter(|name| counts_here(name)).count();
-            (claimed as usize).saturating_sub(kept) + ahead + count > *cap
-        });
-        full.next().map(|(class, ..)| Shortage::NoRoom(class.map(str::to_owned)))
+            let missing = ((claimed as usize).saturating_sub(kept) + ahead + count).saturating_sub(cap);
+            (missing > 0).then(|| Shortage::NoRoom(missing, class.map(str::to_owned)))
+        })
     }
 
     /// The zones in which all could be had, best first. It is never empty.
@@ -280,7 +304,10 @@ impl Model {
 
     /// Whether the zone has enough instances for them, even if EC2 has no more.
     fn has_supply(&self, members: &[Member], zone: &str) -> bool {
-        let unclaimed = self.instances.unclaimed().map(|it| (it.spec_hash.as_str(), &it.offering, 1));
+        let is_sold_out = |it| self.unavailable.get(&Unavailable::insufficient_capacity(it, zone)).is_some();
+        let unclaimed =
+            self.instances.unclaimed().filter(|it| it.stage != Stage::Stopped || !is_sold_out(&it.offering));
+        let unclaimed = unclaimed.map(|it| (it.spec_hash.as_str(), &it.offering, 1));
         let launching = self.launches.values().map(|it| (it.launch_spec.spec_hash(), &it.offering, it.count as usize));
         let here = unclaimed.chain(launching).filter(|(_, it, _)| zone_of(&self.catalog.zones, &it.subnet) == zone);
         let usable =

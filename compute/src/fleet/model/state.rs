@@ -17,6 +17,7 @@ use super::offerings::{Offering, UNAVAILABLE_FOR, Unavailable, UnavailableOfferi
 use super::pending::PendingPods;
 use super::planner::Launch;
 use super::pod_groups::PodGroups;
+use super::recent_images::RecentImages;
 use super::restart::Restart;
 use crate::cost::{Ledger, Prices};
 use crate::ec2::{CapacityReservation, MAX_BATCH};
@@ -63,6 +64,7 @@ pub struct Model {
     pub(super) price_error: Option<Cause>,
     /// The size of each image's root volume in GiB.
     pub(super) image_sizes: BTreeMap<ImageId, u32>,
+    pub(super) recent_images: RecentImages,
     pub(super) ledger: Ledger,
     /// `None` for one that is not active.
     pub(super) reservations: BTreeMap<CapacityReservationId, Option<CapacityReservation>>,
@@ -98,6 +100,7 @@ impl Model {
             prices: Prices::default(),
             price_error: None,
             image_sizes: BTreeMap::new(),
+            recent_images: RecentImages::new(),
             ledger: Ledger::default(),
             reservations: BTreeMap::new(),
             serial,

@@ -20,6 +20,7 @@ const HEALTH_CHECK: Duration = Duration::from_secs(30);
 const UNREACHABLE_LIMIT: Duration = Duration::from_mins(1);
 const OUTAGE_LIMIT: Duration = Duration::from_mins(30);
 const CONSOLE_TIME_LIMIT: Duration = Duration::from_secs(5);
+const PREFETCH_AFTER: Duration = Duration::from_secs(1);
 const PULL_TRIES: u32 = 3;
 const PULL_TIME_LIMIT: Duration = Duration::from_mins(30);
 
@@ -103,8 +104,36 @@ pub async fn pull_images(worker: &InstanceWorker<'_>) -> Option<()> {
     worker.update(|model, id| model.set_stage(id, Stage::Ready))
 }
 
+pub async fn await_pod(worker: &InstanceWorker<'_>) -> Option<()> {
+    tokio::select! {
+        biased;
+        ended = check_health(worker) => ended,
+        Some(()) = prefetch_recent_images(worker) => None,
+    }
+}
+
+/// It is only a guess, so a failure is not tried again.
+async fn prefetch_recent_images(worker: &InstanceWorker<'_>) -> Option<()> {
+    let (mut changes, mut sent) = (worker.context.controller.watch_pools(), Vec::new());
+    loop {
+        let (address, images) = worker.read(|model, it| {
+            Some((it.agent_address(&worker.context.settings)?, model.recent_images_of(&it.owner.class)))
+        })??;
+        if images.iter().any(|image| !sent.contains(image)) {
+            // An instance that was launched for a pod is ready for a moment too.
+            sleep(PREFETCH_AFTER).await;
+            let agent = worker.context.agents.agent(worker.id(), address);
+            if let Err(error) = agent.prefetch_images(images.clone()).await {
+                tracing::debug!(instance = %worker.id(), "cannot prefetch images: {}", error_chain(&error));
+            }
+            sent = images;
+        }
+        changes.changed().await.ok()?;
+    }
+}
+
 /// Bootstrapping again also renews the agent's certificate.
-pub async fn check_health(worker: &InstanceWorker<'_>) -> Option<()> {
+async fn check_health(worker: &InstanceWorker<'_>) -> Option<()> {
     loop {
         sleep(HEALTH_CHECK).await;
         match worker.bootstrap().await {

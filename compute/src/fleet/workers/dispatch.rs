@@ -64,7 +64,7 @@ async fn serve(worker: InstanceWorker<'_>) -> Option<()> {
         Some(Stage::Starting) => power::start(&worker).await,
         Some(Stage::Booting) => boot::await_agent(&worker).await,
         Some(Stage::Preparing) => boot::pull_images(&worker).await,
-        Some(Stage::Ready) => boot::check_health(&worker).await,
+        Some(Stage::Ready) => boot::await_pod(&worker).await,
         Some(Stage::Unreachable) => boot::await_recovery(&worker).await,
         Some(Stage::Stopping) => power::stop(&worker).await,
         Some(Stage::Stopped) => None,

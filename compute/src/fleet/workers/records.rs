@@ -1,12 +1,12 @@
 //! Reads what earlier leaders recorded, and writes each change of the ledger to the archive.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use provider_core::cloud::Backoff;
 use provider_core::error_chain;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::context::{Context, RETRY};
 use crate::archive::{Journal, LogArchive};
@@ -16,6 +16,8 @@ use crate::fleet::model::Model;
 const WRITE_GAP: Duration = Duration::from_secs(1);
 const COMPACTION_CHECK: Duration = Duration::from_mins(1);
 const INHERITED_CHECK: Duration = Duration::from_secs(20);
+const ABANDONED_CHECKS: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_hours(1));
+const ABANDONED_CHECK_LIMIT: Duration = Duration::from_secs(30);
 
 pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration) {
     let mut backoff = RETRY;
@@ -27,14 +29,12 @@ pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration)
         backoff.wait().await;
     };
     context.controller.update(|model| model.records_read(journal.records().clone()));
-    tokio::join!(
-        close_inherited(&context, journal.last_write().unwrap_or_default()),
-        close_abandoned(&context, &archive, journal.records().keys().cloned().collect()),
-        write(&context, journal, keep_for)
-    );
+    let last_write = journal.last_write().unwrap_or_default();
+    tokio::join!(close_inherited(&context, last_write), write(&context, &archive, journal, keep_for));
 }
 
-async fn write(Context { controller, .. }: &Context, mut journal: Journal, keep_for: Duration) {
+async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, keep_for: Duration) {
+    let (controller, mut checks, mut next_check) = (&context.controller, ABANDONED_CHECKS, Instant::now());
     loop {
         let (records, mut backoff) = (controller.update(Model::take_unwritten_records), RETRY);
         while !records.is_empty()
@@ -45,6 +45,11 @@ async fn write(Context { controller, .. }: &Context, mut journal: Journal, keep_
         }
         if let Err(error) = journal.compact(keep_for, controller.now()).await {
             tracing::warn!(error = error_chain(&error), "cannot compact the records of cost");
+        }
+        if Instant::now() >= next_check {
+            // Between two writes, so that none of this process's own records changes in the archive meanwhile.
+            let closed = timeout(ABANDONED_CHECK_LIMIT, close_abandoned(context, archive)).await.ok().flatten();
+            next_check = Instant::now() + closed.map_or(INHERITED_CHECK, |()| checks.step());
         }
         if !records.is_empty() {
             sleep(WRITE_GAP).await;
@@ -70,18 +75,13 @@ async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: 
     }
 }
 
-/// A release that was renamed or removed leaves records open that nobody else would end. One that lives loses nothing
-/// by this, as only what EC2 shows to have ended is touched.
-async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &LogArchive, own: BTreeSet<String>) {
-    let Ok(mut others) = archive.records(controller.now()).await else { return };
-    others.retain(|record| record.ended_at.is_none() && !own.contains(&record.id));
-    let (ids, mut backoff) = (Vec::from_iter(others.iter().filter_map(|record| record.id.parse().ok())), RETRY);
-    let seen = loop {
-        match ec2.instances_by_id(&ids).await {
-            Ok(seen) => break seen,
-            Err(_) => backoff.wait().await,
-        }
-    };
+/// A release that was renamed or removed leaves records open that nobody else would end, and so does a leader that wrote
+/// after the next had read. One that lives loses nothing by this, as only what EC2 shows to have ended is touched.
+async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &LogArchive) -> Option<()> {
+    let mut others = archive.records(controller.now()).await.ok()?;
+    controller.read(|model| others.retain(|record| record.ended_at.is_none() && !model.has_record(&record.id)));
+    let ids = Vec::from_iter(others.iter().filter_map(|record| record.id.parse().ok()));
+    let seen = ec2.instances_by_id(&ids).await.ok()?;
     let ended = others.into_iter().filter_map(|mut record| {
         let seen = seen.get(&record.id.parse().ok()?).filter(|seen| seen.state.is_final())?;
         record.end(seen.ended_at.unwrap_or(controller.now()));
@@ -89,4 +89,5 @@ async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &Lo
     });
     let ended = ended.collect();
     controller.update(|model| model.records_read(ended));
+    Some(())
 }

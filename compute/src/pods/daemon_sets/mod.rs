@@ -19,8 +19,8 @@ use super::entry::{PodEntry, Source};
 use super::{daemon_set_health, ecr};
 use crate::DaemonSets;
 use crate::agent::{Agent, AgentError};
-use crate::class::KnownDaemonSets;
 use crate::class::annotations::DAEMON_SETS as ANNOTATION;
+use crate::class::{KnownDaemonSets, sees_only_the_hosts_processes};
 
 /// For this long at most, the pod's own start has the API server and the controller to itself.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -39,7 +39,9 @@ impl Running {
         let (source, meter) = (parts.daemon_sets.clone()?, parts.meter.clone()?);
         let Source::Agent(agent) = entry.source.borrow().clone() else { return None };
         let (mut changes, mut named) = (meter.watch(), meter.daemon_sets(&instance.id));
-        if named.as_ref().is_some_and(KnownDaemonSets::is_empty) {
+        // Such a pod may have started before its class had any.
+        let could_read_them = entry.pod().spec.as_ref().is_some_and(sees_only_the_hosts_processes);
+        if could_read_them || named.as_ref().is_some_and(KnownDaemonSets::is_empty) {
             return None;
         }
         let (entry, instance) = (entry.clone(), instance.clone());

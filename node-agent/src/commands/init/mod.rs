@@ -94,11 +94,13 @@ pub async fn run(args: InitArgs) -> Result<()> {
     }
     let found = discovery::find(&args).await?;
     let names = Names::new(&found, &format!("{}/{}", args.namespace, args.release));
-    let values = values(&found, &names);
+    // Nodes and classes are the cluster's, so a second release needs names of its own.
+    let class = if args.release == "solopod" { "default" } else { &args.release };
+    let values = values(&found, &names, &args.release, class);
     let mut config = values["config"].clone();
     (config["namespace"], config["release"]) = (json!(args.namespace), json!(args.release));
     let settings = Settings::parse(&config.to_string())?;
-    let stack = stack::template(&found, &names, &settings, &values["instanceClasses"]["default"])?;
+    let stack = stack::template(&found, &names, &settings, &values["instanceClasses"][class])?;
 
     std::fs::create_dir_all(&args.output).with_context(|| format!("cannot make {}", args.output.display()))?;
     write(&files[0], "A CloudFormation template of what Solopod needs in AWS.", &stack)?;
@@ -112,7 +114,7 @@ fn write(file: &Path, comment: &str, document: &Value) -> Result<()> {
     written.with_context(|| format!("cannot write {}", file.display()))
 }
 
-fn values(found: &Found, names: &Names) -> Value {
+fn values(found: &Found, names: &Names, node: &str, class: &str) -> Value {
     // The burstable and flex types are all that an account on AWS's free plan may launch.
     let types: &[_] = match found.architecture {
         Architecture::Arm64 => &["t4g.*", "c7g.*", "m7g.*", "r7g.*"],
@@ -124,13 +126,14 @@ fn values(found: &Found, names: &Names) -> Value {
         "config": {
             "cluster": found.cluster,
             "region": found.region,
-            "nodes": [{"name": "solopod", "architecture": found.architecture, "subnets": found.subnets}],
+            "nodes": [{"name": node, "architecture": found.architecture, "subnets": found.subnets}],
+            "defaultClass": class,
             "kubelet": {"clusterDns": [found.dns]},
             "agent": {"securityGroupName": names.agent_group},
             "defaultSecurityGroupName": names.pod_group,
             "logArchive": {"s3": format!("s3://{}", names.bucket)},
         },
-        "instanceClasses": {"default": {"instanceTypes": types}},
+        "instanceClasses": {class: {"instanceTypes": types}},
     })
 }
 

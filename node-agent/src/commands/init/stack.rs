@@ -71,13 +71,16 @@ fn groups(found: &Found, names: &Names, settings: &Settings) -> Map<String, Valu
         for (name, protocol) in [("DnsOverTcp", "tcp"), ("DnsOverUdp", "udp")] {
             add(name.into(), rule(protocol, 53, json!({"Fn::GetAtt": ["AgentGroup", "GroupId"]}), "DNS for Solopod"));
         }
-        // EC2 refuses a rule that a group has already.
+        // EC2 refuses a rule that a group has already. This stack's own must stay in it, or an update would remove them.
+        let why = format!("The API server to {}", names.stack);
+        let mut others = group.ip_permissions().to_vec();
+        for pairs in others.iter_mut().flat_map(|it| &mut it.user_id_group_pairs) {
+            pairs.retain(|pair| pair.description() != Some(&why));
+        }
         for port in settings.nodes.iter().map(|node| node.port).chain([NAMESPACE_WEBHOOK_PORT]) {
-            let is_open = |source| {
-                group.ip_permissions().iter().any(|it| admits(it, "tcp", port, std::slice::from_ref(source), &[]))
-            };
+            let is_open = |source| others.iter().any(|it| admits(it, "tcp", port, std::slice::from_ref(source), &[]));
             if let Some(source) = found.cluster_group.as_ref().filter(|source| !is_open(source)) {
-                add(format!("Port{port}Of"), rule("tcp", port, json!(source), "The API server to Solopod"));
+                add(format!("Port{port}Of"), rule("tcp", port, json!(source), &why));
             }
         }
     }
@@ -85,9 +88,10 @@ fn groups(found: &Found, names: &Names, settings: &Settings) -> Map<String, Valu
 }
 
 fn role(found: &Found, settings: &Settings, class: &Value) -> Result<Map<String, Value>> {
-    // So that Spot and stopped pools can be switched on later.
+    // So that Spot, stopped pools and caches can be switched on later.
     let mut widest = class.clone();
     (widest["market"], widest["warmPool"]) = ("Spot".into(), json!({"stopped": 1}));
+    widest["cache"] = json!({"sizeGiB": 1});
     let (statements, _) = iam_policy::statements(settings, &[serde_json::from_value(widest)?], &[], &[])?;
     let (namespace, account) = (&settings.namespace, &settings.release);
     let trust = json!({

@@ -96,7 +96,8 @@ impl Tokens {
     async fn request(&self, subject: &Subject) -> kube::Result<Option<(Bytes, Duration)>> {
         let spec = TokenRequestSpec {
             audiences: subject.key.audience.iter().cloned().collect::<Vec<_>>().into(),
-            expiration_seconds: subject.key.seconds,
+            // Nothing revokes one that is bound to no pod.
+            expiration_seconds: subject.key.seconds.map(|it| if subject.pod_uid.is_some() { it } else { it.min(3600) }),
             bound_object_ref: subject.pod_uid.clone().map(|uid| BoundObjectReference {
                 api_version: Some("v1".into()),
                 kind: Some("Pod".into()),

@@ -17,7 +17,6 @@ pub use namespace::TestNamespace;
 use testkit::ec2::Instance;
 use testkit::registry::Registry;
 use testkit::sandbox::{Output, OwnedSandbox, Sandbox};
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
@@ -65,16 +64,7 @@ impl Cluster {
         const PORT: u16 = 5001;
         let mirrors = serde_json::json!({host: format!("http://{}:{PORT}", testkit::sandbox::EC2.ip())});
         let cluster = Self::with_settings(serde_json::json!({"agent": {"registryMirrors": mirrors}}), flags).await;
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, offered) = (listener.local_addr().unwrap(), cluster.offer(PORT).await.unwrap());
-        tokio::spawn(registry.serve(listener));
-        tokio::spawn(async move {
-            while let Ok((mut near, _)) = offered.accept().await {
-                tokio::spawn(async move {
-                    tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await
-                });
-            }
-        });
+        cluster.offer_registry(PORT, registry).await.unwrap();
         cluster
     }
 

@@ -1,13 +1,13 @@
 //! Owners, modes, times and extended attributes, and the marks that overlayfs reads.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, Metadata, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown, lchown};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags, lgetxattr, lsetxattr, utimensat};
+use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags, futimens, lgetxattr, lsetxattr, utimensat};
 use rustix::io::Errno;
 
 use super::archive::Entry;
@@ -51,6 +51,15 @@ impl Attributes {
         let (user, group, mode) = (found.uid(), found.gid(), found.mode() & 0o7777);
         let modified = Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() };
         Self { user, group, mode, modified, extended: Vec::new() }
+    }
+
+    /// The same for a file that is open, which spares the kernel three walks along its path.
+    pub(super) fn apply_to_open(&self, file: &File, path: &Path) -> io::Result<()> {
+        if !self.extended.is_empty() || fchown(file, Some(self.user), Some(self.group)).is_err() {
+            return self.apply(path, false);
+        }
+        file.set_permissions(Permissions::from_mode(self.mode))?;
+        Ok(futimens(file, &Timestamps { last_access: self.modified, last_modification: self.modified })?)
     }
 
     /// In this order, because a change of owner clears setuid bits and file capabilities.

@@ -5,6 +5,7 @@
 
 mod archive;
 mod attributes;
+mod decompress;
 mod header;
 mod paths;
 mod pax;
@@ -14,7 +15,7 @@ mod sparse;
 mod tests;
 mod tree;
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use archive::Archive;
@@ -41,11 +42,25 @@ impl Default for Limits {
     }
 }
 
-/// Reads `source` to its end. The compression is told from the content, as media types often lie about it.
-pub(super) fn unpack(source: impl Read, root: &Path, limits: Limits) -> io::Result<Unpacked> {
+impl Limits {
+    /// For a layer that may take about this much of the disk, where each file takes a block at least.
+    pub(super) fn within(bytes: u64) -> Self {
+        let usual = Self::default();
+        Self { bytes: bytes.min(usual.bytes), entries: (bytes / 4096).min(usual.entries), ..usual }
+    }
+}
+
+/// Reads `source` to its end.
+pub(super) fn unpack(source: impl Read + Send, root: &Path, limits: Limits) -> io::Result<Unpacked> {
     let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
-    let mut archive =
-        Archive::new(BufReader::with_capacity(BUFFER_BYTES, decompress(&mut source)?), limits.header_bytes);
+    let tree = decompress::beside(&mut source, |archive| write_tree(archive, root, limits))?;
+    // What follows the archive counts towards the digest too.
+    io::copy(&mut source, &mut io::sink())?;
+    tree.finish()
+}
+
+fn write_tree(archive: impl BufRead, root: &Path, limits: Limits) -> io::Result<Tree> {
+    let mut archive = Archive::new(archive, limits.header_bytes);
     let (mut tree, mut count, mut bytes) = (Tree::new(root, limits.dir_bytes)?, 0, 0_u64);
     while let Some(entry) = archive.next_entry()? {
         (count, bytes) = (count + 1, bytes.saturating_add(entry.extents.iter().map(|extent| extent.length).sum()));
@@ -60,20 +75,5 @@ pub(super) fn unpack(source: impl Read, root: &Path, limits: Limits) -> io::Resu
             io::Error::new(error.kind(), format!("{name:?}: {error}"))
         })?;
     }
-    drop(archive);
-    // What follows the archive counts towards the digest too.
-    io::copy(&mut source, &mut io::sink())?;
-    tree.finish()
-}
-
-fn decompress<'a>(source: &'a mut impl BufRead) -> io::Result<Box<dyn Read + 'a>> {
-    let mut magic = Vec::new();
-    source.take(4).read_to_end(&mut magic)?;
-    let whole = Cursor::new(magic.clone()).chain(source);
-    Ok(match magic[..] {
-        [0x1f, 0x8b, 8, _] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        // A frame, or a skippable frame.
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
-        _ => Box::new(whole),
-    })
+    Ok(tree)
 }

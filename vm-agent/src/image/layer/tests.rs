@@ -302,8 +302,9 @@ fn bad_entries_are_refused_by_name() {
 
 #[test]
 fn limits_are_met_before_the_excess_is_read() {
-    let refusal =
-        |source: &mut dyn Read, limits| unpack(source, tempdir().unwrap().path(), limits).unwrap_err().to_string();
+    let refusal = |source: &mut (dyn Read + Send), limits| {
+        unpack(source, tempdir().unwrap().path(), limits).unwrap_err().to_string()
+    };
     for (kind, expected) in [(EntryType::GNULongName, "headers are larger"), (Regular, "unpacks to more")] {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(kind);

@@ -68,8 +68,7 @@ impl Tree {
         match entry.kind {
             Kind::Directory => self.make_dir(&relative, DirOrigin::Described { modified: attributes.modified })?,
             Kind::File | Kind::OldFile | Kind::Sparse => {
-                self.clear(&path)?;
-                self.write_file(&path, entry, content)?;
+                return attributes.apply_to_open(&self.write_file(&path, entry, content)?, &path);
             }
             Kind::Symlink => {
                 self.clear(&path)?;
@@ -169,8 +168,9 @@ impl Tree {
         fs::hard_link(target, path)
     }
 
-    fn write_file(&mut self, path: &Path, entry: &Entry, content: &mut impl Read) -> io::Result<()> {
-        let (mut file, mut position) = (File::create_new(path)?, 0);
+    fn write_file(&mut self, path: &Path, entry: &Entry, content: &mut impl Read) -> io::Result<File> {
+        let mut file = File::create_new(path).or_else(|_| self.clear(path).and_then(|()| File::create_new(path)))?;
+        let mut position = 0;
         for extent in entry.extents.iter().filter(|extent| extent.length > 0) {
             if extent.offset != position {
                 file.seek(SeekFrom::Start(extent.offset))?;
@@ -181,7 +181,7 @@ impl Tree {
             }
             position = extent.offset + extent.length;
         }
-        if position < entry.size { file.set_len(entry.size) } else { Ok(()) }
+        if position < entry.size { file.set_len(entry.size).map(|()| file) } else { Ok(file) }
     }
 
     /// A later entry replaces an earlier one.

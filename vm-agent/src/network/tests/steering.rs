@@ -51,7 +51,8 @@ fn a_host_port_leads_to_its_container_port_unless_the_instance_keeps_it() {
     with_pod(PodSpec { port_mappings, ..spec() }, async |World { instance, pod, vpc, .. }| {
         pod.serve("0.0.0.0:8080", b'p');
         instance.serve(&format!("0.0.0.0:{AGENT_PORT}"), b'i');
-        assert_eq!((vpc.ask("10.0.0.1:80").await, pod.ask("10.0.0.1:80").await), (Ok(b'p'), Ok(b'p')));
+        let mut own = pod.within(TcpSocket::new_v4).connect("10.0.0.1:80".parse().unwrap()).await.unwrap();
+        assert_eq!((vpc.ask("10.0.0.1:80").await, ask(&mut own).await.unwrap()), (Ok(b'p'), b'p'));
         assert_eq!(pod.ask("127.0.0.1:80").await, Err(ErrorKind::ConnectionRefused));
         assert_eq!(vpc.ask("10.0.0.1:9440").await, Ok(b'i'));
     });

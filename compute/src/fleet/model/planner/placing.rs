@@ -22,6 +22,16 @@ impl Snapshot<'_> {
             && self.unavailable.get(&Unavailable::Host(known.host.id.clone())).is_none()
     }
 
+    pub(super) fn room_on_hosts(&self, requirements: &Requirements, zone: &str) -> u32 {
+        let Some(wanted) = &requirements.launch_spec.hosts else { return 0 };
+        let offerings = self.offerings(requirements, &self.load).unwrap_or_default();
+        let room = |known: &KnownHost| {
+            let suited = offerings.iter().filter(|offering| self.suits(known, wanted, offering));
+            suited.filter_map(|offering| known.host.room.get(&offering.instance_type).copied()).max()
+        };
+        self.hosts.iter().filter(|known| known.host.zone == zone && self.is_usable(known)).filter_map(room).sum()
+    }
+
     fn occupy(&mut self, launch: &Launch) {
         *self.load.entry(launch.offering.subnet.clone()).or_default() += launch.count;
         if launch.offering.market == CapacityType::Spot {

@@ -5,22 +5,24 @@ use std::cmp::Reverse;
 use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
-use super::types::{Demand, Snapshot};
+use super::types::{Demand, Snapshot, Stage};
 use crate::class::Requirements;
 use crate::fleet::model::offerings::zone_of;
 
 impl Snapshot<'_> {
-    /// Lower is better: reserved capacity, then instances that wait for them, the Node's zone, and the least load.
+    /// Lower is better: reserved capacity and hosts, then instances that wait for them, the Node's zone, and the least load.
     pub fn rank_zone(&self, demands: &[Demand], zone: &str) -> impl Ord + use<> {
         let is_here = |subnet: &SubnetId| zone_of(self.zones, subnet) == zone;
         let all = || demands.iter().map(|demand| &demand.requirements);
         let here = self.unclaimed.iter().filter(|it| is_here(&it.offering.subnet));
+        let here = here.filter(|it| it.stage != Stage::Stopped || self.insufficient_capacity(&it.offering).is_none());
         let waiting = here.filter(|it| all().any(|wanted| wanted.accepts(&it.spec_hash, &it.offering))).count();
         let reserved = all().flat_map(|it| &it.reservations).filter_map(|id| self.reservations.get(id)?.as_ref());
         let reserved: u32 = reserved.filter(|it| it.zone == zone).map(|it| it.available).sum();
+        let hosted = all().map(|it| self.room_on_hosts(it, zone)).max().unwrap_or(0);
         let is_preferred = all().any(|it| it.preferred_subnets.iter().any(is_here));
         let load: u32 = self.load.iter().filter(|(subnet, _)| is_here(subnet)).map(|(_, count)| count).sum();
-        (Reverse((reserved, waiting, is_preferred)), load)
+        (Reverse((reserved + hosted, waiting, is_preferred)), load)
     }
 
     /// Counts `count` such instances against their budget, or says why they cannot all be had.
