@@ -19,6 +19,7 @@ use crate::class::Requests;
 use crate::class::annotations::CLASS;
 use crate::refusal::{lacks_credentials, refusal};
 
+const AWAIT_INPUTS: Duration = Duration::from_secs(10);
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
 
 /// Gets an instance for a pod that can run, asking again whenever it is edited. Also returns the version that counted.
@@ -100,6 +101,9 @@ async fn await_replacement_turn(entry: &PodEntry) {
 }
 
 async fn await_startable(entry: &PodEntry) {
+    // Or a launch could be made, and billed, a moment before a Secret turns out to be missing.
+    let is_known = entry.until(|desired| !blockers::may_yet_be_found(&desired.spec.pod, &desired.spec.inputs));
+    let _ = tokio::time::timeout(AWAIT_INPUTS, is_known).await;
     let mut shown = None;
     loop {
         let now = |desired: &super::entry::DesiredState| blockers::find(&desired.spec.inputs);

@@ -75,6 +75,25 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              cache:
+                description: Lets pods keep an `emptyDir` from one job to the next, in EBS snapshots.
+                nullable: true
+                properties:
+                  keepFor:
+                    default: 168h
+                    description: How long a snapshot is kept after its pod has succeeded.
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$
+                    type: string
+                  sizeGiB:
+                    description: The size of each pod's cache volume in GiB.
+                    format: uint32
+                    maximum: 16384.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - sizeGiB
+                type: object
               capacityReservations:
                 description: >-
                   Capacity Reservations and Capacity Blocks that are used before any other
@@ -161,6 +180,14 @@ spec:
                 maxItems: 64
                 minItems: 1
                 type: array
+              keepFailedFor:
+                description: >-
+                  How long a failed pod's instance is kept for `node-agent debug`, unless the pod
+                  is deleted or another needs the room.
+                minLength: 2
+                nullable: true
+                pattern: ^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$
+                type: string
               keyPair:
                 description: The name of an EC2 key pair.
                 nullable: true
@@ -274,6 +301,12 @@ spec:
                   - namespaces
                   type: object
                 type: array
+              placementGroup:
+                description: The name of a placement group that the instances are launched into.
+                maxLength: 255
+                minLength: 1
+                nullable: true
+                type: string
               rootVolume:
                 description: The root volume, where the image's own will not do.
                 nullable: true
@@ -327,6 +360,14 @@ spec:
                   type: string
                 maxItems: 10
                 type: array
+              startTogetherTimeout:
+                description: |-
+                  How long pods that start together may hold instances, or room for them, while they lack some. The default is
+                  twice `bootTimeout`.
+                minLength: 2
+                nullable: true
+                pattern: ^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$
+                type: string
               tags:
                 additionalProperties:
                   type: string
@@ -345,6 +386,7 @@ spec:
                   maxAge: 24h
                   nodes:
                   - "*"
+                  recentImages: 3
                   running: 0
                   stopped: 0
                 description: Instances that are kept ready for pods.
@@ -372,6 +414,15 @@ spec:
                     items:
                       type: string
                     type: array
+                  recentImages:
+                    default: 3
+                    description: >-
+                      Running members also fetch this many of the images that the class's pods have
+                      used last.
+                    format: uint32
+                    maximum: 20.0
+                    minimum: 0.0
+                    type: integer
                   running:
                     default: 0
                     description: How many are kept running.

@@ -9,6 +9,7 @@ mod scale;
 mod single;
 mod spread;
 pub mod trunk_restart;
+mod vm_boot;
 mod workload;
 
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Benchmark {
     Pull,
     /// An edit of a large ConfigMap that 150 pods mount
     ConfigMap,
+    /// From the network to the agent, in a virtual machine
+    VmBoot,
     /// A standby's takeover
     Failover,
     /// 1,000 cold pods under EC2's throttles
@@ -65,6 +68,7 @@ pub async fn main() -> Result<ExitCode> {
             Benchmark::Single => single::compare(&mut report).await,
             Benchmark::Pull => pull::compare(&mut report).await,
             Benchmark::ConfigMap => config_map::edit(&mut report).await,
+            Benchmark::VmBoot => vm_boot::compare(&mut report).await,
             Benchmark::Failover => scale::failover(&mut report).await,
             Benchmark::Burst => scale::burst(&mut report).await,
             Benchmark::Idle => scale::idle(&mut report, cli.pods).await,

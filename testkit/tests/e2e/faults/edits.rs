@@ -38,7 +38,8 @@ async fn a_pod_runs_on_when_its_cluster_node_and_port_change_and_its_ca_is_delet
 
     let is_cordoned = async || (node(&space, "solopod").await["spec"]["unschedulable"] == true).then_some(());
     space.eventually("the old Node to be cordoned", is_cordoned).await;
-    assert_eq!(space.start("new", steady()).await["spec"]["nodeName"], "renamed");
+    let new = space.start("new", steady()).await;
+    assert_eq!(provider_core::node_group(new["spec"]["nodeName"].as_str().unwrap()), "renamed");
     assert_undisturbed(&space, &old).await;
     assert_eq!(secrets.get("solopod-ca").await.unwrap().data, ca);
     assert!(node_agent(&cluster, &["status"]).await.stdout.contains("yes, draining"));

@@ -190,7 +190,7 @@ fn compression_is_told_from_the_content_and_the_source_is_drained() {
     let padded = [plain.clone(), vec![0; 1 << 20]].concat();
     for packed in [gzip(&plain), members, zstd::encode_all(&plain[..], 1).unwrap(), padded] {
         let (root, mut source) = (tempdir().unwrap(), &packed[..]);
-        unpack(&mut source, root.path(), Limits::default()).unwrap();
+        unpack(Read::by_ref(&mut source), root.path(), Limits::default()).unwrap();
         assert_eq!((fs::read(root.path().join("a")).unwrap(), source.len()), (b"text".to_vec(), 0));
     }
 }
