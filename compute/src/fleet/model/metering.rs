@@ -293,6 +293,11 @@ impl Model {
         self.instances.mark_all_changed();
     }
 
+    pub fn end_abandoned(&mut self, record: Record, seen: &Instance) {
+        self.ledger.open(seen.id.as_str(), || record);
+        self.meter_end(seen);
+    }
+
     pub fn has_record(&self, id: &str) -> bool {
         self.ledger.get(id).is_some()
     }

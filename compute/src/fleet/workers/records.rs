@@ -1,5 +1,6 @@
 //! Reads what earlier leaders recorded, and writes each change of the ledger to the archive.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::context::{Context, RETRY};
 use crate::archive::{Journal, LogArchive};
+use crate::cost::Record;
+use crate::fleet::controller::Controller;
 use crate::fleet::model::Model;
 
 /// Each write is a file, and in S3 a paid request.
@@ -28,7 +31,11 @@ pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration)
         }
         backoff.wait().await;
     };
-    context.controller.update(|model| model.records_read(journal.records().clone()));
+    let stored = match journal.last_write() {
+        Some(_) => journal.records().clone(),
+        None => under_earlier_name(&context, &archive).await,
+    };
+    context.controller.update(|model| model.records_read(stored));
     let last_write = journal.last_write().unwrap_or_default();
     tokio::join!(close_inherited(&context, last_write), write(&context, &archive, journal, keep_for));
 }
@@ -58,12 +65,27 @@ async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, ke
     }
 }
 
-/// Ends the records of instances that went while no controller ran.
-async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: Timestamp) {
+async fn await_sync(controller: &Controller) {
     let mut changes = controller.watch_all_pods();
     while !controller.read(Model::is_synced) {
         let _ = changes.changed().await;
     }
+}
+
+/// A release with no journal may have been renamed, and its instances have a past in another.
+async fn under_earlier_name(Context { controller, .. }: &Context, archive: &LogArchive) -> BTreeMap<String, Record> {
+    let mut open = archive.records(controller.now()).await.unwrap_or_default();
+    open.retain(|record| record.ended_at.is_none());
+    if !open.is_empty() {
+        await_sync(controller).await;
+    }
+    controller.read(|model| open.retain(|record| model.has_record(&record.id)));
+    open.into_iter().map(|record| (record.id.clone(), record)).collect()
+}
+
+/// Ends the records of instances that went while no controller ran.
+async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: Timestamp) {
+    await_sync(controller).await;
     while let ids = controller.read(Model::inherited_instances)
         && !ids.is_empty()
     {
@@ -82,12 +104,10 @@ async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &Lo
     controller.read(|model| others.retain(|record| record.ended_at.is_none() && !model.has_record(&record.id)));
     let ids = Vec::from_iter(others.iter().filter_map(|record| record.id.parse().ok()));
     let seen = ec2.instances_by_id(&ids).await.ok()?;
-    let ended = others.into_iter().filter_map(|mut record| {
+    let ended = others.into_iter().filter_map(|record| {
         let seen = seen.get(&record.id.parse().ok()?).filter(|seen| seen.state.is_final())?;
-        record.end(seen.ended_at.unwrap_or(controller.now()));
-        Some((record.id.clone(), record))
+        Some((record, seen))
     });
-    let ended = ended.collect();
-    controller.update(|model| model.records_read(ended));
+    controller.update(|model| ended.for_each(|(record, seen)| model.end_abandoned(record, seen)));
     Some(())
 }
