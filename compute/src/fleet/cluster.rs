@@ -12,7 +12,8 @@ use provider_core::{BoxError, Change, InstanceId, PodUid, Watch, field_selector,
 
 use crate::class::{Classes, GroupKey, InstanceClass, InstanceClassStatus, annotations};
 
-const PAGE_SIZE: u32 = 500;
+/// A parsed pod takes some 35 KiB.
+const PAGE_SIZE: u32 = 200;
 
 /// What the fleet needs from Kubernetes.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock)]

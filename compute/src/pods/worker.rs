@@ -134,9 +134,10 @@ impl PodWorker {
     }
 
     async fn run_on_instance(&mut self) -> Outcome {
-        let (pod, entry) = (self.entry.pod(), self.entry.clone());
-        let mut allocatable = None;
-        let connection = match placement::binding(&pod, &self.ended) {
+        let (entry, mut allocatable) = (self.entry.clone(), None);
+        // A statement of its own, or this version of the pod would be held for as long as the instance.
+        let binding = placement::binding(&entry.pod(), &self.ended);
+        let connection = match binding {
             Binding::Bound(id) => match self.adopt(&id).boxed().await {
                 Ok(instance) => AgentConnection::adopted(entry.clone(), instance),
                 Err(_) if is_terminal(&entry.pod()) => return Outcome::Finished,

@@ -27,7 +27,7 @@ pub async fn edit(report: &mut Report) -> Result<()> {
     let mut space = Workspace::create(&client).await?;
     let maps = Api::<ConfigMap>::namespaced(client, &space.namespace);
     let fill = async |letter: &str| {
-        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"file": letter.repeat(BYTES)}});
+        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "large"}, "data": {"file": letter.repeat(BYTES)}});
         maps.patch("large", &PatchParams::apply("bench"), &Patch::Apply(map)).await
     };
     fill("a").await?;

@@ -33,6 +33,7 @@ where
     K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
 {
     (object["apiVersion"], object["kind"]) = (json!(K::api_version(&())), json!(K::kind(&())));
+    object["metadata"]["name"] = json!(name);
     Api::<K>::namespaced(client.clone(), namespace)
         .patch(name, &PatchParams::apply("bench"), &Patch::Apply(object))
         .await?;

@@ -6,13 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::report::Report;
-use super::workload::{Workspace, idle_pod};
+use super::workload::{Workspace, cordon_virtual_nodes, idle_pod};
 use super::{finish, processes, start_sandbox_with};
 use crate::registry::{Image, Layer, Link, Registry};
 use crate::sandbox::{EC2, OwnedSandbox};
@@ -44,7 +42,7 @@ pub async fn compare(report: &mut Report) -> Result<()> {
         finish(sandbox)?;
 
         let (sandbox, mut space) = start(&registry, &["--kubelet"]).await?;
-        Api::<Node>::all(sandbox.client().await?).cordon("solopod").await?;
+        cordon_virtual_nodes(&sandbox.client().await?).await?;
         space.start("pulls-the-pause-image").await?;
         let (theirs, _) = time(&mut space, "first", &image).await?;
         finish(sandbox)?;

@@ -5,8 +5,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Api, Client};
+use k8s_openapi::api::core::v1::Pod;
+use kube::Client;
 use provider_core::pod::recorded_placement;
 use rand::Rng;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -15,7 +15,7 @@ use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
 use super::report::{Report, quantile};
-use super::workload::Workspace;
+use super::workload::{Workspace, cordon_virtual_nodes};
 use super::{finish, processes, start_sandbox};
 use crate::sandbox::KUBELET_NODE;
 use crate::tools::{self, Scratch};
@@ -64,7 +64,7 @@ pub async fn compare(report: &mut Report) -> Result<()> {
 async fn measure_kubelet() -> Result<Figures> {
     let sandbox = start_sandbox(&["--kubelet"]).await?;
     let client = sandbox.client().await?;
-    Api::<Node>::all(client.clone()).cordon("solopod").await?;
+    cordon_virtual_nodes(&client).await?;
     let memory = async |_: &Pod| {
         let listing = sandbox.exec(KUBELET_NODE, &["sh", "-c", processes::SCRIPT]).await?.stdout;
         Ok(processes::total(&listing, &NODE_PROGRAMS)?.resident_mib)

@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Result};
 use futures::stream::{BoxStream, StreamExt};
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::runtime::wait::await_condition;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::{Duration, timeout};
 
 use crate::control_plane;
-use crate::sandbox::BUSYBOX;
+use crate::sandbox::{BUSYBOX, KUBELET_NODE};
 
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -26,6 +26,17 @@ pub fn idle_pod(name: &str, node: Option<&str>) -> Result<Pod> {
 pub fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// Leaves the scheduler only the real kubelet.
+pub async fn cordon_virtual_nodes(client: &Client) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    for name in nodes.list_metadata(&Default::default()).await?.iter().map(ResourceExt::name_any) {
+        if name != KUBELET_NODE {
+            nodes.cordon(&name).await?;
+        }
+    }
+    Ok(())
 }
 
 /// A new namespace, and a watch on its pods that has begun.

@@ -1,6 +1,7 @@
+use std::num::NonZeroU64;
 use std::time::Duration;
 
-use testkit::registry::{Image, Registry};
+use testkit::registry::{Image, Link, Registry};
 use vm_agent_proto::v1;
 
 use crate::machine::{Machine, contents};
@@ -57,4 +58,31 @@ async fn a_tag_that_has_moved_is_never_served_as_it_was() {
     push(&registry, &machine, "app", &["base", "third"]);
     assert_eq!(contents(&machine.store.ensure(&machine.image("app:1")).await.unwrap(), "says"), ["base", "third"]);
     assert_eq!(layers(&machine), ["base", "third"]);
+}
+
+#[tokio::test]
+async fn a_pod_does_not_wait_behind_the_image_that_it_replaces() {
+    let (registry, machine) = start().await;
+    registry.set_link(Link { bytes_per_second: NonZeroU64::new(1), ..Link::default() });
+    machine.store.prefetch(vec![push(&registry, &machine, "app", &["a", "b", "c", "d", "e", "f", "g"])]);
+    // Its configuration, and as many layers as are ever fetched at once.
+    while registry.downloads("app") < 7 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    registry.set_link(Link::default());
+    push(&registry, &machine, "app", &["new"]);
+    let pulled = tokio::time::timeout(Duration::from_secs(20), machine.store.ensure(&machine.image("app:1"))).await;
+    assert_eq!(contents(&pulled.unwrap().unwrap(), "says"), ["new"]);
+    assert_eq!(layers(&machine), ["new"]);
+}
+
+#[tokio::test]
+async fn a_pod_whose_image_is_there_has_no_use_for_a_newer_one() {
+    let (registry, machine) = start().await;
+    let old = push(&registry, &machine, "app", &["base", "old"]);
+    machine.store.ensure(&old).await.unwrap();
+    machine.store.prefetch(vec![push(&registry, &machine, "app", &["base", "new"])]);
+    until_layers_are(&machine, &["base", "new", "old"]).await;
+    machine.store.keep_prefetched([&old].into_iter());
+    assert_eq!(layers(&machine), ["base", "old"]);
 }

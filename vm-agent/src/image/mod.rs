@@ -21,7 +21,6 @@ use std::sync::Arc;
 
 use image_reference::Reference;
 use rustls::pki_types::CertificateDer;
-use tokio::sync::watch;
 use vm_agent_proto::v1::{self, PullPolicy};
 
 use disk::Disk;
@@ -53,7 +52,6 @@ pub struct ImageStore {
     puller: Arc<Puller>,
     /// Holds a pull's result for those who queued behind it.
     pulls: Arc<KeyedMutex<Option<Arc<LocalImage>>>>,
-    to_prefetch: watch::Sender<Vec<(Reference, v1::Image)>>,
 }
 
 impl ImageStore {
@@ -64,7 +62,7 @@ impl ImageStore {
     pub fn open(dir: &Path, Registries { mirrors, trusted }: Registries) -> io::Result<Self> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let puller = Puller::new(Disk::open(dir, &boot)?, mirrors, Transport::trusting(trusted));
-        Ok(Self { puller: Arc::new(puller), pulls: Arc::default(), to_prefetch: watch::Sender::default() })
+        Ok(Self { puller: Arc::new(puller), pulls: Arc::default() })
     }
 
     /// The image, if it is on disk and its pull policy allows using that. `None` calls for [`Self::pull`].
@@ -114,18 +112,19 @@ impl ImageStore {
     /// Fetches the layers of these images in the background, as far as the disk has room, in place of those named
     /// before. Each must be named by its digest. That makes none of them [present](Self::present).
     pub fn prefetch(&self, images: Vec<v1::Image>) {
-        self.to_prefetch.send_replace(images.into_iter().filter_map(|it| Some((parse(&it).ok()?, it))).collect());
-        if self.to_prefetch.is_closed() {
-            tokio::spawn(prefetch::run(self.puller.clone(), self.to_prefetch.subscribe()));
+        let wanted = &self.puller.prefetched.wanted;
+        wanted.send_replace(images.into_iter().filter_map(|it| Some((parse(&it).ok()?, it))).collect());
+        if wanted.is_closed() {
+            tokio::spawn(prefetch::run(Arc::downgrade(&self.puller), wanted.subscribe()));
         }
     }
 
-    /// Gives up what was prefetched from other repositories than those of these images.
+    /// Gives up what was prefetched, apart from the repositories from which these images have yet to be pulled.
     pub fn keep_prefetched<'a>(&self, images: impl Iterator<Item = &'a v1::Image>) {
-        let wanted: Vec<_> = images.filter_map(|image| parse(image).ok()).collect();
-        let is_wanted = |image: &Reference| wanted.iter().any(|own| prefetch::is_same_repository(own, image));
-        self.to_prefetch.send_if_modified(|all| all.extract_if(.., |(image, _)| !is_wanted(image)).count() > 0);
-        prefetch::warn(self.puller.prefetched.discard(&self.puller.disk, |image| !is_wanted(image)));
+        let missing = images.filter(|image| matches!(self.present(image), Ok(None)));
+        let missing: Vec<_> = missing.filter_map(|image| parse(image).ok()).collect();
+        let is_needless = |image: &Reference| !missing.iter().any(|own| prefetch::is_same_repository(own, image));
+        prefetch::warn(self.puller.prefetched.give_up(&self.puller.disk, is_needless));
     }
 
     async fn fetch(&self, image: &v1::Image) -> Result<Arc<LocalImage>, ImageError> {
@@ -136,8 +135,6 @@ impl ImageStore {
         }
         let pulled = pull::pull(&self.puller, &reference, image, Purpose::Use).await;
         let pulled = pulled.map_err(|source| Failure::Pull { reference: reference.to_string(), source })?;
-        let is_settled = |(image, _): &mut (Reference, _)| prefetch::is_same_repository(image, &reference);
-        self.to_prefetch.send_if_modified(|all| all.extract_if(.., is_settled).count() > 0);
         Ok(outcome.insert(Arc::new(pulled)).clone())
     }
 

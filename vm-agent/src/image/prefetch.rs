@@ -1,8 +1,8 @@
 //! Layers that a pool's member fetches in case its pod wants them. They give way to whatever that pod needs.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::Weak;
 use std::{fs, io};
 
 use futures::FutureExt;
@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use vm_agent_proto::v1::Image;
 
 use super::digest::sha256;
-use super::disk::{Disk, LayerKey};
+use super::disk::{Disk, LayerKey, StagingDir};
 use super::pull::{Puller, Purpose, pull};
 use crate::error_chain::error_chain;
 use crate::files::{ignore_missing, replace};
@@ -32,6 +32,8 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct Prefetched {
+    /// What [`run`] should fetch.
+    pub wanted: watch::Sender<Vec<(Reference, Image)>>,
     /// The layers of every real pull since the agent started, as those that are under way have no record yet.
     in_use: Mutex<HashSet<LayerKey>>,
 }
@@ -47,18 +49,31 @@ impl Prefetched {
         }
         let entry = Entry { reference: image.to_string(), layers: layers.to_vec() };
         let _in_use = self.in_use.lock();
-        replace(&disk.prefetched_dir().join(sha256(entry.reference.as_bytes()).hex()), &serde_json::to_vec(&entry)?)?;
+        replace(&entry_path(disk, image), &serde_json::to_vec(&entry)?)?;
         Ok(room)
     }
 
-    /// Now that it is known which layers of the repository are needed, its others go.
+    /// Puts a layer in place, unless its image was given up meanwhile: then those below it may be gone.
+    pub fn commit(&self, disk: &Disk, image: &Reference, staging: StagingDir, layer: &Path) -> io::Result<()> {
+        let _in_use = self.in_use.lock();
+        fs::metadata(entry_path(disk, image))?;
+        staging.commit(layer)
+    }
+
+    /// Now that it is known which image of the repository is needed, its others go.
     pub fn take_into_use(&self, disk: &Disk, image: &Reference, layers: &[LayerKey]) -> io::Result<()> {
         self.in_use.lock().extend(layers.iter().cloned());
-        self.discard(disk, |own| is_same_repository(own, image))
+        self.give_up(disk, |own| is_same_repository(own, image) && own != image)
+    }
+
+    /// Stops fetching these images, and discards them.
+    pub fn give_up(&self, disk: &Disk, goes: impl Fn(&Reference) -> bool) -> io::Result<()> {
+        self.wanted.send_if_modified(|all| all.extract_if(.., |(image, _)| goes(image)).count() > 0);
+        self.discard(disk, goes)
     }
 
     /// Removes these images' layers, apart from those that another image has.
-    pub fn discard(&self, disk: &Disk, goes: impl Fn(&Reference) -> bool) -> io::Result<()> {
+    fn discard(&self, disk: &Disk, goes: impl Fn(&Reference) -> bool) -> io::Result<()> {
         let in_use = self.in_use.lock();
         let read = |file: fs::DirEntry| Some((file.path(), serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?));
         let entries = fs::read_dir(disk.prefetched_dir())?.flatten().filter_map(read);
@@ -78,6 +93,10 @@ impl Prefetched {
     }
 }
 
+fn entry_path(disk: &Disk, image: &Reference) -> PathBuf {
+    disk.prefetched_dir().join(sha256(image.to_string().as_bytes()).hex())
+}
+
 pub(super) fn is_same_repository(one: &Reference, other: &Reference) -> bool {
     (&one.host, &one.repository) == (&other.host, &other.repository)
 }
@@ -89,28 +108,24 @@ pub(super) fn share(room: u64, layer_bytes: u64, image_bytes: u64, layers: usize
 }
 
 /// Tries each wanted image once, one at a time and the first first.
-pub(super) async fn run(puller: Arc<Puller>, mut wanted: watch::Receiver<Vec<(Reference, Image)>>) {
+pub(super) async fn run(puller: Weak<Puller>, mut wanted: watch::Receiver<Vec<(Reference, Image)>>) {
     let mut tried = Vec::new();
-    loop {
+    while let Some(puller) = puller.upgrade() {
         let all = wanted.borrow_and_update().clone();
         let is_in = |all: &[(Reference, Image)], image: &Reference| all.iter().any(|(own, _)| own == image);
         tried.retain(|image| is_in(&all, image));
         let Some((reference, image)) = all.iter().find(|(reference, _)| !tried.contains(reference)) else {
             // Only now, so that a new tag takes over the layers that it shares with the old one.
             warn(puller.prefetched.discard(&puller.disk, |image| !is_in(&all, image)));
-            match wanted.changed().await {
-                Ok(()) => continue,
-                Err(_) => return,
-            }
+            drop(puller);
+            wanted.changed().await.ok();
+            continue;
         };
         let is_needless = |image: &Reference| !all.iter().any(|(own, _)| is_same_repository(own, image));
         warn(puller.prefetched.discard(&puller.disk, is_needless));
         let pulled = tokio::select! {
             pulled = pull(&puller, reference, image, Purpose::Prefetch) => pulled,
-            is_open = wanted.wait_for(|all| !is_in(all, reference)).map(|it| it.is_ok()) => match is_open {
-                true => continue,
-                false => return,
-            },
+            () = wanted.wait_for(|all| !is_in(all, reference)).map(drop) => continue,
         };
         if let Err(error) = pulled {
             tracing::info!(error = error_chain(&error), "cannot prefetch {reference}");

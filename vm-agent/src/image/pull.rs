@@ -132,7 +132,10 @@ async fn pull_from(
     };
     let pinned = reference.pinned(digest);
     let record = match puller.disk.record(&pinned) {
-        Some(record) => record,
+        Some(record) => {
+            make_room(puller, &pinned, &record.layers, record.size, purpose)?;
+            record
+        }
         None => {
             let body = match body {
                 Some(body) => body,
@@ -142,12 +145,9 @@ async fn pull_from(
             let config = async { manifest::parse_config(&source.config(&manifest.config).await?) };
             let size = size_of_all(&manifest.layers);
             let keys = LayerKey::chain(manifest.layers.iter().map(|layer| &layer.digest));
-            let room = match purpose {
-                Purpose::Use => puller.prefetched.take_into_use(&puller.disk, reference, &keys).map(|()| None),
-                Purpose::Prefetch => puller.prefetched.begin(&puller.disk, &pinned, &keys, size).map(Some),
-            };
-            let room = room.map_err(PullError::Disk)?;
-            let fetched = tokio::try_join!(config, fetch_layers(puller, source, &manifest.layers, keys, room));
+            let room = make_room(puller, &pinned, &keys, size, purpose)?;
+            let layers = fetch_layers(puller, source, &pinned, &manifest.layers, keys, room);
+            let fetched = tokio::try_join!(config, layers);
             let (config, layers) = fetched.map_err(|error| error.in_image_of(size))?;
             Record { id: pinned.to_string(), layers, config, size }
         }
@@ -156,6 +156,21 @@ async fn pull_from(
         Purpose::Use => puller.disk.save(reference, record).map_err(PullError::Disk),
         Purpose::Prefetch => Ok(puller.disk.describe(reference, record)),
     }
+}
+
+/// Returns how many bytes a prefetch may take. A pod's image has no such limit.
+fn make_room(
+    puller: &Puller,
+    pinned: &Reference,
+    layers: &[LayerKey],
+    size: u64,
+    purpose: Purpose,
+) -> Result<Option<u64>, PullError> {
+    let room = match purpose {
+        Purpose::Use => puller.prefetched.take_into_use(&puller.disk, pinned, layers).map(|()| None),
+        Purpose::Prefetch => puller.prefetched.begin(&puller.disk, pinned, layers, size).map(Some),
+    };
+    room.map_err(PullError::Disk)
 }
 
 /// Follows indexes to the manifest for this machine.
@@ -180,6 +195,7 @@ struct Staged {
 async fn fetch_layers(
     puller: &Arc<Puller>,
     source: &Source<'_>,
+    pinned: &Reference,
     layers: &[Descriptor],
     keys: Vec<LayerKey>,
     room: Option<u64>,
@@ -196,11 +212,14 @@ async fn fetch_layers(
     for key in &keys {
         let dir = puller.disk.layer(key);
         if let Some(Some(staged)) = TryStreamExt::try_next(&mut stages).await? {
-            let (lower, dir) = (lower.clone(), dir.clone());
+            let (puller, pinned, lower, dir) = (puller.clone(), pinned.clone(), lower.clone(), dir.clone());
             let commit = move || {
                 let Staged { staging, unpacked, _guard } = staged;
                 unpacked.inherit(&lower)?;
-                staging.commit(&dir)
+                match room {
+                    Some(_) => puller.prefetched.commit(&puller.disk, &pinned, staging, &dir),
+                    None => staging.commit(&dir),
+                }
             };
             blocking(commit).await.map_err(PullError::Disk)?;
         }

@@ -150,7 +150,11 @@ impl v1::agent_server::Agent for Service {
     async fn apply(&self, request: Request<v1::PodSpec>) -> Reply<Empty> {
         let spec = request.into_inner();
         if let Some(store) = self.host.images.as_ref().filter(|_| self.supervisor.view().spec.generation == 0) {
-            store.keep_prefetched(spec.containers.iter().flat_map(|container| &container.image));
+            let of_volumes = spec.volumes.iter().filter_map(|volume| match &volume.source {
+                Some(v1::volume::Source::Image(image)) => Some(image),
+                _ => None,
+            });
+            store.keep_prefetched(spec.containers.iter().flat_map(|container| &container.image).chain(of_volumes));
         }
         self.ask(supervisor::Request::Apply(Box::new(spec))).await
     }

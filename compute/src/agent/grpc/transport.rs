@@ -76,7 +76,8 @@ impl Transport {
         if let Some(sender) = line.sender.as_ref().filter(|sender| !sender.is_closed()) {
             return Ok(sender.clone());
         }
-        let stream = (line.connect)().await?;
+        // Boxed, as each of the tasks that hyper starts for a connection has room for its stream.
+        let stream = Box::new((line.connect)().await?);
         let (sender, connection) = line.traffic.settings().handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         Ok(line.sender.insert(sender).clone())

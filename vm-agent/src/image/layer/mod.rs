@@ -29,6 +29,8 @@ use super::error::{excerpt, invalid};
 pub(super) struct Limits {
     /// The content of its files, after decompression.
     bytes: u64,
+    /// What each entry counts towards that, beside its content.
+    bytes_per_entry: u64,
     entries: u64,
     /// One entry's headers, with its long names and extended attributes, which are read into memory.
     header_bytes: u64,
@@ -38,15 +40,15 @@ pub(super) struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { bytes: 256 << 30, entries: 4_000_000, header_bytes: 1 << 20, dir_bytes: 64 << 20 }
+        Self { bytes: 256 << 30, bytes_per_entry: 0, entries: 4_000_000, header_bytes: 1 << 20, dir_bytes: 64 << 20 }
     }
 }
 
 impl Limits {
-    /// For a layer that may take about this much of the disk, where each file takes a block at least.
+    /// For a layer that may take about this much of the disk, where each file may waste a block.
     pub(super) fn within(bytes: u64) -> Self {
         let usual = Self::default();
-        Self { bytes: bytes.min(usual.bytes), entries: (bytes / 4096).min(usual.entries), ..usual }
+        Self { bytes: bytes.min(usual.bytes), bytes_per_entry: 4096, ..usual }
     }
 }
 
@@ -63,7 +65,8 @@ fn write_tree(archive: impl BufRead, root: &Path, limits: Limits) -> io::Result<
     let mut archive = Archive::new(archive, limits.header_bytes);
     let (mut tree, mut count, mut bytes) = (Tree::new(root, limits.dir_bytes)?, 0, 0_u64);
     while let Some(entry) = archive.next_entry()? {
-        (count, bytes) = (count + 1, bytes.saturating_add(entry.extents.iter().map(|extent| extent.length).sum()));
+        let content: u64 = entry.extents.iter().map(|extent| extent.length).sum();
+        (count, bytes) = (count + 1, bytes.saturating_add(content).saturating_add(limits.bytes_per_entry));
         if count > limits.entries {
             return Err(invalid(format!("it has more than the limit of {} entries", limits.entries)));
         }

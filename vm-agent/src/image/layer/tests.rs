@@ -315,6 +315,7 @@ fn limits_are_met_before_the_excess_is_read() {
     }
     let two = Archive::new().add(Directory, "a", "").add(Regular, "a/b", "text").bytes();
     assert!(refusal(&mut &two[..], Limits { entries: 1, ..Limits::default() }).contains("limit of 1 entries"));
+    assert!(refusal(&mut &two[..], Limits::within(8191)).contains("limit of 8191 bytes"));
     assert!(refusal(&mut &two[..], Limits { dir_bytes: 1, ..Limits::default() }).contains("too many directories"));
     assert!(refusal(&mut &two[..1026], Limits::default()).contains("ends within the file"));
 }
