@@ -105,12 +105,9 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     let (sandbox, dir) = (Sandbox::clone(&owned), files.dir());
     let (_moto, s3) = start_moto(dir).await.unwrap();
     let node_agent = async |arguments: &[&str]| {
-        let mut command = sandbox.command("node-agent");
-        command
-            .args(arguments)
-            .args(["--namespace", NAMESPACE, "--release", NAME])
-            .current_dir(dir)
-            .env_remove("SOLOPOD_CONFIG");
+        let mut command = sandbox.command("env");
+        command.args(["-u", "SOLOPOD_CONFIG", "node-agent"]).args(arguments);
+        command.args(["--namespace", NAMESPACE, "--release", NAME]).current_dir(dir);
         command.env("AWS_ENDPOINT_URL_S3", format!("http://{s3}")).env("AWS_ALLOW_HTTP", "true");
         let output = tokio::process::Command::from(command).output().await.unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -164,7 +161,7 @@ async fn the_files_from_init_and_the_image_give_a_working_installation() {
     assert!(said.contains("warnings: 0, failed: 0") && said.contains("launch: archived logs"), "{said}");
     let controller = release.kubectl(&["get", "pods", "--output=jsonpath={.items[0].status.podIP}"]).await;
     let script = format!(
-        "nslookup kubernetes.default.svc.cluster.local >/dev/null && ! nc -w 2 {controller} 9090 </dev/null && echo kept out"
+        "nslookup kubernetes.default.svc.cluster.local >/dev/null && ! nc -w 2 {controller} 9090 </dev/null 2>/dev/null && echo kept out"
     );
     let spec = json!({"spec": {"runtimeClassName": "solopod"}}).to_string();
     let run =

@@ -51,12 +51,15 @@ async fn pods_pools_branches_and_logs_of_the_last_release_are_taken_over() {
     let pools = json!({"spec": {"warmPool": {"running": 1, "stopped": 1}}}).to_string();
     space.apply(policy(GROUP_WEB)).await;
     let finishing = spec("echo before; until test -e /tmp/go; do sleep 0.1; done; echo after");
-    let (guarded, running, finishing, _) = tokio::join!(
+    // The sandbox has two CAs, as EKS has, so only today's kubelet API can be asked for a log.
+    space.apply(pods::pod("done", spec("echo kept"))).await;
+    let (guarded, running, finishing, done) = tokio::join!(
         space.start("guarded", steady()),
         space.start("running", steady()),
         space.start("finishing", finishing),
-        space.output("done", spec("echo kept"))
+        space.ended("done", "Succeeded")
     );
+    space.terminated(&instance(&done)).await;
     let ordinary = json!({"containers": [pods::container("main", IDLE)]});
     space.apply(pods::with(pods::pod("web", ordinary), json!({"metadata": {"labels": {"app": "web"}}}))).await;
     let annotation = |pod: &Value| pod["metadata"]["annotations"][POD_ENI_ANNOTATION].clone();

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::space;
 use crate::harness::pods::{IDLE, condition, instance, pod};
-use crate::volumes::{bind, claim, grow, mebibytes_at_data, mounting, volume_of};
+use crate::volumes::{bind, claim, mounting, volume_of};
 
 /// The instance is its own server, as the sandbox has no other.
 const NFS_SERVER: &str = "mkdir -p /srv/share; mount -t tmpfs share /srv/share; mkdir /srv/share/a /srv/share/b
@@ -13,7 +13,7 @@ const NFS_SERVER: &str = "mkdir -p /srv/share; mount -t tmpfs share /srv/share; 
 
 #[tokio::test]
 #[ignore = "make test-vm"]
-async fn an_nvme_device_is_found_by_its_serial_and_grows_and_nfs_is_mounted() {
+async fn an_nvme_device_is_found_by_its_serial_and_nfs_is_mounted() {
     let space = space().await;
     space.apply(claim("data", json!({}))).await;
     let attributes = json!({"encryptInTransit": "false", "mounttargetip": "127.0.0.1"});
@@ -42,7 +42,4 @@ async fn an_nvme_device_is_found_by_its_serial_and_grows_and_nfs_is_mounted() {
     let script = "cat /nfs/file; touch /nfs/new 2>/dev/null || echo refused; echo written >/efs/file";
     assert_eq!(space.exec("p", script).await, "served\nrefused\n");
     assert_eq!(space.on_machine(&id, "cat /srv/share/b/file").await, "written\n");
-
-    grow(&space, "data", "2Gi").await;
-    assert!(mebibytes_at_data(&space, "p").await > 1900);
 }

@@ -63,14 +63,14 @@ pub async fn volume_of(space: &TestNamespace, claim: &str) -> Volume {
     space.sandbox.snapshot().await.unwrap().volumes[&id].clone()
 }
 
-pub async fn grow(space: &TestNamespace, claim: &str, size: &str) {
+async fn grow(space: &TestNamespace, claim: &str, size: &str) {
     let patch = json!({"spec": {"resources": {"requests": {"storage": size}}}}).to_string();
     space.kubectl(&["patch", "pvc", claim, "--patch", &patch]).await;
     let has_grown = |it: &Value| it["status"]["capacity"]["storage"] == size && it["status"]["conditions"].is_null();
     space.until("v1", "PersistentVolumeClaim", claim, "grow", has_grown).await;
 }
 
-pub async fn mebibytes_at_data(space: &TestNamespace, pod: &str) -> u64 {
+async fn mebibytes_at_data(space: &TestNamespace, pod: &str) -> u64 {
     space.exec(pod, "df -Pm /data | awk 'NR == 2 { print $2 }'").await.trim().parse().unwrap()
 }
 

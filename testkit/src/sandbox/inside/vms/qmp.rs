@@ -23,7 +23,8 @@ pub async fn press_power_button(monitor: &Path) -> Result<()> {
     call(&mut open_monitor(monitor).await?, "system_powerdown", json!({})).await.map(drop)
 }
 
-/// Plugs in an NVMe controller with the serial that EBS would give it, or tells it of the file's new size.
+/// Plugs in an NVMe controller with the serial that EBS would give it. One that is there keeps its size, as QEMU's
+/// controller does not follow its drive's.
 pub async fn attach_volume(monitor: &Path, id: &str, file: &Path, bytes: u64) -> Result<()> {
     let connect = async {
         loop {
