@@ -110,6 +110,13 @@ impl Ledger {
                 Some(own) => {
                     let changed_at =
                         if own.accrued_at == own.started_at || own.ended_at.is_some() { now } else { own.accrued_at };
+                    let was_stopped = record.running_since.is_none() && record.ended_at.is_none();
+                    if was_stopped && own.started_at > record.accrued_at && own.hourly.is_some() {
+                        // Its latest start was never written.
+                        record.accrued = record.cost(own.started_at) + own.accrued;
+                        (record.accrued_at, record.running_since) = (own.accrued_at, own.running_since);
+                        record.hourly = own.hourly;
+                    }
                     record.set_price(own.hourly, changed_at.min(own.ended_at.unwrap_or(now)));
                     if record.pod.is_none() && own.claimed_at.is_some() {
                         (record.pool_cost, record.claimed_at) =

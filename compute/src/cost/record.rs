@@ -13,7 +13,7 @@ use crate::ec2::CapacityType;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 /// EC2 bills at least this after each start.
-const LEAST_BILLED: Duration = Duration::from_mins(1);
+pub(crate) const LEAST_BILLED: Duration = Duration::from_mins(1);
 
 /// An instance with its pod, a dedicated host, a cache's snapshot, or a pod that never had an instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -107,3 +107,15 @@ fn a_product_with_no_price_in_dollars_is_left_out() {
         [None, None]
     );
 }
+
+#[test]
+fn a_start_that_the_last_leader_never_wrote_is_added_to_the_past() {
+    let stopped =
+        Record { hourly: Some(dollars("0")), accrued: dollars("1"), accrued_at: at(60), ..Record::new("i-1", at(0)) };
+    let restarted = Record { hourly: Some(dollars("2")), running_since: Some(at(120)), ..Record::new("i-1", at(120)) };
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger.open("i-1", || restarted);
+    ledger.load([("i-1".to_owned(), stopped)].into(), at(150));
+    assert_eq!(ledger.get("i-1").unwrap().cost(at(180)), dollars("3"));
+}

@@ -16,7 +16,7 @@ use super::offerings::{Unavailable, zone_of};
 use super::planner::Demand;
 use super::state::Model;
 use crate::class::{GroupKey, InstanceClassSpec, LaunchSpec, USUAL_ROOT_GIB, annotations};
-use crate::cost::{Disk, Dollars, Ending, ListPrices, Record, RecordedPod, SpotPrices};
+use crate::cost::{Disk, Dollars, Ending, LEAST_BILLED, ListPrices, Record, RecordedPod, SpotPrices};
 use crate::ec2::{Instance, InstanceState, Snapshot, VISIBLE_WITHIN};
 use crate::fleet::metrics::Source;
 use crate::tags;
@@ -106,6 +106,7 @@ impl Model {
             .map(|it| it + cache + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
         let (pod, started_at) = (instance.pod(), observed.launched_at.map_or(now, |time| time.min(now)));
         let is_shared = observed.host.is_none();
+        let when_up = self.prices.billed(&observed.instance_type, observed.market, &zone).unwrap_or_default();
         self.ledger.open(id.as_str(), || Record {
             running_since: (is_up && is_shared).then_some(started_at),
             pod: pod_in_tags(observed),
@@ -118,6 +119,10 @@ impl Model {
             match is_up {
                 true => record.running_since = record.running_since.or(is_shared.then_some(now)),
                 false => record.stop(now),
+            }
+            // It had no price while it ran, or was never seen to run, and was billed for its start all the same.
+            if is_shared && !is_up && record.hourly.is_none() && hourly.is_some() {
+                record.accrued = when_up.over(LEAST_BILLED);
             }
             record.set_price(hourly, now);
         });
@@ -296,6 +301,7 @@ impl Model {
     pub fn end_abandoned(&mut self, record: Record, seen: &Instance) {
         self.ledger.open(seen.id.as_str(), || record);
         self.meter_end(seen);
+        self.price_ended();
     }
 
     pub fn has_record(&self, id: &str) -> bool {
@@ -322,6 +328,7 @@ impl Model {
             None if is_visible => self.ledger.end(id.as_str(), last_write, now),
             _ => {}
         }
+        self.price_ended();
     }
 
     /// By class and namespace. That of pools and hosts is empty.

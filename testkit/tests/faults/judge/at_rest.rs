@@ -88,8 +88,9 @@ fn is_at_rest(world: &World, workload: &Workload, account: &Snapshot, pods: &[Po
         let cap = workload.class_spec(class)["maxInstances"].as_u64().unwrap();
         return jobs::must_wait(pods, pod, cap.saturating_sub(running_in(world, pods, class)));
     }
-    // All the hosts that the class may have are in use, in another zone than the pod's volumes.
-    if reason(pod) == "NoFreeHost" && claims_of(pod).next().is_some() {
+    // All the hosts that the class may have are in use, in another zone than the pod's volumes or its Node.
+    let is_scheduled = pod.spec.as_ref().is_some_and(|spec| spec.tolerations.is_some());
+    if reason(pod) == "NoFreeHost" && (is_scheduled || claims_of(pod).next().is_some()) {
         let in_use = account.hosts.values().filter(|host| !host.instances.is_empty()).count() as u64;
         return Some(in_use) >= workload.class_spec(class)["dedicatedHosts"]["maxAllocated"].as_u64();
     }
@@ -136,7 +137,7 @@ fn short_pools(account: &Snapshot, workload: &Workload, pods: &[Pod]) -> impl It
                 size + of_class(pods, &class)
                     .filter(|pod| {
                         !matches!(reason(pod), "VolumeInUse" | "NoFreeHost") && jobs::group_of(pod).is_none()
-                            || recorded_placement(pod).is_some()
+                            || account.live_instances().any(|it| recorded_placement(pod) == Some(&it.id))
                     })
                     .count(),
             ))
