@@ -34,6 +34,11 @@ impl Reference {
     pub fn pinned(&self, digest: Digest) -> Self {
         Self { target: Target::Digest(digest), ..self.clone() }
     }
+
+    /// Whether both are in one repository of one registry, whatever their tags or digests.
+    pub fn is_same_repository(&self, other: &Self) -> bool {
+        (&self.host, &self.repository) == (&other.host, &other.repository)
+    }
 }
 
 impl FromStr for Reference {

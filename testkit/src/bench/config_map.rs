@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{Patch, PatchParams};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{from_value, json};
 use tokio::time::sleep;
 
 use super::report::Report;
 use super::scale::{CONTROLLER, no_op_sandbox};
-use super::workload::{Workspace, idle_pod, is_ready};
+use super::workload::{Workspace, apply, idle_pod, is_ready};
 use super::{finish, processes};
 
 const PODS: usize = 150;
@@ -25,10 +24,9 @@ pub async fn edit(report: &mut Report) -> Result<()> {
     let sandbox = no_op_sandbox(&[]).await?;
     let client = sandbox.client().await?;
     let mut space = Workspace::create(&client).await?;
-    let maps = Api::<ConfigMap>::namespaced(client, &space.namespace);
+    let namespace = space.namespace.clone();
     let fill = async |letter: &str| {
-        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "large"}, "data": {"file": letter.repeat(BYTES)}});
-        maps.patch("large", &PatchParams::apply("bench"), &Patch::Apply(map)).await
+        apply::<ConfigMap>(&client, &namespace, "large", json!({"data": {"file": letter.repeat(BYTES)}})).await
     };
     fill("a").await?;
     for number in 0..PODS {

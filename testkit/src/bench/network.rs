@@ -5,19 +5,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use kube::{Client, ResourceExt};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::report::{Report, quantile};
 use super::scale::{CONTROLLER, PATIENCE, no_op_sandbox};
-use super::workload::{Workspace, idle_pod, is_ready};
+use super::workload::{Workspace, apply, idle_pod, is_ready};
 use super::{finish, processes};
 use crate::sandbox::Sandbox;
 
@@ -27,18 +25,6 @@ const PODS: usize = 1000;
 const ROUNDS: usize = 20;
 /// With no message for this long, a change has arrived everywhere.
 const QUIET_FOR: Duration = Duration::from_secs(1);
-
-async fn apply<K>(client: &Client, namespace: &str, name: &str, mut object: Value) -> Result<()>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
-{
-    (object["apiVersion"], object["kind"]) = (json!(K::api_version(&())), json!(K::kind(&())));
-    object["metadata"]["name"] = json!(name);
-    Api::<K>::namespaced(client.clone(), namespace)
-        .patch(name, &PatchParams::apply("bench"), &Patch::Apply(object))
-        .await?;
-    Ok(())
-}
 
 async fn for_each(count: usize, one: impl AsyncFn(usize) -> Result<()>) -> Result<()> {
     stream::iter(0..count).map(|number| one(number)).buffer_unordered(4).try_collect().await

@@ -2,11 +2,14 @@
 
 use anyhow::{Context, Result};
 use futures::stream::{BoxStream, StreamExt};
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use kube::api::{Patch, PatchParams};
 use kube::runtime::wait::await_condition;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::time::{Duration, timeout};
 
 use crate::control_plane;
@@ -26,6 +29,18 @@ pub fn idle_pod(name: &str, node: Option<&str>) -> Result<Pod> {
 pub fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+pub async fn apply<K>(client: &Client, namespace: &str, name: &str, mut object: Value) -> Result<()>
+where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
+{
+    (object["apiVersion"], object["kind"]) = (json!(K::api_version(&())), json!(K::kind(&())));
+    object["metadata"]["name"] = json!(name);
+    Api::<K>::namespaced(client.clone(), namespace)
+        .patch(name, &PatchParams::apply("bench"), &Patch::Apply(object))
+        .await?;
+    Ok(())
 }
 
 /// Leaves the scheduler only the real kubelet.

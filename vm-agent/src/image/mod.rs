@@ -123,7 +123,7 @@ impl ImageStore {
     pub fn keep_prefetched<'a>(&self, images: impl Iterator<Item = &'a v1::Image>) {
         let missing = images.filter(|image| matches!(self.present(image), Ok(None)));
         let missing: Vec<_> = missing.filter_map(|image| parse(image).ok()).collect();
-        let is_needless = |image: &Reference| !missing.iter().any(|own| prefetch::is_same_repository(own, image));
+        let is_needless = |image: &Reference| !missing.iter().any(|own| own.is_same_repository(image));
         prefetch::warn(self.puller.prefetched.give_up(&self.puller.disk, is_needless));
     }
 

@@ -63,7 +63,7 @@ impl Prefetched {
     /// Now that it is known which image of the repository is needed, its others go.
     pub fn take_into_use(&self, disk: &Disk, image: &Reference, layers: &[LayerKey]) -> io::Result<()> {
         self.in_use.lock().extend(layers.iter().cloned());
-        self.give_up(disk, |own| is_same_repository(own, image) && own != image)
+        self.give_up(disk, |own| own.is_same_repository(image) && own != image)
     }
 
     /// Stops fetching these images, and discards them.
@@ -97,10 +97,6 @@ fn entry_path(disk: &Disk, image: &Reference) -> PathBuf {
     disk.prefetched_dir().join(sha256(image.to_string().as_bytes()).hex())
 }
 
-pub(super) fn is_same_repository(one: &Reference, other: &Reference) -> bool {
-    (&one.host, &one.repository) == (&other.host, &other.repository)
-}
-
 /// A layer's part of the room: by its size, and a little for each, as small layers may grow the most.
 pub(super) fn share(room: u64, layer_bytes: u64, image_bytes: u64, layers: usize) -> u64 {
     let by_size = u128::from(room / 10 * 9) * u128::from(layer_bytes) / u128::from(image_bytes.max(1));
@@ -121,7 +117,7 @@ pub(super) async fn run(puller: Weak<Puller>, mut wanted: watch::Receiver<Vec<(R
             wanted.changed().await.ok();
             continue;
         };
-        let is_needless = |image: &Reference| !all.iter().any(|(own, _)| is_same_repository(own, image));
+        let is_needless = |image: &Reference| !all.iter().any(|(own, _)| own.is_same_repository(image));
         warn(puller.prefetched.discard(&puller.disk, is_needless));
         let pulled = tokio::select! {
             pulled = pull(&puller, reference, image, Purpose::Prefetch) => pulled,

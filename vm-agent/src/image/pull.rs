@@ -57,7 +57,7 @@ impl Puller {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) enum Purpose {
     Use,
     /// Only the layers are kept, so a pod must still get the manifest with its own rights.

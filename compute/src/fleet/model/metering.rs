@@ -106,7 +106,6 @@ impl Model {
             .map(|it| it + cache + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
         let (pod, started_at) = (instance.pod(), observed.launched_at.map_or(now, |time| time.min(now)));
         let is_shared = observed.host.is_none();
-        let when_up = self.prices.billed(&observed.instance_type, observed.market, &zone).unwrap_or_default();
         self.ledger.open(id.as_str(), || Record {
             running_since: (is_up && is_shared).then_some(started_at),
             pod: pod_in_tags(observed),
@@ -122,7 +121,8 @@ impl Model {
             }
             // It had no price while it ran, or was never seen to run, and was billed for its start all the same.
             if is_shared && !is_up && record.hourly.is_none() && hourly.is_some() {
-                record.accrued = when_up.over(LEAST_BILLED);
+                let when_up = self.prices.billed(&record.instance_type, record.market, &record.zone);
+                record.accrued = when_up.unwrap_or_default().over(LEAST_BILLED);
             }
             record.set_price(hourly, now);
         });

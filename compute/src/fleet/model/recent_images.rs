@@ -21,7 +21,7 @@ impl Model {
         let before = self.recent_images_of(&class);
         let recent = self.recent_images.entry(class.clone()).or_default();
         for image in images.into_iter().rev() {
-            recent.retain(|old| (&old.host, &old.repository) != (&image.host, &image.repository));
+            recent.retain(|old| !old.is_same_repository(&image));
             recent.insert(0, image);
         }
         recent.truncate(MOST);
