@@ -50,8 +50,11 @@ impl LogArchive {
         loop {
             tries += 1;
             // In this order, a record that moves is in at least one listing.
-            let mut files = self.list(&JOURNAL.into()).await?;
-            files.extend(self.list(&ENDED.into()).await?.into_iter().filter(|file| written_at(file) >= Some(since)));
+            let journals = self.list(&JOURNAL.into()).await?;
+            let mut files = self.list(&ENDED.into()).await?;
+            files.retain(|file| written_at(file) >= Some(since));
+            // Last, as a journal may correct a record that has moved.
+            files.extend(journals);
             match self.read(&files).await {
                 Err(ArchiveError::Store(_)) if tries < READ_TRIES => {}
                 read => {

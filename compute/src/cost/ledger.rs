@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::dollars::Dollars;
 use super::record::{Ending, Record};
 
 /// An instance can be seen to end before its pod's worker has said why.
@@ -17,16 +16,16 @@ const MAX_UNPRICED: usize = 2000;
 pub(crate) struct Ledger {
     records: BTreeMap<String, Record>,
     changed: BTreeSet<String>,
-    /// Those that will not change again, and have not been written.
+    /// Those that are complete, and have not been written.
     complete: VecDeque<Record>,
+    /// Complete, but their cost may yet be corrected: they lack a price, or EC2's word on their end.
+    provisional: BTreeMap<String, Record>,
     /// When each record that lacks only its ending was seen to end.
     awaiting: BTreeMap<String, Timestamp>,
-    /// Open in the archive, and not yet seen by this process.
-    inherited: BTreeSet<String>,
+    /// Instances to ask EC2 about: ended by our clock, or read from the archive and not yet seen by this process.
+    unconfirmed: BTreeSet<String>,
     /// For records that may still come from the archive. `None` once it has been read.
     early_endings: Option<BTreeMap<String, Ending>>,
-    /// Complete, but for a price that was not known yet.
-    unpriced: Vec<Record>,
     unlogged: Vec<Record>,
     is_archived: bool,
 }
@@ -38,39 +37,67 @@ impl Ledger {
     }
 
     pub fn get(&self, id: &str) -> Option<&Record> {
-        self.records.get(id)
+        self.records.get(id).or_else(|| self.provisional.get(id))
+    }
+
+    /// All that the archive may not have in their latest version.
+    pub fn ids(&self) -> BTreeSet<&str> {
+        let all = self.records.values().chain(self.provisional.values()).chain(&self.complete);
+        all.map(|record| record.id.as_str()).collect()
     }
 
     pub fn open_records(&self) -> impl Iterator<Item = &Record> {
         self.records.values().filter(|record| record.ended_at.is_none())
     }
 
-    pub fn inherited(&self) -> impl Iterator<Item = &str> {
-        self.inherited.iter().map(String::as_str)
+    pub fn unconfirmed(&self) -> impl Iterator<Item = &str> {
+        self.unconfirmed.iter().map(String::as_str)
+    }
+
+    pub fn unpriced(&self) -> impl Iterator<Item = &Record> {
+        self.records.values().chain(self.provisional.values()).filter(|record| record.lacks_price())
     }
 
     /// Adds it, unless there is one with its id.
     pub fn open(&mut self, id: &str, new: impl FnOnce() -> Record) {
-        self.inherited.remove(id);
-        if !self.records.contains_key(id) {
-            self.records.insert(id.to_owned(), new());
-            self.mark_changed(id);
+        match self.get(id) {
+            Some(record) if record.ended_at.is_none() => drop(self.unconfirmed.remove(id)),
+            Some(_) => {}
+            None => {
+                self.records.insert(id.to_owned(), new());
+                self.mark_changed(id);
+            }
         }
     }
 
     pub fn edit(&mut self, id: &str, change: impl FnOnce(&mut Record)) {
-        let Some(record) = self.records.get_mut(id) else { return };
+        let Some(record) = self.records.get_mut(id).or_else(|| self.provisional.get_mut(id)) else { return };
         let before = record.clone();
         change(record);
-        if *record != before {
-            self.mark_changed(id);
+        if *record == before {
+            return;
+        }
+        match self.provisional.remove(id) {
+            Some(record) => self.close(record),
+            None => self.mark_changed(id),
         }
     }
 
+    /// An instance's end stays [unconfirmed](Self::unconfirmed).
     pub fn end(&mut self, id: &str, time: Timestamp, now: Timestamp) {
-        self.inherited.remove(id);
+        if self.is_archived && self.get(id).is_some_and(|it| it.usage.is_some() && it.ended_at.is_none()) {
+            self.unconfirmed.insert(id.to_owned());
+        }
         self.edit(id, |record| record.end(time));
         self.complete_if_due(id, now);
+    }
+
+    /// EC2 has no more to say of it.
+    pub fn confirm(&mut self, id: &str) {
+        self.unconfirmed.remove(id);
+        if let Some(record) = self.provisional.remove(id) {
+            self.keep_if_provisional(&record);
+        }
     }
 
     /// The first ending counts.
@@ -99,54 +126,24 @@ impl Ledger {
         self.complete = new;
         self.records.extend(known.into_iter().map(|record| (record.id.clone(), record)));
         for (id, mut record) in stored {
-            let (own, is_final) = (self.records.remove(&id), record.is_complete());
+            let own = self.records.remove(&id);
+            self.provisional.remove(&id);
             self.awaiting.remove(&id);
-            if is_final && own.as_ref().is_none_or(|own| own.ended_at.is_some()) {
-                self.keep_if_unpriced(&record);
+            let is_followed = own.as_ref().is_some_and(|own| own.ended_at.is_none());
+            if !is_followed && (record.usage.is_some() || record.ended_at.is_none()) {
+                self.unconfirmed.insert(id.clone());
+            }
+            if record.is_complete() && !is_followed {
+                self.keep_if_provisional(&record);
                 continue;
             }
             record.ending = record.ending.or(early.remove(&id));
-            match own {
-                Some(own) => {
-                    let changed_at =
-                        if own.accrued_at == own.started_at || own.ended_at.is_some() { now } else { own.accrued_at };
-                    let was_stopped = record.running_since.is_none() && record.ended_at.is_none();
-                    if was_stopped && own.started_at > record.accrued_at && own.hourly.is_some() {
-                        // Its latest start was never written.
-                        record.accrued = record.cost(own.started_at) + own.accrued;
-                        (record.accrued_at, record.running_since) = (own.accrued_at, own.running_since);
-                        record.hourly = own.hourly;
-                    }
-                    record.set_price(own.hourly, changed_at.min(own.ended_at.unwrap_or(now)));
-                    if record.pod.is_none() && own.claimed_at.is_some() {
-                        (record.pool_cost, record.claimed_at) =
-                            (record.cost(own.claimed_at.unwrap_or(now)), own.claimed_at);
-                    }
-                    (record.pod, record.ending) = (own.pod.or(record.pod), record.ending.or(own.ending));
-                    record.cache_gib = record.cache_gib.max(own.cache_gib);
-                    own.ended_at.into_iter().for_each(|time| record.end(time));
-                    self.mark_changed(&id);
-                }
-                None if record.ended_at.is_none() => drop(self.inherited.insert(id.clone())),
-                None => self.mark_changed(&id),
+            if own.is_some() || record.ended_at.is_some() {
+                self.mark_changed(&id);
             }
+            own.into_iter().for_each(|own| record.merge(own, now));
             self.records.insert(id.clone(), record);
             self.complete_if_due(&id, now);
-        }
-    }
-
-    /// Prices the instances that ended before their price was known.
-    pub fn price_ended(&mut self, price: impl Fn(&Record) -> Option<Dollars>) {
-        let mend = |record: &mut Record| price(record).map(|hourly| record.price_ended(hourly)).is_some();
-        self.complete.extend(self.unpriced.extract_if(.., mend));
-        for id in self.awaiting.keys().cloned().collect::<Vec<_>>() {
-            self.edit(&id, |record| _ = record.lacks_price() && mend(record));
-        }
-    }
-
-    fn keep_if_unpriced(&mut self, record: &Record) {
-        if self.is_archived && record.lacks_price() && self.unpriced.len() < MAX_UNPRICED {
-            self.unpriced.push(record.clone());
         }
     }
 
@@ -174,19 +171,29 @@ impl Ledger {
         } else if let Some(record) = self.records.remove(id) {
             self.awaiting.remove(id);
             self.changed.remove(id);
-            self.keep_if_unpriced(&record);
             self.unlogged.extend(record.pod.is_some().then(|| record.clone()));
-            if self.complete.len() >= MAX_UNWRITTEN {
-                self.complete.pop_front();
-            }
-            self.complete.extend(self.is_archived.then_some(record));
+            self.close(record);
         }
     }
-}
 
-impl Record {
-    /// Whether it will not change again.
-    pub(crate) fn is_complete(&self) -> bool {
-        self.ended_at.is_some() && (self.pod.is_none() || self.ending.is_some())
+    fn close(&mut self, record: Record) {
+        self.keep_if_provisional(&record);
+        if self.complete.len() >= MAX_UNWRITTEN {
+            self.complete.pop_front();
+        }
+        self.complete.extend(self.is_archived.then_some(record));
+    }
+
+    fn keep_if_provisional(&mut self, record: &Record) {
+        let room = match self.unconfirmed.contains(&record.id) {
+            true => MAX_UNWRITTEN,
+            false if self.is_archived && record.lacks_price() => MAX_UNPRICED,
+            false => return,
+        };
+        if self.provisional.len() < room {
+            self.provisional.insert(record.id.clone(), record.clone());
+        } else {
+            self.unconfirmed.remove(&record.id);
+        }
     }
 }

@@ -11,6 +11,7 @@ mod prices;
 mod record;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 #[cfg(feature = "ec2")]
 pub use aws::AwsPriceList;
@@ -19,7 +20,8 @@ pub(crate) use ledger::Ledger;
 pub(crate) use prices::Prices;
 pub use prices::{ListPrices, PriceList, SpotPrices};
 pub use record::{Disk, Ending, Record, RecordedPod};
-pub(crate) use record::{FORMAT_VERSION, LEAST_BILLED, latest};
+pub(crate) use record::{FORMAT_VERSION, latest};
+pub(crate) use usage::Usage;
 
 pub(crate) const GET_PRODUCTS: &str = "GetProducts";
 pub(crate) const DESCRIBE_SPOT_PRICES: &str = "DescribeSpotPriceHistory";

@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use provider_core::cloud::CloudError;
 
 use super::dollars::Dollars;
-use super::record::Disk;
+use super::record::{Disk, Record};
+use super::usage::Rates;
 use crate::ec2::{CapacityType, Snapshot};
 
 /// As AWS counts them.
@@ -57,6 +58,12 @@ impl Prices {
     pub fn billed(&self, instance_type: &str, market: CapacityType, zone: &str) -> Option<Dollars> {
         let is_early = self.list.instances.is_empty() || market == CapacityType::Spot && self.spot.is_empty();
         self.instance(instance_type, market, zone).filter(|_| !is_early)
+    }
+
+    pub fn rates(&self, record: &Record) -> Option<Rates> {
+        let root = record.disk.as_ref().map(|disk| self.disk(disk)).unwrap_or_default();
+        let instance = self.billed(&record.instance_type, record.market, &record.zone)?;
+        Some(Rates { instance, volumes: root + self.cache_volume(record.cache_gib) })
     }
 
     pub fn host(&self, type_or_family: &str) -> Option<Dollars> {

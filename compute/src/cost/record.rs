@@ -9,11 +9,10 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::dollars::Dollars;
+use super::usage::{Rates, Usage, between};
 use crate::ec2::CapacityType;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
-/// EC2 bills at least this after each start.
-pub(crate) const LEAST_BILLED: Duration = Duration::from_mins(1);
 
 /// An instance with its pod, a dedicated host, a cache's snapshot, or a pod that never had an instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,12 +53,15 @@ pub struct Record {
     pub accrued_at: Timestamp,
     /// What it had cost by `claimed_at`.
     pub pool_cost: Dollars,
-    /// When it was last started, while it runs on shared hardware.
+    /// When it was last started, while it runs.
     pub running_since: Option<Timestamp>,
     /// Its pod.
     pub pod: Option<RecordedPod>,
     /// How that pod's time on it ended.
     pub ending: Option<Ending>,
+    /// An instance's prices and costs above are worked out from this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) usage: Option<Usage>,
 }
 
 /// An EBS volume, as far as its price goes.
@@ -122,10 +124,6 @@ fn is_zero(number: &u32) -> bool {
     *number == 0
 }
 
-fn between(start: Timestamp, end: Timestamp) -> Duration {
-    end.duration_since(start).try_into().unwrap_or_default()
-}
-
 impl Record {
     /// One that has cost nothing yet.
     pub fn new(id: impl ToString, started_at: Timestamp) -> Self {
@@ -157,7 +155,7 @@ impl Record {
         between(self.claimed_at.unwrap_or(self.started_at), self.ended_at.unwrap_or(now))
     }
 
-    /// The first price that is known holds for the time before it too.
+    /// Of a host or a snapshot. The first price that is known holds for the time before it too.
     pub(crate) fn set_price(&mut self, hourly: Option<Dollars>, now: Timestamp) {
         if self.hourly.is_some() && hourly.is_some() && self.hourly != hourly {
             (self.accrued, self.accrued_at) = (self.cost(now), now.max(self.accrued_at));
@@ -165,29 +163,71 @@ impl Record {
         self.hourly = hourly.or(self.hourly);
     }
 
-    pub(crate) fn lacks_price(&self) -> bool {
-        self.hourly.is_none() && !self.instance_type.is_empty() && !self.is_host()
-    }
-
-    pub(crate) fn price_ended(&mut self, hourly: Dollars) {
-        let until = |end: Option<Timestamp>| end.map(|end| between(self.started_at, end)).unwrap_or_default();
-        (self.accrued, self.pool_cost) =
-            (hourly.over(until(self.ended_at).max(LEAST_BILLED)), hourly.over(until(self.claimed_at)));
-        self.hourly = Some(hourly);
-    }
-
-    pub(crate) fn stop(&mut self, now: Timestamp) {
-        if let Some(since) = self.running_since.take() {
-            self.accrued = self.accrued + self.present_price().over(LEAST_BILLED.saturating_sub(between(since, now)));
+    /// Of an instance. Once it has ended, only its first rates count.
+    pub(crate) fn set_rates(&mut self, rates: Option<Rates>, now: Timestamp) {
+        let (Some(usage), Some(rates)) = (&mut self.usage, rates) else { return };
+        let old = usage.rates();
+        if old == Some(rates) || old.is_some() && self.ended_at.is_some() {
+            return;
         }
+        usage.set_rates(rates, self.started_at, now);
+        match old {
+            Some(_) => self.accrued_at = self.accrued_at.max(now),
+            None => self.set_claim(self.claimed_at),
+        }
+        self.edit_usage(|_| {});
     }
 
+    /// What it has cost until then is the pool's.
+    pub(crate) fn set_claim(&mut self, time: Option<Timestamp>) {
+        let cost = time.zip(self.usage.as_ref()).map(|(time, usage)| usage.cost(self.started_at, time, false));
+        (self.claimed_at, self.pool_cost) = (time, cost.unwrap_or_default());
+    }
+
+    pub(crate) fn lacks_price(&self) -> bool {
+        self.hourly.is_none() && self.usage.is_some()
+    }
+
+    pub(crate) fn edit_usage(&mut self, change: impl FnOnce(&mut Usage)) {
+        let Some(usage) = &mut self.usage else { return };
+        change(usage);
+        self.accrued_at = self.ended_at.unwrap_or(self.accrued_at.max(usage.last_change().unwrap_or(self.started_at)));
+        self.accrued = usage.cost(self.started_at, self.accrued_at, self.ended_at.is_some());
+        (self.hourly, self.running_since) = (usage.hourly(), usage.running_since().filter(|_| self.ended_at.is_none()));
+    }
+
+    /// Of an instance's ends, the earliest counts.
     pub(crate) fn end(&mut self, time: Timestamp) {
-        if self.ended_at.is_none() {
+        if self.usage.is_some() {
+            self.ended_at = Some(self.ended_at.map_or(time, |known| known.min(time)).max(self.started_at));
+            self.edit_usage(|_| {});
+        } else if self.ended_at.is_none() {
             let time = time.max(self.accrued_at);
-            self.stop(time);
             (self.accrued, self.accrued_at, self.ended_at) = (self.cost(time), time, Some(time));
         }
+    }
+
+    /// Takes in what a process recorded before it had read this.
+    pub(crate) fn merge(&mut self, later: Self, now: Timestamp) {
+        match &later.usage {
+            Some(usage) => {
+                self.usage.get_or_insert_default();
+                self.edit_usage(|own| own.merge(usage));
+                self.set_rates(usage.rates(), now);
+            }
+            None => self.set_price(later.hourly, later.ended_at.unwrap_or(now)),
+        }
+        if self.pod.is_none() {
+            self.set_claim(later.claimed_at);
+        }
+        (self.pod, self.ending) = (later.pod.or(self.pod.take()), self.ending.take().or(later.ending));
+        self.cache_gib = self.cache_gib.max(later.cache_gib);
+        later.ended_at.into_iter().for_each(|time| self.end(time));
+    }
+
+    /// Whether its pod has nothing more to add.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.ended_at.is_some() && (self.pod.is_none() || self.ending.is_some())
     }
 }
 

@@ -2,10 +2,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::usage::Rates;
 use super::*;
 
 /// Never edit this: users have such lines in their archives.
 const VERSION_1: &str = r#"{"version":1,"id":"i-0a1","class":"batch","instanceType":"m6i.large","market":"Spot","zone":"us-east-1b","disk":{"sizeGiB":8,"type":"gp3"},"startedAt":"2026-12-31T10:00:00Z","claimedAt":"2026-12-31T11:00:00Z","endedAt":"2026-12-31T11:30:00Z","hourly":"0.04","accrued":"0.06","accruedAt":"2026-12-31T11:30:00Z","poolCost":"0.04","runningSince":null,"pod":{"uid":"u","namespace":"ci","name":"build-7","owner":"Job/build","labels":{"team":"web"}},"ending":{"reason":"OOMKilled","message":"container main","peakMemoryBytes":1073741824}}"#;
+/// Nor this.
+const OPEN_VERSION_1: &str = r#"{"version":1,"id":"i-0a2","class":"batch","instanceType":"m6i.large","market":"OnDemand","zone":"us-east-1b","disk":null,"startedAt":"1970-01-01T00:00:00Z","claimedAt":null,"endedAt":null,"hourly":"3.00","accrued":"2.00","accruedAt":"1970-01-01T01:00:00Z","poolCost":"0.00","runningSince":"1970-01-01T01:00:00Z","pod":null,"ending":null,"usage":{"runs":[{"startedAt":"1970-01-01T00:00:00Z","stoppedAt":"1970-01-01T00:30:00Z","isEstimate":false},{"startedAt":"1970-01-01T01:00:00Z","stoppedAt":null,"isEstimate":true}],"isHosted":false,"rates":{"instance":"2.00","volumes":"1.00"},"atOldRates":"0.00","atNewRates":"0.00"}}"#;
 
 fn at(minutes: i64) -> Timestamp {
     Timestamp::from_second(minutes * 60).unwrap()
@@ -16,8 +19,19 @@ fn dollars(text: &str) -> Dollars {
 }
 
 fn running(id: &str, hourly: &str) -> Record {
-    let pod = Some(RecordedPod::default());
-    Record { hourly: Some(dollars(hourly)), running_since: Some(at(0)), pod, ..Record::new(id, at(0)) }
+    let mut record = Record { pod: Some(RecordedPod::default()), ..unpriced(id) };
+    record.set_rates(rates(hourly, "0"), at(0));
+    record
+}
+
+fn unpriced(id: &str) -> Record {
+    let mut record = Record { usage: Some(Usage::default()), ..Record::new(id, at(0)) };
+    record.edit_usage(|usage| usage.observe(at(0), None));
+    record
+}
+
+fn rates(instance: &str, volumes: &str) -> Option<Rates> {
+    Some(Rates { instance: dollars(instance), volumes: dollars(volumes) })
 }
 
 #[test]
@@ -38,9 +52,9 @@ fn amounts_are_exact_and_only_plain_ones_are_read() {
 
 #[test]
 fn each_price_counts_for_its_time_and_a_run_for_at_least_a_minute() {
-    let mut record = Record { hourly: None, ..running("i-1", "0") };
+    let mut record = unpriced("i-1");
     for (minutes, price) in [(30, Some("1")), (60, Some("3")), (70, None)] {
-        record.set_price(price.map(dollars), at(minutes));
+        record.set_rates(price.and_then(|price| rates(price, "0")), at(minutes));
     }
     record.end(at(120));
     assert_eq!((record.cost(at(999)), record.present_price()), (dollars("4"), dollars("0")));
@@ -55,9 +69,10 @@ fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
     ledger.await_archive();
     ledger.open("i-1", || running("i-1", "1"));
     ledger.set_ending("i-2", Ending { reason: "InstanceLost".into(), ..Ending::default() }, at(60));
-    let earlier = Record { accrued: dollars("5"), accrued_at: at(30), ..running("i-1", "1") };
+    let mut earlier = running("i-1", "10");
+    earlier.set_rates(rates("1", "0"), at(30));
     ledger.load(latest([earlier, running("i-2", "2"), running("i-3", "2")]), at(60));
-    assert_eq!(Vec::from_iter(ledger.inherited()), ["i-2", "i-3"]);
+    assert_eq!(Vec::from_iter(ledger.unconfirmed()), ["i-2", "i-3"]);
     assert_eq!(ledger.get("i-1").unwrap().cost(at(90)), dollars("6"));
 
     ["i-2", "i-3"].iter().for_each(|id| ledger.end(id, at(45), at(61)));
@@ -76,10 +91,12 @@ fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
 fn an_instance_that_ends_before_prices_are_known_gets_its_cost_later() {
     let mut ledger = Ledger::default();
     ledger.await_archive();
-    ledger.open("i-1", || Record { instance_type: "m5.large".into(), ..Record::new("i-1", at(0)) });
+    ledger.open("i-1", || unpriced("i-1"));
     ledger.end("i-1", at(30), at(30));
-    ledger.price_ended(|_| None);
-    ledger.price_ended(|_| Some(dollars("2")));
+    ledger.confirm("i-1");
+    assert_eq!(ledger.unpriced().count(), 1);
+    ledger.edit("i-1", |record| record.set_rates(rates("2", "0"), at(40)));
+    assert!(ledger.get("i-1").is_none());
     assert_eq!(latest(ledger.take_unwritten())["i-1"].cost(at(99)), dollars("1"));
 }
 
@@ -110,12 +127,59 @@ fn a_product_with_no_price_in_dollars_is_left_out() {
 
 #[test]
 fn a_start_that_the_last_leader_never_wrote_is_added_to_the_past() {
-    let stopped =
-        Record { hourly: Some(dollars("0")), accrued: dollars("1"), accrued_at: at(60), ..Record::new("i-1", at(0)) };
-    let restarted = Record { hourly: Some(dollars("2")), running_since: Some(at(120)), ..Record::new("i-1", at(120)) };
+    let mut stopped = running("i-1", "2");
+    stopped.edit_usage(|usage| usage.observe(at(0), Some(at(30))));
+    let mut restarted = Record { usage: Some(Usage::default()), ..Record::new("i-1", at(120)) };
+    restarted.edit_usage(|usage| usage.observe(at(120), None));
     let mut ledger = Ledger::default();
     ledger.await_archive();
     ledger.open("i-1", || restarted);
     ledger.load([("i-1".to_owned(), stopped)].into(), at(150));
     assert_eq!(ledger.get("i-1").unwrap().cost(at(180)), dollars("3"));
+}
+
+#[test]
+fn the_times_of_ec2_replace_our_own_and_stale_ones_change_nothing() {
+    let mut record = running("i-1", "60");
+    let mut cost_after = |change: &dyn Fn(&mut Usage)| {
+        record.edit_usage(change);
+        record.cost(at(100)).to_string()
+    };
+    assert_eq!(cost_after(&|usage| usage.observe(at(0), Some(at(10)))), "10.00");
+    assert_eq!(cost_after(&|usage| usage.observe(at(0), None)), "10.00");
+    assert_eq!(cost_after(&|usage| usage.start(at(50))), "60.00");
+    assert_eq!(cost_after(&|usage| usage.observe(at(0), Some(at(51)))), "60.00");
+    assert_eq!(cost_after(&|usage| usage.observe(at(48), None)), "62.00");
+    assert_eq!(cost_after(&|usage| usage.observe(at(48), Some(at(60)))), "22.00");
+    // Started and stopped at once, with nobody looking.
+    assert_eq!(cost_after(&|usage| usage.observe(at(70), Some(at(70)))), "23.00");
+}
+
+#[test]
+fn the_least_minute_of_a_run_does_not_bill_the_disk_twice() {
+    let mut record = unpriced("i-1");
+    record.set_rates(rates("60", "6"), at(0));
+    record.edit_usage(|usage| usage.observe(at(0), Some(at(0) + Duration::from_secs(5))));
+    assert_eq!((record.cost(at(10)), record.hourly), (dollars("2"), Some(dollars("6"))));
+}
+
+#[test]
+fn an_end_that_ec2_dates_earlier_is_written_again_and_logged_once() {
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger.open("i-1", || Record { ending: Some(Ending::default()), ..running("i-1", "60") });
+    ledger.end("i-1", at(10), at(10));
+    assert_eq!(Vec::from_iter(ledger.unconfirmed()), ["i-1"]);
+    ledger.end("i-1", at(8), at(11));
+    ledger.confirm("i-1");
+    assert_eq!(latest(ledger.take_unwritten())["i-1"].cost(at(99)), dollars("8"));
+    assert_eq!((ledger.take_unlogged().len(), ledger.ids().len(), ledger.unconfirmed().count()), (1, 0, 0));
+}
+
+#[test]
+fn an_open_record_of_version_1_can_be_metered_on() {
+    let mut record: Record = serde_json::from_str(OPEN_VERSION_1).unwrap();
+    assert_eq!(serde_json::to_string(&record).unwrap(), OPEN_VERSION_1);
+    record.end(at(90));
+    assert_eq!(record.cost(at(99)), dollars("3.50"));
 }

@@ -151,6 +151,7 @@ pub fn instance(instance: &sdk::Instance) -> Option<Instance> {
         image: parse(instance.image_id()),
         market: if is_spot { CapacityType::Spot } else { CapacityType::OnDemand },
         subnet: parse(instance.subnet_id()),
+        zone: instance.placement().and_then(sdk::Placement::availability_zone).map(Into::into),
         ip: parse(instance.private_ip_address()),
         interface: interface.and_then(|interface| parse(interface.network_interface_id())),
         groups,

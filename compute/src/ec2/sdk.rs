@@ -141,6 +141,12 @@ impl Ec2 for SdkEc2 {
         let filters = match which {
             InstanceFilter::Ids(ids) => vec![filter("instance-id", ids)],
             InstanceFilter::Tagged { key, value } => vec![filter(&format!("tag:{key}"), &[value]), live],
+            InstanceFilter::Ended { key, value } => {
+                vec![
+                    filter(&format!("tag:{key}"), &[value]),
+                    filter("instance-state-name", &["shutting-down", "terminated"]),
+                ]
+            }
             InstanceFilter::ClientTokenPrefix(prefix) => {
                 vec![sdk::Filter::builder().name("client-token").values(format!("{prefix}*")).build(), live]
             }

@@ -188,6 +188,8 @@ pub struct Instance {
     pub market: CapacityType,
     /// Its subnet.
     pub subnet: Option<SubnetId>,
+    /// Its availability zone. Unlike the subnet, EC2 still gives it after the instance's end.
+    pub zone: Option<String>,
     /// Its primary private address.
     pub ip: Option<IpAddr>,
     /// Its primary interface.
@@ -221,6 +223,7 @@ impl Instance {
             image: None,
             market: CapacityType::OnDemand,
             subnet: None,
+            zone: None,
             ip: None,
             interface: None,
             groups: Vec::new(),
@@ -340,6 +343,13 @@ pub struct VolumeAttachment {
 pub enum InstanceFilter {
     /// Those that have this tag and are not terminated.
     Tagged {
+        /// The tag's key.
+        key: String,
+        /// Its value.
+        value: String,
+    },
+    /// Those that have this tag and are shutting down or terminated. EC2 shows them for about an hour.
+    Ended {
         /// The tag's key.
         key: String,
         /// Its value.

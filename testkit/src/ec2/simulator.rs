@@ -97,7 +97,12 @@ impl Simulator {
 
     /// The dollars that the launched instances, their disks and the allocated hosts have cost so far.
     pub fn billed(&self) -> f64 {
-        self.read(|cloud| cloud.billed())
+        self.bill().values().sum()
+    }
+
+    /// The same for each resource, by its id.
+    pub fn bill(&self) -> std::collections::BTreeMap<String, f64> {
+        self.read(|cloud| cloud.bill())
     }
 
     /// Adds a fault. Where several would hit one call, the oldest does.

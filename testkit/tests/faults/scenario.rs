@@ -47,8 +47,6 @@ pub const EXPECTED: &[&str] = &[
 const LEAST_CALM: Duration = Duration::from_secs(135);
 const LONGEST_CALM: Duration = Duration::from_mins(25);
 const COST_TOLERANCE: f64 = 0.02;
-const MOST_UNRECORDED: usize = 2;
-const PRICE_OF_A_MINUTE: f64 = 0.000_37;
 const LOOK_EVERY: Duration = Duration::from_secs(20);
 
 pub async fn play(plan: Plan) -> Report {
@@ -86,15 +84,9 @@ async fn judge_cost(world: &World, controllers: &Controllers) {
     let (reported, billed) =
         (records.iter().map(|it| it.cost(world.clock.now()).as_f64()).sum::<f64>(), world.ec2.billed());
     world.journal.note("run", format_args!("the records say ${reported:.6}, and the account's meter ${billed:.6}"));
-    // An instance leaves no record if its controller dies within a second of the launch, and it ends before the next starts.
-    let tally = world.journal.report().tally;
-    let has_died = tally.keys().any(|what| what.starts_with("a death"));
-    let launched = world.ec2.snapshot().instances.into_values().filter(|it| has_died && !it.seeded);
-    let unrecorded =
-        launched.filter(|it| !records.iter().any(|record| record.id == it.id)).count().min(MOST_UNRECORDED);
-    let allowed = billed * COST_TOLERANCE;
-    if reported > billed + allowed || reported < billed - allowed - unrecorded as f64 * PRICE_OF_A_MINUTE {
+    if (reported - billed).abs() > billed * COST_TOLERANCE {
         records.iter().for_each(|record| world.journal.note("record", serde_json::json!(record)));
+        world.ec2.bill().iter().for_each(|(id, cost)| world.journal.note("bill", format_args!("{id} {cost:.6}")));
         world.journal.violate(Invariant::TrueCost, format_args!("${reported:.6} is reported of ${billed:.6}"));
     }
 }

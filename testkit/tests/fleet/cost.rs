@@ -7,7 +7,7 @@ use compute::cost::Record;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use testkit::ec2::account::ZONES;
-use testkit::ec2::{CapacityReservation, Instance};
+use testkit::ec2::{CapacityReservation, Fault, Instance};
 use tokio::time::sleep;
 
 use crate::rig::{HOUR, MINUTE, Rig, SECOND, plain, pod, until};
@@ -119,4 +119,31 @@ async fn pools_and_pods_pay_their_own_time_across_a_restart() {
         "{of_pod:?}"
     );
     assert!(is_near(all.iter().map(|record| record.cost(now).as_f64()).sum(), rig.ec2.billed()), "{all:#?}");
+}
+
+async fn assert_matches_the_bill(rig: &Rig) {
+    sleep(2 * MINUTE).await;
+    let all = records(rig).await;
+    let (reported, billed) = (all.iter().map(|it| it.cost(rig.ec2.now()).as_f64()).sum::<f64>(), rig.ec2.billed());
+    assert!((reported / billed - 1.0).abs() < 0.01, "${reported} of ${billed}: {all:#?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_no_leader_wrote_of_is_found_after_its_end() {
+    let rig = Rig::new(json!({"market": "Spot"}));
+    rig.run("p").await;
+    sleep(5 * MINUTE).await;
+    rig.delete("p").await;
+    rig.world.archive.set(LogArchive::in_memory()).unwrap();
+    assert_matches_the_bill(&rig.restart().await).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_reply_to_a_termination_costs_nothing() {
+    let rig = priced(json!({}), &[]).await;
+    rig.run("p").await;
+    sleep(2 * MINUTE).await;
+    rig.ec2.inject(Fault::slow_reply(10 * SECOND).on("TerminateInstances"));
+    rig.delete("p").await;
+    assert_matches_the_bill(&rig).await;
 }

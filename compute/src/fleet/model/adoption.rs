@@ -30,7 +30,7 @@ fn was_stopped(instance: &Instance) -> Presence {
 impl Model {
     pub fn looked_up(&mut self, pod: &PodUid, id: &InstanceId, seen: Option<Instance>) -> LookUp {
         if let Some(seen) = seen.as_ref().filter(|seen| seen.state.is_final() && !self.is_known(id)) {
-            self.meter_end(seen);
+            self.meter_seen(seen);
             self.mark_terminated(id, &with_reason("was terminated", seen));
         }
         // An instance gets its tombstone as soon as it is bound to end, but its pod may run a little longer.

@@ -24,12 +24,12 @@ pub fn with_reason(what: &str, instance: &Instance) -> String {
 impl Model {
     /// Takes in what EC2 says of an instance that we know, or that it says nothing.
     pub fn observe(&mut self, id: &InstanceId, seen: Option<&Instance>) {
+        seen.into_iter().for_each(|seen| self.meter_seen(seen));
         let Some(instance) = self.instances.get(id) else { return };
         let seen = match seen {
             None if instance.is_new(self.now) => return,
             None => return self.lose(id, "is no longer known to EC2", StateReason::Other),
             Some(seen) if seen.state.is_final() => {
-                self.meter_end(seen);
                 return self.lose(id, &with_reason("was terminated", seen), StateReason::of(seen));
             }
             Some(seen) => seen,
@@ -143,6 +143,9 @@ impl Model {
     pub fn switched(&mut self, id: &InstanceId, state: InstanceState, stage: Stage) {
         self.instances
             .edit(id, |it| (it.observed.state, it.switched_at, it.ready_since) = (state, Some(self.now), None));
+        if state == InstanceState::Pending {
+            self.meter_start(id);
+        }
         self.set_stage(id, stage);
     }
 

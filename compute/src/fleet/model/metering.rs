@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use provider_core::cloud::CloudError;
 use provider_core::pod::{Cause, has_succeeded};
@@ -16,10 +15,10 @@ use super::offerings::{Unavailable, zone_of};
 use super::planner::Demand;
 use super::state::Model;
 use crate::class::{GroupKey, InstanceClassSpec, LaunchSpec, USUAL_ROOT_GIB, annotations};
-use crate::cost::{Disk, Dollars, Ending, LEAST_BILLED, ListPrices, Record, RecordedPod, SpotPrices};
+use crate::cost::{Disk, Dollars, Ending, ListPrices, Record, RecordedPod, SpotPrices, Usage};
 use crate::ec2::{Instance, InstanceState, Snapshot, VISIBLE_WITHIN};
 use crate::fleet::metrics::Source;
-use crate::tags;
+use crate::tags::{self, OwnerTags};
 
 const AVOID_INTERRUPTED_FOR: Duration = Duration::from_mins(15);
 
@@ -55,16 +54,21 @@ impl Model {
     fn prices_changed(&mut self) {
         self.instances.mark_all_changed();
         self.meter_hosts();
-        self.price_ended();
+        self.price_unpriced();
         self.effects.push(Effect::WakeAllPods);
     }
 
-    fn price_ended(&mut self) {
-        let prices = &self.prices;
-        self.ledger.price_ended(|record| {
-            let disk = record.disk.as_ref().map(|disk| prices.disk(disk)).unwrap_or_default();
-            let cache = prices.cache_volume(record.cache_gib);
-            Some(prices.billed(&record.instance_type, record.market, &record.zone)? + disk + cache)
+    pub(super) fn price_unpriced(&mut self) {
+        for id in self.ledger.unpriced().map(|record| record.id.clone()).collect::<Vec<_>>() {
+            self.edit_record(&id, |_| {});
+        }
+    }
+
+    /// The change may be to what its rates go by.
+    fn edit_record(&mut self, id: &str, change: impl FnOnce(&mut Record)) {
+        self.ledger.edit(id, |record| {
+            change(record);
+            record.set_rates(self.prices.rates(record), self.wall_time);
         });
     }
 
@@ -95,43 +99,49 @@ impl Model {
 
     /// `disk` is known for an instance that was just launched.
     pub(super) fn meter(&mut self, id: &InstanceId, disk: Option<Disk>) {
-        let now = self.wall_time;
         let Some(instance @ ManagedInstance { observed, owner, .. }) = self.instances.get(id) else { return };
+        let (observed, pod) = (observed.clone(), instance.pod().map(|pod| RecordedPod::of(pod)));
+        self.open_record(&observed, &owner.clone(), disk);
+        self.ledger.edit(id.as_str(), |record| record.pod = pod.or(record.pod.take()));
+        self.meter_seen(&observed);
+    }
+
+    pub(super) fn open_record(&mut self, seen: &Instance, owner: &OwnerTags, disk: Option<Disk>) {
+        let (id, now, zone) = (seen.id.as_str(), self.wall_time, self.zone(seen).to_owned());
         let of_class = || Some(self.disk_of(self.catalog.resolved(&owner.class, &owner.node).ok()?.launch_spec()));
-        let disk = disk.or_else(|| self.ledger.get(id.as_str())?.disk.clone()).or_else(of_class);
-        let (is_up, zone) = (is_up(observed), self.zone(observed).to_owned());
-        let cache = self.prices.cache_volume(self.ledger.get(id.as_str()).map_or(0, |record| record.cache_gib));
-        let hourly = self
-            .price(observed)
-            .map(|it| it + cache + disk.as_ref().map(|it| self.prices.disk(it)).unwrap_or_default());
-        let (pod, started_at) = (instance.pod(), observed.launched_at.map_or(now, |time| time.min(now)));
-        let is_shared = observed.host.is_none();
-        self.ledger.open(id.as_str(), || Record {
-            running_since: (is_up && is_shared).then_some(started_at),
-            pod: pod_in_tags(observed),
-            ..Record::new(id, started_at)
-        });
-        self.ledger.edit(id.as_str(), |record| {
-            (record.class, record.zone, record.disk) = (owner.class.clone(), zone, disk);
-            (record.instance_type, record.market) = (observed.instance_type.clone(), observed.market);
-            record.pod = pod.map(|pod| RecordedPod::of(pod)).or(record.pod.take());
-            match is_up {
-                true => record.running_since = record.running_since.or(is_shared.then_some(now)),
-                false => record.stop(now),
+        let disk = disk.or_else(|| self.ledger.get(id)?.disk.clone()).or_else(of_class);
+        let started_at = seen.launched_at.map_or(now, |time| time.min(now));
+        self.ledger.open(id, || Record { pod: pod_in_tags(seen), ..Record::new(id, started_at) });
+        self.edit_record(id, |record| {
+            let usage = record.usage.get_or_insert_with(|| Usage::new(seen.host.is_some()));
+            if record.disk != disk {
+                usage.forget_rates();
             }
-            // It had no price while it ran, or was never seen to run, and was billed for its start all the same.
-            if is_shared && !is_up && record.hourly.is_none() && hourly.is_some() {
-                let when_up = self.prices.billed(&record.instance_type, record.market, &record.zone);
-                record.accrued = when_up.unwrap_or_default().over(LEAST_BILLED);
+            (record.class, record.disk) = (owner.class.clone(), disk);
+            (record.instance_type, record.market) = (seen.instance_type.clone(), seen.market);
+            if !zone.is_empty() {
+                record.zone = zone;
             }
-            record.set_price(hourly, now);
         });
     }
 
-    /// EC2 may tell of an end long after it.
-    pub(super) fn meter_end(&mut self, seen: &Instance) {
-        let now = self.wall_time;
-        self.ledger.end(seen.id.as_str(), seen.ended_at.map_or(now, |time| time.min(now)), now);
+    /// Goes by EC2's times, as it may tell of a start, a stop or an end long after it.
+    pub(super) fn meter_seen(&mut self, seen: &Instance) {
+        let (id, now) = (seen.id.as_str(), self.wall_time);
+        let changed_at = seen.ended_at.map_or(now, |time| time.min(now));
+        let stopped_at = Some(changed_at).filter(|_| !is_up(seen) && !seen.state.is_final());
+        self.edit_record(id, |record| {
+            let launched_at = seen.launched_at.unwrap_or(record.started_at);
+            record.edit_usage(|usage| usage.observe(launched_at, stopped_at));
+        });
+        if seen.state.is_final() {
+            self.ledger.end(id, changed_at, now);
+            self.ledger.confirm(id);
+        }
+    }
+
+    pub(super) fn meter_start(&mut self, id: &InstanceId) {
+        self.ledger.edit(id.as_str(), |record| record.edit_usage(|usage| usage.start(self.wall_time)));
     }
 
     /// A host pays what the prices of its instances leave of its own.
@@ -183,27 +193,25 @@ impl Model {
     }
 
     fn zone<'a>(&'a self, instance: &'a Instance) -> &'a str {
-        instance.subnet.as_ref().map_or("", |subnet| zone_of(&self.catalog.zones, subnet))
+        let of_subnet = || instance.subnet.as_ref().map(|subnet| zone_of(&self.catalog.zones, subnet));
+        instance.zone.as_deref().or_else(of_subnet).unwrap_or_default()
     }
 
     /// Without its disk.
     fn price(&self, instance: &Instance) -> Option<Dollars> {
-        let price = self.prices.billed(&instance.instance_type, instance.market, self.zone(instance));
-        let is_known = self.catalog.types.is_some();
-        price.filter(|_| is_known).map(|price| if is_up(instance) { price } else { Dollars::default() })
+        self.prices.billed(&instance.instance_type, instance.market, self.zone(instance)).filter(|_| is_up(instance))
     }
 
     /// What it has cost until now is the pool's, unless it was launched or started for the pod.
     pub(super) fn meter_claim(&mut self, id: &InstanceId, source: Source, cache_gib: u32) {
         let now = self.wall_time;
-        self.ledger.edit(id.as_str(), |record| {
+        self.edit_record(id.as_str(), |record| {
             record.cache_gib = cache_gib;
-            record.claimed_at = match source {
+            record.set_claim(match source {
                 Source::Running => Some(now),
                 Source::Stopped => record.running_since,
                 Source::Cold => None,
-            };
-            record.pool_cost = record.claimed_at.map(|time| record.cost(time)).unwrap_or_default();
+            });
         });
     }
 
@@ -286,49 +294,6 @@ impl Model {
             return;
         }
         self.ledger.set_ending(&id, ending, now);
-    }
-
-    pub fn await_records(&mut self) {
-        self.ledger.await_archive();
-    }
-
-    pub fn records_read(&mut self, stored: BTreeMap<String, Record>) {
-        self.ledger.load(stored, self.wall_time);
-        self.price_ended();
-        self.instances.mark_all_changed();
-    }
-
-    pub fn end_abandoned(&mut self, record: Record, seen: &Instance) {
-        self.ledger.open(seen.id.as_str(), || record);
-        self.meter_end(seen);
-        self.price_ended();
-    }
-
-    pub fn has_record(&self, id: &str) -> bool {
-        self.ledger.get(id).is_some()
-    }
-
-    pub fn take_unwritten_records(&mut self) -> Vec<Record> {
-        self.ledger.take_unwritten()
-    }
-
-    /// The instances that an earlier process recorded, and that this one has not come across.
-    pub fn inherited_instances(&self) -> Vec<InstanceId> {
-        self.ledger.inherited().filter(|_| self.is_synced).filter_map(|id| id.parse().ok()).collect()
-    }
-
-    /// One that EC2 has forgotten is taken to have ended when the earlier process last wrote.
-    pub fn inherited_described(&mut self, id: &InstanceId, seen: Option<&Instance>, last_write: Timestamp) {
-        let (now, is_visible) = (self.wall_time, self.listed_at.is_some_and(|time| self.now >= time + VISIBLE_WITHIN));
-        match seen {
-            _ if self.instances.get(id).is_some() => {}
-            Some(seen) if seen.state.is_final() => {
-                self.ledger.end(id.as_str(), seen.ended_at.unwrap_or(last_write), now)
-            }
-            None if is_visible => self.ledger.end(id.as_str(), last_write, now),
-            _ => {}
-        }
-        self.price_ended();
     }
 
     /// By class and namespace. That of pools and hosts is empty.

@@ -21,6 +21,7 @@ mod pending;
 mod planner;
 mod pod_groups;
 mod recent_images;
+mod records;
 mod reports;
 mod reservations;
 mod restart;

@@ -1,6 +1,6 @@
 //! Reads what earlier leaders recorded, and writes each change of the ledger to the archive.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,15 +12,19 @@ use tokio::time::{Instant, sleep, timeout};
 use super::context::{Context, RETRY};
 use crate::archive::{Journal, LogArchive};
 use crate::cost::Record;
+use crate::ec2::InstanceFilter;
 use crate::fleet::controller::Controller;
 use crate::fleet::model::Model;
+use crate::tags;
 
 /// Each write is a file, and in S3 a paid request.
 const WRITE_GAP: Duration = Duration::from_secs(1);
 const COMPACTION_CHECK: Duration = Duration::from_mins(1);
-const INHERITED_CHECK: Duration = Duration::from_secs(20);
-const ABANDONED_CHECKS: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_hours(1));
-const ABANDONED_CHECK_LIMIT: Duration = Duration::from_secs(30);
+const CONFIRMATION_GAP: Duration = Duration::from_secs(20);
+/// About so long EC2 shows an instance after its end.
+const SHOWN_FOR: Duration = Duration::from_hours(1);
+const AUDITS: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(30));
+const AUDIT_TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration) {
     let mut backoff = RETRY;
@@ -37,11 +41,12 @@ pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration)
     };
     context.controller.update(|model| model.records_read(stored));
     let last_write = journal.last_write().unwrap_or_default();
-    tokio::join!(close_inherited(&context, last_write), write(&context, &archive, journal, keep_for));
+    tokio::join!(confirm_ends(&context, last_write), write(&context, &archive, journal, keep_for));
 }
 
 async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, keep_for: Duration) {
-    let (controller, mut checks, mut next_check) = (&context.controller, ABANDONED_CHECKS, Instant::now());
+    let (controller, mut audits, mut next_audit) = (&context.controller, AUDITS, Instant::now());
+    let unwritten_since = journal.last_write().unwrap_or(Timestamp::MAX);
     loop {
         let (records, mut backoff) = (controller.update(Model::take_unwritten_records), RETRY);
         while !records.is_empty()
@@ -53,10 +58,11 @@ async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, ke
         if let Err(error) = journal.compact(keep_for, controller.now()).await {
             tracing::warn!(error = error_chain(&error), "cannot compact the records of cost");
         }
-        if Instant::now() >= next_check {
+        if Instant::now() >= next_audit && controller.read(Model::is_synced) {
             // Between two writes, so that none of this process's own records changes in the archive meanwhile.
-            let closed = timeout(ABANDONED_CHECK_LIMIT, close_abandoned(context, archive)).await.ok().flatten();
-            next_check = Instant::now() + closed.map_or(INHERITED_CHECK, |()| checks.step());
+            let done =
+                timeout(AUDIT_TIME_LIMIT, audit(context, archive, keep_for, unwritten_since)).await.ok().flatten();
+            next_audit = Instant::now() + done.map_or(CONFIRMATION_GAP, |()| audits.step());
         }
         if !records.is_empty() {
             sleep(WRITE_GAP).await;
@@ -83,28 +89,45 @@ async fn under_earlier_name(Context { controller, .. }: &Context, archive: &LogA
     open.into_iter().map(|record| (record.id.clone(), record)).collect()
 }
 
-/// Ends the records of instances that went while no controller ran.
-async fn close_inherited(Context { controller, ec2, .. }: &Context, last_write: Timestamp) {
+/// Asks EC2 when instances ended. It may have been before this process began, or before a call was answered.
+async fn confirm_ends(Context { controller, ec2, .. }: &Context, last_write: Timestamp) {
     await_sync(controller).await;
-    while let ids = controller.read(Model::inherited_instances)
-        && !ids.is_empty()
-    {
-        if let Ok(seen) = ec2.instances_by_id(&ids).await {
+    loop {
+        let ids = controller.read(Model::unconfirmed_instances);
+        if !ids.is_empty()
+            && let Ok(seen) = ec2.instances_by_id(&ids).await
+        {
             controller
-                .update(|model| ids.iter().for_each(|id| model.inherited_described(id, seen.get(id), last_write)));
+                .update(|model| ids.iter().for_each(|id| model.unconfirmed_described(id, seen.get(id), last_write)));
         }
-        sleep(INHERITED_CHECK).await;
+        sleep(CONFIRMATION_GAP).await;
     }
+}
+
+/// Compares the whole archive with the instances that have ended.
+async fn audit(context: &Context, archive: &LogArchive, keep_for: Duration, unwritten_since: Timestamp) -> Option<()> {
+    let Context { controller, ec2, settings, .. } = context;
+    let before = |time: Timestamp, gap: Duration| time.saturating_sub(gap).unwrap_or(Timestamp::MIN);
+    let since = before(controller.now(), keep_for.min(2 * SHOWN_FOR));
+    let filter = InstanceFilter::Ended { key: tags::CLUSTER.into(), value: settings.cluster.clone() };
+    let mut ended = Vec::from_iter(ec2.instances(&[filter]).await.ok()?.into_values());
+    // An older one is from before there were records, and may have been stopped for most of its time.
+    let oldest = before(unwritten_since, COMPACTION_CHECK).min(before(controller.now(), SHOWN_FOR));
+    ended.retain(|it| it.launched_at >= Some(oldest) && it.ended_at.or(it.launched_at) >= Some(since));
+    let records = archive.records(since).await.ok()?;
+    let archived = BTreeSet::from_iter(records.iter().map(|record| record.id.clone()));
+    controller.update(|model| model.record_missed(ended, &archived));
+    end_abandoned(context, records).await
 }
 
 /// A release that was renamed or removed leaves records open that nobody else would end, and so does a leader that wrote
 /// after the next had read. One that lives loses nothing by this, as only what EC2 shows to have ended is touched.
-async fn close_abandoned(Context { controller, ec2, .. }: &Context, archive: &LogArchive) -> Option<()> {
-    let mut others = archive.records(controller.now()).await.ok()?;
-    controller.read(|model| others.retain(|record| record.ended_at.is_none() && !model.has_record(&record.id)));
-    let ids = Vec::from_iter(others.iter().filter_map(|record| record.id.parse().ok()));
+async fn end_abandoned(Context { controller, ec2, .. }: &Context, mut records: Vec<Record>) -> Option<()> {
+    records.retain(|record| record.ended_at.is_none());
+    controller.read(|model| model.retain_others(&mut records));
+    let ids = Vec::from_iter(records.iter().filter_map(|record| record.id.parse().ok()));
     let seen = ec2.instances_by_id(&ids).await.ok()?;
-    let ended = others.into_iter().filter_map(|record| {
+    let ended = records.into_iter().filter_map(|record| {
         let seen = seen.get(&record.id.parse().ok()?).filter(|seen| seen.state.is_final())?;
         Some((record, seen))
     });

@@ -11,7 +11,7 @@ const LEAST_BILLED_HOURS: f64 = 1.0 / 60.0;
 
 #[derive(Default)]
 pub(super) struct Billing {
-    paid: f64,
+    paid: BTreeMap<String, f64>,
     /// By resource: its hourly price, since when, and the fewest hours that are billed.
     running: BTreeMap<String, (f64, Instant, f64)>,
 }
@@ -23,7 +23,7 @@ impl Billing {
 
     pub fn stop(&mut self, id: &str, now: Instant) {
         if let Some((hourly, since, least_hours)) = self.running.remove(id) {
-            self.paid += hourly * hours(since, now).max(least_hours);
+            *self.paid.entry(id.to_owned()).or_default() += hourly * hours(since, now).max(least_hours);
         }
     }
 }
@@ -33,9 +33,12 @@ fn hours(since: Instant, now: Instant) -> f64 {
 }
 
 impl Cloud {
-    pub fn billed(&self) -> f64 {
-        let running = self.billing.running.values().map(|(hourly, since, _)| hourly * hours(*since, self.now));
-        self.billing.paid + running.sum::<f64>()
+    pub fn bill(&self) -> BTreeMap<String, f64> {
+        let mut bill = self.billing.paid.clone();
+        for (id, (hourly, since, _)) in &self.billing.running {
+            *bill.entry(id.clone()).or_default() += hourly * hours(*since, self.now);
+        }
+        bill
     }
 
     /// Follows a launch or a change of state.
