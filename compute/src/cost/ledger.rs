@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::record::{Ending, Record};
+use super::record::{Ending, Record, UNKNOWN};
 
 /// An instance can be seen to end before its pod's worker has said why.
 const AWAIT_ENDING: SignedDuration = SignedDuration::from_mins(1);
@@ -115,7 +115,7 @@ impl Ledger {
         let overdue = self.awaiting.iter().filter(|(_, since)| now.duration_since(**since) >= AWAIT_ENDING);
         for id in overdue.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
             let message = "The pod or its instance went while no controller followed it".into();
-            self.set_ending(&id, Ending { reason: "Unknown".into(), message, ..Ending::default() }, now);
+            self.set_ending(&id, Ending { reason: UNKNOWN.into(), message, ..Ending::default() }, now);
         }
     }
 
@@ -124,16 +124,17 @@ impl Ledger {
         let mut early = self.early_endings.take().unwrap_or_default();
         let (known, new): (VecDeque<_>, _) = self.complete.drain(..).partition(|it| stored.contains_key(&it.id));
         self.complete = new;
+        let logged = BTreeSet::from_iter(known.iter().map(|record| record.id.clone()));
         self.records.extend(known.into_iter().map(|record| (record.id.clone(), record)));
         for (id, mut record) in stored {
             let own = self.records.remove(&id);
             self.provisional.remove(&id);
             self.awaiting.remove(&id);
             let is_followed = own.as_ref().is_some_and(|own| own.ended_at.is_none());
-            if !is_followed && (record.usage.is_some() || record.ended_at.is_none()) {
+            if record.ended_at.map_or(!is_followed, |_| record.usage.is_some()) {
                 self.unconfirmed.insert(id.clone());
             }
-            if record.is_complete() && !is_followed {
+            if record.is_complete() {
                 self.keep_if_provisional(&record);
                 continue;
             }
@@ -144,6 +145,7 @@ impl Ledger {
             own.into_iter().for_each(|own| record.merge(own, now));
             self.records.insert(id.clone(), record);
             self.complete_if_due(&id, now);
+            self.unlogged.pop_if(|last| last.id == id && logged.contains(&id));
         }
     }
 
@@ -184,7 +186,8 @@ impl Ledger {
         self.complete.extend(self.is_archived.then_some(record));
     }
 
-    fn keep_if_provisional(&mut self, record: &Record) {
+    /// Of a record that has ended, and has been written or is about to be.
+    pub fn keep_if_provisional(&mut self, record: &Record) {
         let room = match self.unconfirmed.contains(&record.id) {
             true => MAX_UNWRITTEN,
             false if self.is_archived && record.lacks_price() => MAX_UNPRICED,

@@ -1,5 +1,6 @@
 //! What is kept of an instance and its pod. This is the stored format.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use super::usage::{Rates, Usage, between};
 use crate::ec2::CapacityType;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
+/// The reason of an ending that nobody saw.
+pub(super) const UNKNOWN: &str = "Unknown";
 
 /// An instance with its pod, a dedicated host, a cache's snapshot, or a pod that never had an instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -213,7 +216,6 @@ impl Record {
             Some(usage) => {
                 self.usage.get_or_insert_default();
                 self.edit_usage(|own| own.merge(usage));
-                self.set_rates(usage.rates(), now);
             }
             None => self.set_price(later.hourly, later.ended_at.unwrap_or(now)),
         }
@@ -231,16 +233,21 @@ impl Record {
     }
 }
 
-/// One record for each id, from versions in the order in which they were written. The first end that was seen counts.
+/// One record for each id, from versions in the order in which they were written. The earliest end counts, and no version
+/// takes away a price or a reason.
 pub(crate) fn latest(versions: impl IntoIterator<Item = Record>) -> BTreeMap<String, Record> {
+    let rank = |record: &Record| record.ended_at.map(|end| (Reverse(end), record.hourly.is_some()));
     let mut all = BTreeMap::<String, Record>::new();
-    for record in versions {
-        match all.get_mut(&record.id) {
-            Some(known) if known.ended_at.is_some_and(|end| record.ended_at.is_none_or(|other| end < other)) => {
-                known.ending = known.ending.take().or(record.ending);
+    for mut record in versions {
+        if let Some(mut other) = all.remove(&record.id) {
+            if rank(&other) > rank(&record) {
+                std::mem::swap(&mut record, &mut other);
             }
-            _ => drop(all.insert(record.id.clone(), record)),
+            if record.ending.as_ref().is_none_or(|ending| ending.reason == UNKNOWN) {
+                record.ending = other.ending.or(record.ending);
+            }
         }
+        all.insert(record.id.clone(), record);
     }
     all
 }

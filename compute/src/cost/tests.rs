@@ -183,3 +183,45 @@ fn an_open_record_of_version_1_can_be_metered_on() {
     record.end(at(90));
     assert_eq!(record.cost(at(99)), dollars("3.50"));
 }
+
+#[test]
+fn a_launch_time_that_differs_by_a_second_is_no_new_run() {
+    let mut record = running("i-1", "60");
+    record.edit_usage(|usage| usage.observe(at(0) + Duration::from_secs(1), Some(at(10))));
+    assert_eq!(record.cost(at(99)), dollars("10"));
+}
+
+fn ended(mut record: Record, reason: &str) -> Record {
+    record.ending = Some(Ending { reason: reason.into(), ..Ending::default() });
+    record.end(at(10));
+    record
+}
+
+#[test]
+fn no_later_version_takes_away_a_price_or_a_reason() {
+    let whole = ended(running("i-1", "1"), "Completed");
+    for poorer in [ended(running("i-1", "1"), "Unknown"), ended(unpriced("i-1"), "Completed")] {
+        assert_eq!(latest([whole.clone(), poorer])["i-1"], whole);
+    }
+}
+
+#[test]
+fn a_stale_listing_neither_replaces_a_complete_record_nor_logs_it_again() {
+    let (mut ledger, stored) = (Ledger::default(), ended(running("i-1", "1"), "Completed"));
+    ledger.await_archive();
+    ledger.open("i-1", || unpriced("i-1"));
+    ledger.load(latest([stored.clone()]), at(11));
+    ledger.open("i-1", || unpriced("i-1"));
+    assert_eq!(ledger.get("i-1"), Some(&stored));
+    assert_eq!((ledger.take_unwritten(), ledger.take_unlogged()), (Vec::new(), Vec::new()));
+}
+
+#[test]
+fn a_pod_that_ends_before_the_archive_is_read_is_logged_once() {
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger.open("i-1", || Record { ending: Some(Ending::default()), ..running("i-1", "1") });
+    ledger.end("i-1", at(10), at(10));
+    ledger.load(latest([running("i-1", "1")]), at(11));
+    assert_eq!((ledger.take_unwritten().len(), ledger.take_unlogged().len()), (1, 1));
+}

@@ -9,6 +9,8 @@ use super::dollars::Dollars;
 
 /// EC2 bills at least this after each start.
 const LEAST_BILLED: Duration = Duration::from_mins(1);
+/// EC2 does not promise that its calls agree on a launch time to the second.
+const SAME_LAUNCH_WITHIN: Duration = Duration::from_secs(2);
 
 /// For an hour.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +28,14 @@ struct Run {
     stopped_at: Option<Timestamp>,
     /// Its start is by our clock, as EC2 has not shown it yet.
     is_estimate: bool,
+}
+
+impl Run {
+    fn began_at(&self, launched_at: Timestamp) -> bool {
+        let is_near = self.started_at.duration_since(launched_at).unsigned_abs() <= SAME_LAUNCH_WITHIN;
+        let is_within = self.stopped_at.is_none_or(|stop| launched_at < stop);
+        !self.is_estimate && (self.started_at == launched_at || is_near && is_within)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,11 +77,10 @@ impl Usage {
 
     fn add(&mut self, run: Run) {
         let is_later = self.runs.iter().all(|known| known.is_estimate || known.started_at < run.started_at);
-        if let Some(known) = self.runs.iter_mut().find(|known| known.started_at == run.started_at) {
-            known.stopped_at = known.stopped_at.into_iter().chain(run.stopped_at).min();
-            known.is_estimate &= run.is_estimate;
-        } else if run.is_estimate {
+        if run.is_estimate {
             self.runs.extend(self.running_since().is_none().then_some(run));
+        } else if let Some(known) = self.runs.iter_mut().find(|known| known.began_at(run.started_at)) {
+            known.stopped_at = known.stopped_at.into_iter().chain(run.stopped_at).min();
         } else if is_later {
             self.runs.pop_if(|last| last.is_estimate);
             // If nobody saw it stop, it counts as having run until it started again.
@@ -82,6 +91,10 @@ impl Usage {
 
     pub fn running_since(&self) -> Option<Timestamp> {
         self.runs.last().filter(|run| run.stopped_at.is_none()).map(|run| run.started_at)
+    }
+
+    pub fn stopped_since(&self) -> Option<Timestamp> {
+        self.runs.last()?.stopped_at
     }
 
     pub fn last_change(&self) -> Option<Timestamp> {

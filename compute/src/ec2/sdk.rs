@@ -88,6 +88,18 @@ fn instances<'a>(
     instances.ok_or_else(|| CloudError::unanswered(action, "the reply has an instance with no id or state"))
 }
 
+fn instance_filters(which: &InstanceFilter, states: &[&str]) -> Vec<sdk::Filter> {
+    let in_states = filter("instance-state-name", states);
+    match which {
+        InstanceFilter::Ids(ids) => vec![filter("instance-id", ids)],
+        InstanceFilter::Tagged { key, value } => vec![filter(&format!("tag:{key}"), &[value]), in_states],
+        InstanceFilter::ClientTokenPrefix(prefix) => {
+            vec![sdk::Filter::builder().name("client-token").values(format!("{prefix}*")).build(), in_states]
+        }
+        InstanceFilter::Ended(which) => instance_filters(which, &["shutting-down", "terminated"]),
+    }
+}
+
 #[async_trait]
 impl Ec2 for SdkEc2 {
     async fn describe_instance_types(&self, token: Option<String>) -> Result<Page<InstanceType>, CloudError> {
@@ -137,20 +149,7 @@ impl Ec2 for SdkEc2 {
         which: &InstanceFilter,
         token: Option<String>,
     ) -> Result<Page<Instance>, CloudError> {
-        let live = filter("instance-state-name", &["pending", "running", "stopping", "stopped", "shutting-down"]);
-        let filters = match which {
-            InstanceFilter::Ids(ids) => vec![filter("instance-id", ids)],
-            InstanceFilter::Tagged { key, value } => vec![filter(&format!("tag:{key}"), &[value]), live],
-            InstanceFilter::Ended { key, value } => {
-                vec![
-                    filter(&format!("tag:{key}"), &[value]),
-                    filter("instance-state-name", &["shutting-down", "terminated"]),
-                ]
-            }
-            InstanceFilter::ClientTokenPrefix(prefix) => {
-                vec![sdk::Filter::builder().name("client-token").values(format!("{prefix}*")).build(), live]
-            }
-        };
+        let filters = instance_filters(which, &["pending", "running", "stopping", "stopped", "shutting-down"]);
         let call = self.client.describe_instances().set_filters(Some(filters)).max_results(500).set_next_token(token);
         let reply = send!(action::DESCRIBE_INSTANCES, call)?;
         let listed = reply.reservations().iter().flat_map(sdk::Reservation::instances);

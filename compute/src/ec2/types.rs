@@ -348,17 +348,12 @@ pub enum InstanceFilter {
         /// Its value.
         value: String,
     },
-    /// Those that have this tag and are shutting down or terminated. EC2 shows them for about an hour.
-    Ended {
-        /// The tag's key.
-        key: String,
-        /// Its value.
-        value: String,
-    },
     /// Those whose client token begins with this and that are not terminated.
     ClientTokenPrefix(String),
     /// Up to 200 by id, in any state. An unknown id is left out.
     Ids(Vec<InstanceId>),
+    /// By tag or client token as above, but those that are shutting down or terminated. EC2 shows them for about an hour.
+    Ended(Box<InstanceFilter>),
 }
 
 /// The volumes that an image gives its instances.

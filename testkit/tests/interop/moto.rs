@@ -77,8 +77,7 @@ async fn the_client_launches_describes_tags_attaches_stops_starts_and_terminates
     assert_eq!(describe().await?.state, InstanceState::Running);
     ec2.terminate_instances(&ids).await?;
     assert_eq!(describe().await?.state, InstanceState::Terminated);
-    let by_tag = InstanceFilter::Ended { key: "solopod.io/cluster".into(), value: "test".into() };
-    let ended = ec2.describe_instances(&by_tag, None).await?.items.remove(0);
+    let ended = ec2.describe_instances(&InstanceFilter::Ended(by_tag.clone().into()), None).await?.items.remove(0);
     assert_eq!((&ended.id, ended.zone.as_ref()), (&launched.id, Some(&zone)));
     assert_eq!(ec2.describe_instances(&by_tag, None).await?.items, []);
     let unknown = ec2.terminate_instances(&["i-0123456789abcdef0".parse()?]).await;

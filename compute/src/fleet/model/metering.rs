@@ -130,12 +130,19 @@ impl Model {
         let (id, now) = (seen.id.as_str(), self.wall_time);
         let changed_at = seen.ended_at.map_or(now, |time| time.min(now));
         let stopped_at = Some(changed_at).filter(|_| !is_up(seen) && !seen.state.is_final());
-        self.edit_record(id, |record| {
+        let mut ended_at = changed_at;
+        self.ledger.edit(id, |record| {
             let launched_at = seen.launched_at.unwrap_or(record.started_at);
             record.edit_usage(|usage| usage.observe(launched_at, stopped_at));
+            // Today's rates say nothing of one that ended a while ago with others.
+            record.set_rates(self.prices.rates(record).filter(|_| record.lacks_price()), now);
+            // That time is of its stop, and its disk has lasted longer.
+            if record.usage.as_ref().and_then(Usage::stopped_since) == Some(changed_at) {
+                ended_at = now;
+            }
         });
         if seen.state.is_final() {
-            self.ledger.end(id, changed_at, now);
+            self.ledger.end(id, ended_at, now);
             self.ledger.confirm(id);
         }
     }

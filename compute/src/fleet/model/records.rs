@@ -40,6 +40,11 @@ impl Model {
         self.meter_seen(seen);
     }
 
+    pub fn price_abandoned(&mut self, ended: Vec<Record>) {
+        ended.iter().for_each(|record| self.ledger.keep_if_provisional(record));
+        self.price_unpriced();
+    }
+
     /// An instance can end before any leader has written of it.
     pub fn record_missed(&mut self, ended: Vec<Instance>, archived: &BTreeSet<String>) {
         let own = self.ledger.ids();

@@ -15,7 +15,7 @@ use crate::cost::Record;
 use crate::ec2::InstanceFilter;
 use crate::fleet::controller::Controller;
 use crate::fleet::model::Model;
-use crate::tags;
+use crate::ownership::cluster_filters;
 
 /// Each write is a file, and in S3 a paid request.
 const WRITE_GAP: Duration = Duration::from_secs(1);
@@ -24,6 +24,7 @@ const CONFIRMATION_GAP: Duration = Duration::from_secs(20);
 /// About so long EC2 shows an instance after its end.
 const SHOWN_FOR: Duration = Duration::from_hours(1);
 const AUDITS: Backoff = Backoff::new(Duration::from_mins(1), Duration::from_mins(30));
+const AUDIT_RETRIES: Backoff = Backoff::new(Duration::from_secs(20), Duration::from_mins(30));
 const AUDIT_TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration) {
@@ -45,7 +46,8 @@ pub async fn run(context: Arc<Context>, archive: LogArchive, keep_for: Duration)
 }
 
 async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, keep_for: Duration) {
-    let (controller, mut audits, mut next_audit) = (&context.controller, AUDITS, Instant::now());
+    let (controller, mut next_audit) = (&context.controller, Instant::now());
+    let (mut audits, mut audit_retries) = (AUDITS, AUDIT_RETRIES);
     let unwritten_since = journal.last_write().unwrap_or(Timestamp::MAX);
     loop {
         let (records, mut backoff) = (controller.update(Model::take_unwritten_records), RETRY);
@@ -62,7 +64,8 @@ async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, ke
             // Between two writes, so that none of this process's own records changes in the archive meanwhile.
             let done =
                 timeout(AUDIT_TIME_LIMIT, audit(context, archive, keep_for, unwritten_since)).await.ok().flatten();
-            next_audit = Instant::now() + done.map_or(CONFIRMATION_GAP, |()| audits.step());
+            next_audit = Instant::now() + if done.is_some() { audits.step() } else { audit_retries.step() };
+            audit_retries = if done.is_some() { AUDIT_RETRIES } else { audit_retries };
         }
         if !records.is_empty() {
             sleep(WRITE_GAP).await;
@@ -109,8 +112,9 @@ async fn audit(context: &Context, archive: &LogArchive, keep_for: Duration, unwr
     let Context { controller, ec2, settings, .. } = context;
     let before = |time: Timestamp, gap: Duration| time.saturating_sub(gap).unwrap_or(Timestamp::MIN);
     let since = before(controller.now(), keep_for.min(2 * SHOWN_FOR));
-    let filter = InstanceFilter::Ended { key: tags::CLUSTER.into(), value: settings.cluster.clone() };
-    let mut ended = Vec::from_iter(ec2.instances(&[filter]).await.ok()?.into_values());
+    let filters =
+        Vec::from_iter(cluster_filters(settings, true).into_iter().map(|it| InstanceFilter::Ended(it.into())));
+    let mut ended = Vec::from_iter(ec2.instances(&filters).await.ok()?.into_values());
     // An older one is from before there were records, and may have been stopped for most of its time.
     let oldest = before(unwritten_since, COMPACTION_CHECK).min(before(controller.now(), SHOWN_FOR));
     ended.retain(|it| it.launched_at >= Some(oldest) && it.ended_at.or(it.launched_at) >= Some(since));
@@ -120,11 +124,12 @@ async fn audit(context: &Context, archive: &LogArchive, keep_for: Duration, unwr
     end_abandoned(context, records).await
 }
 
-/// A release that was renamed or removed leaves records open that nobody else would end, and so does a leader that wrote
-/// after the next had read. One that lives loses nothing by this, as only what EC2 shows to have ended is touched.
+/// A release that was renamed or removed leaves records that nobody else would end or price, and so does a leader that
+/// wrote after the next had read. One that lives loses nothing by this, as only what EC2 shows to have ended is touched.
 async fn end_abandoned(Context { controller, ec2, .. }: &Context, mut records: Vec<Record>) -> Option<()> {
-    records.retain(|record| record.ended_at.is_none());
     controller.read(|model| model.retain_others(&mut records));
+    let (records, ended): (Vec<_>, _) = records.into_iter().partition(|record| record.ended_at.is_none());
+    controller.update(|model| model.price_abandoned(ended));
     let ids = Vec::from_iter(records.iter().filter_map(|record| record.id.parse().ok()));
     let seen = ec2.instances_by_id(&ids).await.ok()?;
     let ended = records.into_iter().filter_map(|record| {
