@@ -1,7 +1,7 @@
 //! What keeps every container of a pod from starting, as far as that is known without an instance. Pure.
 
 use image_reference::Reference;
-use k8s_openapi::api::core::v1::{Container, ContainerState, ContainerStateTerminated, ContainerStatus, Pod, Volume};
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus};
 use provider_core::pod::{Cause, ContainerKind, PodEvent, PodInputs, ResolvedContainer};
 
 use super::status::waiting;
@@ -42,20 +42,8 @@ pub(super) fn find(inputs: &PodInputs) -> Option<Blocked> {
 }
 
 /// Whether it is too early to tell: the pod names ConfigMaps or Secrets, and not all its inputs have been read.
-pub(super) fn may_yet_be_found(pod: &Pod, inputs: &PodInputs) -> bool {
-    let Some(spec) = &pod.spec else { return false };
-    let in_volume = |it: &Volume| {
-        it.config_map.is_some()
-            || it.secret.is_some()
-            || it.projected.is_some() && !it.name.starts_with("kube-api-access")
-    };
-    let in_env = |it: &Container| {
-        let mut sources = it.env.iter().flatten().flat_map(|variable| &variable.value_from);
-        it.env_from.is_some() || sources.any(|it| it.config_map_key_ref.is_some() || it.secret_key_ref.is_some())
-    };
-    inputs.containers.iter().flat_map(|it| &it.blocked).any(|cause| cause.message.is_empty())
-        && (spec.volumes.iter().flatten().any(in_volume)
-            || spec.init_containers.iter().flatten().chain(&spec.containers).any(in_env))
+pub(super) fn may_yet_be_found(inputs: &PodInputs) -> bool {
+    inputs.names_objects && inputs.containers.iter().flat_map(|it| &it.blocked).any(|cause| cause.message.is_empty())
 }
 
 /// For a pod that has ended while it was blocked. Of its init containers, a kubelet gives up the first.

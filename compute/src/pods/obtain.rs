@@ -102,7 +102,7 @@ async fn await_replacement_turn(entry: &PodEntry) {
 
 async fn await_startable(entry: &PodEntry) {
     // Or a launch could be made, and billed, a moment before a Secret turns out to be missing.
-    let is_known = entry.until(|desired| !blockers::may_yet_be_found(&desired.spec.pod, &desired.spec.inputs));
+    let is_known = entry.until(|desired| !blockers::may_yet_be_found(&desired.spec.inputs));
     let _ = tokio::time::timeout(AWAIT_INPUTS, is_known).await;
     let mut shown = None;
     loop {

@@ -47,6 +47,8 @@ pub struct PodInputs {
     pub hosts_file: String,
     /// The resolver's settings.
     pub dns: Dns,
+    /// Whether a variable or a volume comes from a ConfigMap or Secret that the pod's author named, and so may be missing.
+    pub names_objects: bool,
 }
 
 /// The variables that tell of the Services in a pod's namespace. They can be thousands, so pods share them.

@@ -107,8 +107,11 @@ impl InputResolver {
         }
         let (mut inputs, mut warnings) = match &pod.spec {
             Some(spec) if !is_terminal(pod) => {
-                let sources = self.subscribe(store, pod, References::of(spec));
-                resolve::resolve(pod, spec, &sources, &self.environment)
+                let references = References::of(spec);
+                let names_objects = references.names_objects;
+                let sources = self.subscribe(store, pod, references);
+                let (inputs, warnings) = resolve::resolve(pod, spec, &sources, &self.environment);
+                (PodInputs { names_objects, ..inputs }, warnings)
             }
             _ => {
                 self.release();

@@ -8,16 +8,21 @@ use super::sources::{Kind, ObjectKey, TokenKey};
 use super::volumes::{Part, parts};
 use crate::pod::ContainerKind;
 
+/// Kubernetes puts it into every namespace, and mounts it in every pod.
+const ROOT_CA: &str = "kube-root-ca.crt";
+
 /// All that must be fetched for a pod.
 pub(super) struct References {
     pub(super) objects: BTreeSet<ObjectKey>,
     pub(super) tokens: BTreeSet<TokenKey>,
     pub(super) has_service_links: bool,
+    /// See [`PodInputs::names_objects`](crate::pod::PodInputs::names_objects).
+    pub(super) names_objects: bool,
 }
 
 impl References {
     pub(super) fn of(spec: &PodSpec) -> Self {
-        let mut objects: BTreeSet<_> = pull_secrets(spec).collect();
+        let mut objects = BTreeSet::new();
         let mut tokens = BTreeSet::new();
         let containers = containers(spec);
         for (_, container) in &containers {
@@ -30,7 +35,9 @@ impl References {
                 Part::Downward(_) | Part::Unsupported => {}
             }
         }
-        Self { objects, tokens, has_service_links: spec.enable_service_links != Some(false) }
+        let names_objects = objects.iter().any(|key| *key != Kind::ConfigMap.named(ROOT_CA));
+        objects.extend(pull_secrets(spec));
+        Self { objects, tokens, names_objects, has_service_links: spec.enable_service_links != Some(false) }
     }
 }
 
@@ -93,4 +100,23 @@ pub(super) fn containers(spec: &PodSpec) -> Vec<(ContainerKind, Container)> {
 /// The two types have the same fields but one, in every version of Kubernetes.
 fn as_container(container: &EphemeralContainer) -> Option<Container> {
     serde_json::to_value(container).and_then(serde_json::from_value).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_names_objects_only_in_what_its_containers_read() {
+        let names_objects = |source| {
+            let container = json!({"name": "c", "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+            let volume = json!({"name": "v", "projected": {"sources": [source]}});
+            let spec = json!({"containers": [container], "volumes": [volume], "imagePullSecrets": [{"name": "login"}]});
+            References::of(&serde_json::from_value(spec).unwrap()).names_objects
+        };
+        assert!(!names_objects(json!({"configMap": {"name": ROOT_CA}})));
+        assert!(names_objects(json!({"secret": {"name": "login"}})));
+    }
 }

@@ -69,7 +69,16 @@ pub(super) fn resolve(
     let (hostname, hosts_file) = (hostname.unwrap_or_default(), network::hosts_file(&scope));
     let service_links = sources.service_env().map(|services| services.links.clone()).unwrap_or_default();
     (
-        PodInputs { containers: resolved, volumes, image_volume_credentials, service_links, hostname, hosts_file, dns },
+        PodInputs {
+            containers: resolved,
+            volumes,
+            image_volume_credentials,
+            service_links,
+            hostname,
+            hosts_file,
+            dns,
+            names_objects: false,
+        },
         warnings,
     )
 }
