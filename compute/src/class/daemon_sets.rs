@@ -78,7 +78,11 @@ pub(crate) fn with_daemon_sets(
         if pod.image_pull_secrets.as_ref().is_none_or(Vec::is_empty) {
             let containers = pod.init_containers.iter().flatten().chain(&pod.containers);
             let pulled = containers.filter(|it| it.image_pull_policy.as_deref() != Some("Never"));
-            class.warm_pool.images.extend(pulled.filter_map(|it| it.image.clone()));
+            for image in pulled.filter_map(|it| it.image.as_ref()) {
+                if !class.warm_pool.images.contains(image) {
+                    class.warm_pool.images.push(image.clone());
+                }
+            }
         }
     }
     Ok(spec)
@@ -107,5 +111,6 @@ mod tests {
         let grown = with_daemon_sets(&class, node, &known).unwrap();
         assert_eq!((grown.overhead.cpu_millis, grown.overhead.memory_mib), (50 + 200, 192 + 128));
         assert_eq!(grown.warm_pool.images, ["a"]);
+        assert_eq!(with_daemon_sets(&grown, node, &known).unwrap().warm_pool.images, ["a"], "each is pulled once");
     }
 }

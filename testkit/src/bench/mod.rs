@@ -1,6 +1,7 @@
 //! The benchmarks behind the `bench` program. They measure, and never pass or fail on a figure.
 
 mod config_map;
+mod daemon_set;
 mod network;
 mod processes;
 mod pull;
@@ -36,6 +37,8 @@ struct Cli {
 enum Benchmark {
     /// Start, delete, memory and streams of one pod, here and on a kubelet
     Single,
+    /// A warm start with a DaemonSet and without
+    DaemonSet,
     /// A large image, here and on a kubelet
     Pull,
     /// An edit of a large ConfigMap that 150 pods mount
@@ -66,6 +69,7 @@ pub async fn main() -> Result<ExitCode> {
     for benchmark in chosen {
         let outcome = match benchmark {
             Benchmark::Single => single::compare(&mut report).await,
+            Benchmark::DaemonSet => daemon_set::compare(&mut report).await,
             Benchmark::Pull => pull::compare(&mut report).await,
             Benchmark::ConfigMap => config_map::edit(&mut report).await,
             Benchmark::VmBoot => vm_boot::compare(&mut report).await,
