@@ -173,3 +173,29 @@ async fn neuron_devices_choose_the_type() {
         assert_eq!(submitted.instance().await.instance_type, expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn launches_shrink_only_when_a_pause_has_not_ended_the_throttling() {
+    for (throttles, is_one_launch) in [(1, true), (3, false)] {
+        let rig = Rig::new(json!({}));
+        rig.run("first").await;
+        rig.ec2.inject(testkit::ec2::Fault::error("RequestLimitExceeded").on("RunInstances").times(throttles));
+        futures::future::join_all((0..40).map(|index| rig.submit(plain(&format!("p{index}"))).instance())).await;
+        let launches = rig.launches() - 1 - throttles;
+        assert_eq!(launches == 1, is_one_launch, "{launches} launches after {throttles} throttles");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_of_pods_of_three_sizes_take_turns_at_the_launch_calls() {
+    let (rig, mut pods) = (Rig::new(json!({})), Vec::new());
+    for n in 0..600 {
+        let requests = json!({"memory": (["1Gi", "10Gi", "20Gi"][n % 3])});
+        let (pod, start) = (rig.submit(pod(&format!("p{n}"), json!({}), requests)), Instant::now());
+        pods.push(tokio::spawn(async move { (pod.instance().await, start.elapsed()).1 }));
+        sleep(SECOND / 50).await;
+    }
+    // A boot of three seconds, and at most two rounds of launches.
+    let longest = futures::future::try_join_all(pods).await.unwrap().into_iter().max().unwrap();
+    assert!(longest < 6 * SECOND, "{longest:?}");
+}

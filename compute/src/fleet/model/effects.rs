@@ -6,8 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use provider_core::pod::{Cause, PodEvent};
 use provider_core::{HostId, InstanceId};
 
-use super::pending::Ticket;
-use super::planner::{Allocation, Launch};
+use super::planner::{Allocation, Launch, Ticket};
 use crate::cost::Record;
 
 pub enum Effect {

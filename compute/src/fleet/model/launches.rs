@@ -25,6 +25,7 @@ impl Model {
     pub fn launched(&mut self, token: &str, instances: Vec<Instance>) {
         let Some(launch) = self.launches.remove(token) else { return };
         let (owner, now) = (&launch.launch_spec.owner, self.now);
+        self.was_throttled = false;
         self.batch_size = (self.batch_size + self.batch_size.div_ceil(2)).min(MAX_BATCH as u32);
         self.hosts.occupy(&launch, instances.len() as u32, now);
         if let Some(Some(reservation)) = launch.reservation.as_ref().and_then(|it| self.reservations.get_mut(&it.id)) {
@@ -70,6 +71,9 @@ impl Model {
         // EC2 limits the instances of one call, and does not publish the limit. It may refuse a whole call that passes a quota.
         let is_too_large = count > 1 && (error.code == "ResourceCountExceeded" || error.class == ErrorClass::Quota);
         match (error.class, host) {
+            // One error stands for too many calls and for too many instances. Smaller launches make the first worse, so they
+            // follow only if a pause has not helped.
+            _ if is_throttled && !self.was_throttled => (self.was_throttled, self.next_launch) = (true, self.now),
             _ if is_throttled || is_too_large => self.batch_size = (self.batch_size.min(count) / 2).max(1),
             _ if error.code == "IdempotentInstanceTerminated" => {}
             _ if let Some(reservation) = reservation => {

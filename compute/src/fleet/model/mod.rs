@@ -35,7 +35,7 @@ pub use instances::{ManagedInstance, Role};
 pub use metering::{InstanceContext, Terms};
 #[cfg(feature = "ec2")]
 pub use offerings::Offering;
-pub use pending::{Ticket, WaitStatus};
-pub use planner::{Allocation, Launch, Stage};
+pub use pending::WaitStatus;
+pub use planner::{Allocation, Launch, Stage, Ticket};
 pub use state::Model;
 pub use termination::{Pods, Trigger};

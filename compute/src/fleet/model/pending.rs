@@ -10,16 +10,12 @@ use provider_core::pod::PodEvent;
 use provider_core::{InstanceId, PodUid};
 use tokio::time::Instant;
 
-use super::planner::{Demand, Wait};
+use super::planner::{Demand, Ticket, Wait};
 use crate::class::{GroupKey, Requirements};
 use crate::fleet::metrics::Source;
 use crate::fleet::status::PendingPod;
 
 const EXACT_PLACES: usize = 10;
-
-/// One call of `obtain`, in the order of the pods' creation, which a restart keeps, and then of arrival.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(Timestamp, u64);
 
 /// Lower is served first.
 pub type Turn = (Reverse<i32>, Ticket);
@@ -203,6 +199,7 @@ impl PendingPods {
             requirements: it.requirements.clone(),
             priority: it.priority,
             pods: it.held.as_ref().map_or(it.tickets.len(), |(count, _)| *count) as u32,
+            tickets: it.tickets.iter().copied().collect(),
             group: group(it),
         };
         self.buckets.iter().map(demand).collect()

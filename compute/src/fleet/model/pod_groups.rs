@@ -12,9 +12,9 @@ use provider_core::pod::{Cause, PodEvent};
 use provider_core::{HumanDuration, InstanceId, PodUid};
 use tokio::time::Instant;
 
-use super::offerings::{Unavailable, zone_of};
-use super::pending::{Admission, Ticket, Turn};
-use super::planner::{Demand, Stage};
+use super::offerings::zone_of;
+use super::pending::{Admission, Turn};
+use super::planner::{Demand, Ticket};
 use super::state::Model;
 use crate::class::{GroupKey, Requirements};
 use crate::fleet::cluster::PodRecord;
@@ -304,9 +304,7 @@ impl Model {
 
     /// Whether the zone has enough instances for them, even if EC2 has no more.
     fn has_supply(&self, members: &[Member], zone: &str) -> bool {
-        let is_sold_out = |it| self.unavailable.get(&Unavailable::insufficient_capacity(it, zone)).is_some();
-        let unclaimed =
-            self.instances.unclaimed().filter(|it| it.stage != Stage::Stopped || !is_sold_out(&it.offering));
+        let unclaimed = self.instances.unclaimed().filter(|it| !it.cannot_start(&self.unavailable, zone));
         let unclaimed = unclaimed.map(|it| (it.spec_hash.as_str(), &it.offering, 1));
         let launching = self.launches.values().map(|it| (it.launch_spec.spec_hash(), &it.offering, it.count as usize));
         let here = unclaimed.chain(launching).filter(|(_, it, _)| zone_of(&self.catalog.zones, &it.subnet) == zone);
@@ -348,7 +346,13 @@ fn demands_of(members: &[Member]) -> Vec<Demand> {
     for (_, requirements) in members {
         match demands.iter_mut().find(|it| it.requirements == *requirements) {
             Some(demand) => demand.pods += 1,
-            None => demands.push(Demand { requirements: requirements.clone(), priority: 0, pods: 1, group: None }),
+            None => demands.push(Demand {
+                requirements: requirements.clone(),
+                priority: 0,
+                pods: 1,
+                tickets: Arc::default(),
+                group: None,
+            }),
         }
     }
     demands

@@ -48,6 +48,8 @@ pub struct Model {
     pub(super) restart: Restart,
     /// Shrinks while EC2 throttles launches, as it also counts their instances.
     pub(super) batch_size: u32,
+    /// Since the last launch that succeeded.
+    pub(super) was_throttled: bool,
     /// After a large launch, the next waits for more pods.
     pub(super) next_launch: Instant,
     /// By class, as of the last plan.
@@ -91,6 +93,7 @@ impl Model {
             unconfirmed: BTreeMap::new(),
             restart: Restart::default(),
             batch_size: MAX_BATCH as u32,
+            was_throttled: false,
             next_launch: now,
             problems: BTreeMap::new(),
             listed_at: None,

@@ -27,7 +27,12 @@ impl Planner<'_> {
             unmet[index] = self.take_supply(index, &demand.requirements, demand.pods);
         }
         self.hold_incomplete_groups(&unmet);
-        for (index, demand) in demands.iter().enumerate().filter(|(index, _)| unmet[*index] > 0) {
+        // Calls are few. Pods whose instances are booting must not keep their like ahead of those that have none.
+        let mut by_turn: Vec<_> = demands.iter().enumerate().filter(|(index, _)| unmet[*index] > 0).collect();
+        by_turn.sort_by_key(|(index, it)| {
+            (it.group.unwrap_or(u64::MAX), Reverse(it.priority), it.tickets.get((it.pods - unmet[*index]) as usize))
+        });
+        for (index, demand) in by_turn {
             let (served, blocked) = self.launch_for_pods(&demand.requirements, unmet[index]);
             self.plan.waits[index].served += served;
             self.plan.waits[index].blocked = blocked;

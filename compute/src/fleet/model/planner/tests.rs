@@ -80,7 +80,13 @@ impl World {
                     world.unavailable.mark(key, now + UNAVAILABLE_FOR, Cause::new("InsufficientCapacity", ""));
                 }
                 if rng.random_bool(0.4) {
-                    world.demands.push(Demand { requirements, priority: 0, group: None, pods: rng.random_range(1..6) });
+                    world.demands.push(Demand {
+                        requirements,
+                        priority: 0,
+                        tickets: Default::default(),
+                        group: None,
+                        pods: rng.random_range(1..6),
+                    });
                 }
             }
         }
@@ -314,6 +320,7 @@ fn no_launch_is_dearer_than_an_offering_that_is_as_safe() {
         let class = resolved("a", json!({"market": *["OnDemand", "Spot"].choose(rng).unwrap()})).unwrap();
         let requirements = Arc::new(class.resolve(&pod("p", json!({}), json!({"memory": "2Gi"})), &types()).unwrap());
         world.demands.push(Demand {
+            tickets: Default::default(),
             requirements: requirements.clone(),
             priority: 0,
             group: None,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use provider_core::pod::{Cause, PodEvent};
 use provider_core::{CapacityReservationId, HostId, ImageId, InstanceId, SecurityGroupId, SubnetId};
 use tokio::time::Instant;
@@ -142,9 +143,15 @@ pub struct Demand {
     pub requirements: Arc<Requirements>,
     pub priority: i32,
     pub pods: u32,
+    /// Oldest first.
+    pub tickets: Arc<[Ticket]>,
     /// The demands with one number get their instances all at once. A lower number comes first.
     pub group: Option<u64>,
 }
+
+/// One call of `obtain`, in the order of the pods' creation, which a restart keeps, and then of arrival.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub Timestamp, pub u64);
 
 /// What a cap leaves. It is negative after the cap was lowered.
 #[derive(Clone, Copy, Debug)]

@@ -5,17 +5,25 @@ use std::cmp::Reverse;
 use provider_core::SubnetId;
 use provider_core::pod::Cause;
 
-use super::types::{Demand, Snapshot, Stage};
+use super::types::{Demand, Snapshot, Stage, Unclaimed};
 use crate::class::Requirements;
-use crate::fleet::model::offerings::zone_of;
+use crate::fleet::model::offerings::{Unavailable, UnavailableOfferings, zone_of};
+
+impl Unclaimed {
+    /// Whether it is stopped, and EC2 has just lacked the capacity for its like.
+    pub fn cannot_start(&self, unavailable: &UnavailableOfferings, zone: &str) -> bool {
+        self.stage == Stage::Stopped
+            && unavailable.get(&Unavailable::insufficient_capacity(&self.offering, zone)).is_some()
+    }
+}
 
 impl Snapshot<'_> {
     /// Lower is better: reserved capacity and hosts, then instances that wait for them, the Node's zone, and the least load.
     pub fn rank_zone(&self, demands: &[Demand], zone: &str) -> impl Ord + use<> {
         let is_here = |subnet: &SubnetId| zone_of(self.zones, subnet) == zone;
         let all = || demands.iter().map(|demand| &demand.requirements);
-        let here = self.unclaimed.iter().filter(|it| is_here(&it.offering.subnet));
-        let here = here.filter(|it| it.stage != Stage::Stopped || self.insufficient_capacity(&it.offering).is_none());
+        let here =
+            self.unclaimed.iter().filter(|it| is_here(&it.offering.subnet) && !it.cannot_start(self.unavailable, zone));
         let waiting = here.filter(|it| all().any(|wanted| wanted.accepts(&it.spec_hash, &it.offering))).count();
         let reserved = all().flat_map(|it| &it.reservations).filter_map(|id| self.reservations.get(id)?.as_ref());
         let reserved: u32 = reserved.filter(|it| it.zone == zone).map(|it| it.available).sum();
