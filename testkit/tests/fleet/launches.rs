@@ -199,3 +199,19 @@ async fn streams_of_pods_of_three_sizes_take_turns_at_the_launch_calls() {
     let longest = futures::future::try_join_all(pods).await.unwrap().into_iter().max().unwrap();
     assert!(longest < 6 * SECOND, "{longest:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_of_an_earlier_process_is_resumed_only_if_its_instance_still_runs() {
+    for has_ended in [false, true] {
+        let rig = Rig::new(json!({}));
+        let first = rig.run("p").await;
+        sleep(MINUTE).await;
+        rig.unrecord("p");
+        let rig = rig.restart().await;
+        sleep(SECOND).await;
+        if has_ended {
+            rig.ec2.kill(&first.id).unwrap();
+        }
+        assert_eq!(rig.run("p").await.id != first.id, has_ended);
+    }
+}

@@ -240,6 +240,11 @@ impl Rig {
         self.submit(plain(name)).instance().await
     }
 
+    /// As if the write of the pod's instance had not been made.
+    pub fn unrecord(&self, name: &str) {
+        self.world.pods.lock().get_mut(name).unwrap().instance = None;
+    }
+
     /// Deletes a pod without telling the fleet.
     pub fn forget(&self, name: &str) -> PodRecord {
         self.world.pods.lock().remove(name).unwrap()

@@ -18,6 +18,7 @@ use crate::fleet::model::{Ticket, WaitStatus, pod_details};
 
 const CLAIM_TRIES: u32 = 2;
 const CLAIM_TIME_LIMIT: Duration = Duration::from_secs(10);
+const REFRESH_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 /// Dropping it gives up the pod's place, and terminates an instance that was assigned but not handed over.
 pub struct WaitingPod<'a> {
@@ -43,6 +44,10 @@ impl<'a> WaitingPod<'a> {
             if let Some(id) =
                 controller.update(|model| model.resume(self.ticket, self.pod, requirements.as_deref().ok()))
             {
+                // The process that claimed it may have sent its termination too, after this one had listed it.
+                if matches!(controller.read(|model| model.wait_status(self.ticket)), Some(WaitStatus::Resumed(_))) {
+                    let _ = timeout(REFRESH_TIME_LIMIT, self.context.refresh(&id)).await;
+                }
                 match self.hand_over(&id, requirements.as_deref().ok()).await {
                     Some(instance) => return instance,
                     None => continue,
