@@ -10,11 +10,11 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::report::{Report, quantile};
+use super::report::Report;
 use super::workload::{Workspace, apply, idle_pod};
 use super::{finish, start_sandbox};
 
-const ROUNDS: usize = 30;
+const ROUNDS: usize = 60;
 const CLASSES: [&str; 2] = ["default", "watched"];
 /// For the pools to refill, and the DaemonSet's pod to start or stop.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -39,10 +39,19 @@ pub async fn compare(report: &mut Report) -> Result<()> {
             space.delete(&name).await?;
         }
     }
-    let [without, with] = times.map(|times| quantile(times, 0.5));
-    let figure = format_args!("{with:.1} ms; without {without:.1}");
-    report.row("Warm start beside a DaemonSet", figure, "no slower", with <= without);
+    // Starts fall into two groups some 30 ms apart, and a median would jump between them.
+    let [(without, variance), (with, other_variance)] = times.map(|times| mean_with_variance(&times));
+    let noise = 2.0 * (variance + other_variance).sqrt();
+    let figure = format_args!("{with:.1} ms; without {without:.1}; noise {noise:.1}");
+    report.row("Warm start beside a DaemonSet", figure, "no slower", with <= without + noise);
     finish(sandbox)
+}
+
+/// The variance is that of the mean.
+fn mean_with_variance(values: &[f64]) -> (f64, f64) {
+    let count = values.len() as f64;
+    let mean = values.iter().sum::<f64>() / count;
+    (mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0) / count)
 }
 
 async fn create_watched_class(client: &Client, namespace: &str) -> Result<()> {
