@@ -178,7 +178,7 @@ impl Record {
             Some(_) => self.accrued_at = self.accrued_at.max(now),
             None => self.set_claim(self.claimed_at),
         }
-        self.edit_usage(|_| {});
+        self.derive_from_usage();
     }
 
     /// What it has cost until then is the pool's.
@@ -194,6 +194,11 @@ impl Record {
     pub(crate) fn edit_usage(&mut self, change: impl FnOnce(&mut Usage)) {
         let Some(usage) = &mut self.usage else { return };
         change(usage);
+        self.derive_from_usage();
+    }
+
+    fn derive_from_usage(&mut self) {
+        let Some(usage) = &self.usage else { return };
         self.accrued_at = self.ended_at.unwrap_or(self.accrued_at.max(usage.last_change().unwrap_or(self.started_at)));
         self.accrued = usage.cost(self.started_at, self.accrued_at, self.ended_at.is_some());
         (self.hourly, self.running_since) = (usage.hourly(), usage.running_since().filter(|_| self.ended_at.is_none()));
@@ -203,7 +208,7 @@ impl Record {
     pub(crate) fn end(&mut self, time: Timestamp) {
         if self.usage.is_some() {
             self.ended_at = Some(self.ended_at.map_or(time, |known| known.min(time)).max(self.started_at));
-            self.edit_usage(|_| {});
+            self.derive_from_usage();
         } else if self.ended_at.is_none() {
             let time = time.max(self.accrued_at);
             (self.accrued, self.accrued_at, self.ended_at) = (self.cost(time), time, Some(time));

@@ -24,6 +24,12 @@ fn running(id: &str, hourly: &str) -> Record {
     record
 }
 
+fn awaiting_archive() -> Ledger {
+    let mut ledger = Ledger::default();
+    ledger.await_archive();
+    ledger
+}
+
 fn unpriced(id: &str) -> Record {
     let mut record = Record { usage: Some(Usage::default()), ..Record::new(id, at(0)) };
     record.edit_usage(|usage| usage.observe(at(0), None));
@@ -65,8 +71,7 @@ fn each_price_counts_for_its_time_and_a_run_for_at_least_a_minute() {
 
 #[test]
 fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
-    let mut ledger = Ledger::default();
-    ledger.await_archive();
+    let mut ledger = awaiting_archive();
     ledger.open("i-1", || running("i-1", "1"));
     ledger.set_ending("i-2", Ending { reason: "InstanceLost".into(), ..Ending::default() }, at(60));
     let mut earlier = running("i-1", "10");
@@ -89,8 +94,7 @@ fn a_new_process_goes_on_from_the_archive_and_logs_each_pod_once() {
 
 #[test]
 fn an_instance_that_ends_before_prices_are_known_gets_its_cost_later() {
-    let mut ledger = Ledger::default();
-    ledger.await_archive();
+    let mut ledger = awaiting_archive();
     ledger.open("i-1", || unpriced("i-1"));
     ledger.end("i-1", at(30), at(30));
     ledger.confirm("i-1");
@@ -131,8 +135,7 @@ fn a_start_that_the_last_leader_never_wrote_is_added_to_the_past() {
     stopped.edit_usage(|usage| usage.observe(at(0), Some(at(30))));
     let mut restarted = Record { usage: Some(Usage::default()), ..Record::new("i-1", at(120)) };
     restarted.edit_usage(|usage| usage.observe(at(120), None));
-    let mut ledger = Ledger::default();
-    ledger.await_archive();
+    let mut ledger = awaiting_archive();
     ledger.open("i-1", || restarted);
     ledger.load([("i-1".to_owned(), stopped)].into(), at(150));
     assert_eq!(ledger.get("i-1").unwrap().cost(at(180)), dollars("3"));
@@ -165,8 +168,7 @@ fn the_least_minute_of_a_run_does_not_bill_the_disk_twice() {
 
 #[test]
 fn an_end_that_ec2_dates_earlier_is_written_again_and_logged_once() {
-    let mut ledger = Ledger::default();
-    ledger.await_archive();
+    let mut ledger = awaiting_archive();
     ledger.open("i-1", || Record { ending: Some(Ending::default()), ..running("i-1", "60") });
     ledger.end("i-1", at(10), at(10));
     assert_eq!(Vec::from_iter(ledger.unconfirmed()), ["i-1"]);
@@ -207,8 +209,7 @@ fn no_later_version_takes_away_a_price_or_a_reason() {
 
 #[test]
 fn a_stale_listing_neither_replaces_a_complete_record_nor_logs_it_again() {
-    let (mut ledger, stored) = (Ledger::default(), ended(running("i-1", "1"), "Completed"));
-    ledger.await_archive();
+    let (mut ledger, stored) = (awaiting_archive(), ended(running("i-1", "1"), "Completed"));
     ledger.open("i-1", || unpriced("i-1"));
     ledger.load(latest([stored.clone()]), at(11));
     ledger.open("i-1", || unpriced("i-1"));
@@ -218,8 +219,7 @@ fn a_stale_listing_neither_replaces_a_complete_record_nor_logs_it_again() {
 
 #[test]
 fn a_pod_that_ends_before_the_archive_is_read_is_logged_once() {
-    let mut ledger = Ledger::default();
-    ledger.await_archive();
+    let mut ledger = awaiting_archive();
     ledger.open("i-1", || Record { ending: Some(Ending::default()), ..running("i-1", "1") });
     ledger.end("i-1", at(10), at(10));
     ledger.load(latest([running("i-1", "1")]), at(11));

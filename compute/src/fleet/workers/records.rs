@@ -62,10 +62,14 @@ async fn write(context: &Context, archive: &LogArchive, mut journal: Journal, ke
         }
         if Instant::now() >= next_audit && controller.read(Model::is_synced) {
             // Between two writes, so that none of this process's own records changes in the archive meanwhile.
-            let done =
-                timeout(AUDIT_TIME_LIMIT, audit(context, archive, keep_for, unwritten_since)).await.ok().flatten();
-            next_audit = Instant::now() + if done.is_some() { audits.step() } else { audit_retries.step() };
-            audit_retries = if done.is_some() { AUDIT_RETRIES } else { audit_retries };
+            let pause = match timeout(AUDIT_TIME_LIMIT, audit(context, archive, keep_for, unwritten_since)).await {
+                Ok(Some(())) => {
+                    audit_retries = AUDIT_RETRIES;
+                    audits.step()
+                }
+                Ok(None) | Err(_) => audit_retries.step(),
+            };
+            next_audit = Instant::now() + pause;
         }
         if !records.is_empty() {
             sleep(WRITE_GAP).await;
